@@ -1,0 +1,28 @@
+"""The CPU module: every kernel, once for each instruction set."""
+
+import platform
+from pathlib import Path
+
+from . import ninja
+
+MODULE = "_ddpnorm_cpu"
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_X86_FLAGS = {
+    "avx2": _AVX2,
+    "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
+}
+
+
+def build(directory: Path, output: Path) -> None:
+    # Baseline first: of the copies of an inline library function, the linker keeps the first.
+    instruction_sets = {"baseline": [], **(_X86_FLAGS if platform.machine() == "x86_64" else {})}
+    dispatch = ninja.CSRC / "cpu/dispatch.cpp"
+    units = [ninja.bindings(MODULE, "cpu"), ninja.Unit("dispatch", dispatch, ninja.host_command())]
+    for name, flags in instruction_sets.items():
+        command = ninja.host_command(
+            "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", f"-DDDPNORM_ISA={name}", *flags
+        )
+        for source in sorted(set(dispatch.parent.glob("*.cpp")) - {dispatch}):
+            units.append(ninja.Unit(f"{source.stem}_{name}", source, command))
+    ninja.build(units, ["-fopenmp"], directory, output)

@@ -1,0 +1,95 @@
+// Batch norm's four primitives: the contract that the CPU and CUDA kernels share.
+//
+//   xhat = (input - mean) * invstd
+//   output = activation(xhat * weight + bias + residual), and 0 where masked out
+//   g = grad_output * activation'(...), and 0 where masked out
+//
+// Three float64 records pass between the primitives, and between ranks:
+//   moments     [mean (C), sum of squared deviations (C), count]; all zero for a count of 0
+//   statistics  [mean (C), invstd (C), count]
+//   sums        [sum of weight * g (C), sum of weight * g * xhat (C)]
+//
+// Whatever a masked-out position holds, NaN included, enters no result. A batch may be empty, and
+// its records are still written; there is always at least one channel.
+#pragma once
+
+#include "common.h"
+
+namespace ddpnorm {
+
+enum class Activation : int32_t { kIdentity, kRelu, kLeakyRelu, kSilu };
+
+struct Batch {
+  Array input;  // [samples, channels, spatial], or [samples, spatial, channels] if channels_last
+  Array mask;   // optional: bool [samples, spatial], true for real values
+  int64_t samples = 0;
+  int64_t channels = 0;
+  int64_t spatial = 0;
+  bool channels_last = false;  // always set when spatial is 1
+};
+
+// What follows the standardisation. Each array is optional.
+struct Transform {
+  Array weight;  // any floating type: [channels], or [samples, channels] if per_sample
+  Array bias;    // likewise
+  bool per_sample = false;
+  Array residual;  // like input
+  Activation activation = Activation::kIdentity;
+  double negative_slope = 0;
+};
+
+struct BatchNormStatistics : Batch {
+  Array moments;  // written
+};
+
+// In training, the statistics are those of `moments`, merged in rank order, or those of the batch
+// when there are no ranks. The variance of a count of 0 is 0, and invstd is 0 where var + eps is.
+//
+// Training also publishes, unless the count is under 2: `batches` goes up by one, and each channel
+// moves to  (1 - f) * running + f * (mean, unbiased variance),  unless either new value is not
+// finite in its buffer's type. f is `momentum`, or if `cumulative`, 1 / batches after the increment.
+//
+// Outside training, the statistics are the running ones, with a count of 0.
+struct BatchNormNormalise : Batch, Transform {
+  bool training = false;
+  double eps = 0;
+  Array moments;  // [ranks, 2 * channels + 1]
+  int64_t ranks = 0;
+
+  Array running_mean;  // [channels], any floating type; both are optional in training
+  Array running_var;
+  Array batches;  // optional: int64 scalar; present if cumulative, and only with running_mean
+  double momentum = 0;
+  bool cumulative = false;
+
+  Array output;      // like input
+  Array statistics;  // written, if present
+};
+
+struct BatchNormGradient : Batch, Transform {
+  Array grad_output;  // like input
+  Array statistics;
+
+  Array grad_weight;  // optional, like weight: this rank's sum of g * xhat
+  Array grad_bias;    // optional, like bias: this rank's sum of g
+};
+
+struct BatchNormGradientSums : BatchNormGradient {
+  Array sums;  // written
+};
+
+// grad_input = invstd * (weight * g - (sums[0] + xhat * sums[1]) / max(count, 1))  in training,
+// and  invstd * weight * g  outside it; 0 where masked out.
+//
+// `sums` are added in rank order. With no ranks this also does the work of BatchNormGradientSums,
+// and only then are grad_weight and grad_bias given.
+struct BatchNormInputGradient : BatchNormGradient {
+  bool training = false;
+  Array sums;  // [ranks, 2 * channels]
+  int64_t ranks = 0;
+
+  Array grad_input;     // optional, like input
+  Array grad_residual;  // optional, like input: g
+};
+
+}  // namespace ddpnorm

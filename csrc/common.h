@@ -1,0 +1,30 @@
+// What every kernel is given: untyped arrays, and where to run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace ddpnorm {
+
+enum class DType : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kBool };
+
+// A dense array, aligned to its element and no further. Null when absent, or when empty.
+struct Array {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+struct Launch {
+  // CPU
+  int threads = 1;
+  int instruction_set = 0;  // an index into targets()
+
+  // CUDA
+  int device = 0;
+  void* stream = nullptr;
+  // Uninitialised device memory from torch's allocator, which orders its reuse on `stream`.
+  std::function<void*(size_t bytes)> scratch;
+};
+
+}  // namespace ddpnorm

@@ -1,0 +1,23 @@
+// What a native module provides. cpu/ and cuda/ each define these, and bindings.cpp binds either.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "batch_norm.h"
+#include "spectral_norm.h"
+
+namespace ddpnorm {
+
+// CPU: the instruction sets that this machine can run, best last. CUDA: the architectures built.
+std::vector<std::string> targets();
+
+// A failure is thrown as a std::exception.
+void run(const SpectralNormForward&, const Launch&);
+void run(const SpectralNormBackward&, const Launch&);
+void run(const BatchNormStatistics&, const Launch&);
+void run(const BatchNormNormalise&, const Launch&);
+void run(const BatchNormGradientSums&, const Launch&);
+void run(const BatchNormInputGradient&, const Launch&);
+
+}  // namespace ddpnorm
