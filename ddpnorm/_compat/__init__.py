@@ -1,0 +1,1 @@
+"""Every private torch call and version difference, each with its reason."""

@@ -1,0 +1,86 @@
+"""What kind of tensor this is, and who is watching it. Torch has no public way to ask either."""
+
+import re
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+
+__all__ = [
+    "active_tracer",
+    "current_stream",
+    "first_unusual",
+    "is_compiling_to_run",
+    "is_jit_tracing",
+    "mark_written",
+    "suggest_memory_format",
+]
+
+_dispatch_keys = torch._C._dispatch_keys
+_PLAIN_KEY = re.compile(r"ADInplaceOrView|(Autograd|Autocast)?(CPU|CUDA|MPS|XPU)")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_plain_key_sets: set[int] = set()
+
+
+def first_unusual(tensors: Iterable[Tensor | None]) -> str | None:
+    """Describe the first tensor whose memory isn't simply its values, if there is one.
+
+    The dispatch keys tell of everything at once: sparse, meta, batched, negated, zero and so on.
+    """
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES:
+            return f"a {type(tensor).__name__}"
+        keys = _dispatch_keys(tensor)
+        if keys.raw_repr() not in _plain_key_sets:
+            names = re.findall(r"\w+", str(keys))[1:]
+            if unusual := [name for name in names if not _PLAIN_KEY.fullmatch(name)]:
+                return f"a {unusual[0]} tensor"
+            _plain_key_sets.add(keys.raw_repr())
+    return None
+
+
+def active_tracer() -> str | None:
+    """Name whatever needs to see each operator as it runs, and so can't see a kernel."""
+    if torch.compiler.is_compiling():
+        return "torch.compile or torch.export"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if torch._C._len_torch_dispatch_stack() or torch._C._dispatch_tls_is_dispatch_key_included(
+        torch._C.DispatchKey.PreDispatch
+    ):
+        return "a dispatch mode"
+    return "torch.jit.trace" if is_jit_tracing() else None
+
+
+# torch.jit.is_tracing() costs three calls.
+is_jit_tracing = torch._C._is_tracing
+
+# The public increment_version() is a Python wrapper round this.
+mark_written = torch._C._increment_version
+
+
+def current_stream(device: int) -> int:
+    """The raw handle. torch.cuda.current_stream() builds an object, which takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_compiling_to_run() -> bool:
+    """True under torch.compile, and False under export, whose graphs must run without us."""
+    return torch.compiler.is_dynamo_compiling() and not _dynamo_is_exporting()
+
+
+def _dynamo_is_exporting() -> bool:
+    # torch.compiler.is_exporting() is missing from 2.6.
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().export
+
+
+# What torch.compiler.assume_constant_result() does, without its slow import of Dynamo.
+_dynamo_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

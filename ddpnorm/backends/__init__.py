@@ -1,0 +1,1 @@
+"""Two implementations of one interface: plain torch, and the compiled kernels."""

@@ -1,0 +1,49 @@
+"""Finds the compiled modules, and says why when one can't be used."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from .fingerprint import fingerprint
+from .native import Native
+
+_CHECKOUT_SOURCES = Path(__file__).parents[2] / "csrc"
+
+
+class Unavailable(Exception):
+    """A device has no usable kernels. The message is the cause."""
+
+
+def load(device: str) -> ModuleType:
+    """The module for "cpu" or "cuda". It is top-level, so a checkout can't shadow it."""
+    name = f"_ddpnorm_{device}"
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        raise Unavailable(_build_failure(name) or f"{name} can't be imported: {error}") from error
+    in_checkout = (_CHECKOUT_SOURCES / "kernels.h").exists()
+    if in_checkout and module.fingerprint != fingerprint(_CHECKOUT_SOURCES, device):
+        raise Unavailable(f"{module.__file__} is stale: csrc has changed, so run `pip install .`")
+    return module
+
+
+def open_device(index: int) -> Native:
+    """The backend of a CUDA device, or of the CPU for -1."""
+    if index >= 0:
+        from . import cuda  # imported late, since it imports this module
+
+        return cuda.open_device(index)
+    module = load("cpu")
+    # Go no further than torch's own kernels, which obey ATEN_CPU_CAPABILITY.
+    limit = {"DEFAULT": 0, "NO AVX": 0, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 2)
+    return Native(module, instruction_set=min(limit, len(module.targets()) - 1))
+
+
+def _build_failure(name: str) -> str | None:
+    try:
+        cause = importlib.import_module("_ddpnorm_build").failures.get(name)
+    except ImportError:
+        return None
+    return cause and f"{name} was not built: {cause}"

@@ -1,0 +1,61 @@
+"""Batch norm's per-channel arithmetic: merging moments, and updating the running statistics."""
+
+import torch
+from torch import Tensor
+
+from ..interface import Running
+
+
+def record_dtype(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64  # Apple's GPUs have no float64
+
+
+def unpack(record: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three parts of `moments` or `statistics`."""
+    channels = record.shape[-1] // 2
+    first, second, count = record.split([channels, channels, 1], dim=-1)
+    return first, second, count
+
+
+def merge(moments: Tensor) -> Tensor:
+    """The moments of several batches joined, from a row for each."""
+    means, squares, counts = unpack(moments)
+    count = counts.sum(0)
+    mean = (means * counts).sum(0) / count.clamp(min=1)
+    deviations = torch.where(counts > 0, means - mean, 0.0)
+    return torch.cat([mean, (squares + counts * deviations.square()).sum(0), count])
+
+
+def batch_statistics(moments: Tensor, eps: float, running: Running | None) -> Tensor:
+    """`statistics` from `moments`, which are also published to `running`."""
+    if running is not None:
+        _publish(moments.detach(), running)
+    mean, squares, count = unpack(moments)
+    return torch.cat([mean, _inverse_std(squares / count.clamp(min=1), eps), count])
+
+
+def running_statistics(running: Running, eps: float) -> Tensor:
+    dtype = record_dtype(running.mean)
+    mean, var = running.mean.detach().to(dtype), running.var.detach().to(dtype)
+    return torch.cat([mean, _inverse_std(var, eps), mean.new_zeros(1)])
+
+
+def _inverse_std(var: Tensor, eps: float) -> Tensor:
+    return (var + eps).rsqrt() if eps > 0 else torch.where(var == 0, 0.0, var.rsqrt())
+
+
+def _publish(moments: Tensor, running: Running) -> None:
+    mean, squares, count = unpack(moments)
+    counted = count[0] >= 2
+    factor: Tensor | float | None = running.momentum
+    if running.batches is not None:
+        running.batches.add_(counted)
+        if factor is None:
+            factor = running.batches.to(mean.dtype).reciprocal()
+    assert factor is not None
+    var = squares / (count - 1)
+    mean = torch.lerp(running.mean.to(mean.dtype), mean, factor).to(running.mean.dtype)
+    var = torch.lerp(running.var.to(var.dtype), var, factor).to(running.var.dtype)
+    accepted = counted & (mean - mean == var - var)  # both are finite
+    running.mean.copy_(torch.where(accepted, mean, running.mean))
+    running.var.copy_(torch.where(accepted, var, running.var))

@@ -1,0 +1,103 @@
+"""Spectral norm in plain torch."""
+
+import contextlib
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..interface import SpectralOptions, accumulation_dtype
+
+
+class Operator(Protocol):
+    """The linear map that a weight stands for, acting on flat vectors."""
+
+    def apply(self, weight: Tensor, v: Tensor) -> Tensor: ...
+
+    def adjoint(self, weight: Tensor, u: Tensor) -> Tensor: ...
+
+
+class _Matrix(NamedTuple):
+    def apply(self, weight: Tensor, v: Tensor) -> Tensor:
+        return torch.mv(weight, v)
+
+    def adjoint(self, weight: Tensor, u: Tensor) -> Tensor:
+        return torch.mv(weight.t().conj(), u)
+
+
+def spectral_norm_forward(
+    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions, operator: Operator | None = None
+) -> tuple[Tensor, Tensor]:
+    wide = weight.to(accumulation_dtype(weight.dtype))
+    operand = wide if operator is not None else _as_matrix(wide, options.dim)
+    operator = _Matrix() if operator is None else operator
+    left, right = u.detach().to(wide.dtype, copy=True), v.detach().to(wide.dtype, copy=True)
+
+    with _without_autocast(weight):
+        if options.iterations:
+            left, right, health = _iterate(operator, operand.detach(), left, right, options)
+            # Through detach(), since torch.func lets no transform write to a tensor it captured.
+            u.detach().copy_(left)
+            v.detach().copy_(right)
+        sigma = torch.vdot(left, operator.apply(operand, right))
+    if options.iterations:
+        sigma = sigma * health
+
+    unscaled = sigma.real <= options.target if options.clip else sigma == 0
+    constant = unscaled | (sigma.abs() < options.eps)
+    divisor = torch.where(constant, options.eps or 1.0, sigma)
+    scale = torch.where(unscaled, 1.0, options.target / divisor)
+    coupling = torch.where(constant, 0.0, 1 / divisor)
+    saved = torch.cat([left, right, scale[None], coupling[None]])
+    return (wide * scale).to(weight.dtype), saved
+
+
+def spectral_norm_backward(
+    grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions
+) -> Tensor:
+    rows = weight.shape[options.dim]
+    u, v, scale, coupling = saved[:rows], saved[rows:-2], saved[-2], saved[-1]
+    direction = torch.outer(u, v).view(weight.movedim(options.dim, 0).shape).movedim(0, options.dim)
+    wide = weight.to(saved.dtype)
+    if torch.is_grad_enabled():
+        # `saved` holds values. A further derivative needs them as functions of the weight.
+        sigma = (wide * direction).sum()
+        growth = 1 + coupling * (sigma - sigma.detach())
+        scale, coupling = scale / growth, coupling / growth
+    grad = grad.to(saved.dtype)
+    along = coupling * (grad * wide).sum()
+    return (torch.addcmul(grad, direction, -along) * scale).to(weight.dtype)
+
+
+def _iterate(
+    operator: Operator, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The next `u` and `v`, and 1; or the present ones, and 0 or NaN, if a product was."""
+    left, right = u, v
+    for _ in range(options.iterations):
+        if options.u_first:
+            left, _ = _unit(operator.apply(weight, right))
+        right, health = _unit(operator.adjoint(weight, left))
+        if not options.u_first:
+            left, health = _unit(operator.apply(weight, right))
+    healthy = health > 0
+    return torch.where(healthy, left, u), torch.where(healthy, right, v), health.clamp(max=1)
+
+
+def _unit(vector: Tensor) -> tuple[Tensor, Tensor]:
+    """`vector` at length 1, and a number that is at least 1, or else 0 or NaN like its norm."""
+    peak = vector.abs().amax()
+    scaled = vector / torch.where(peak == 0, 1.0, peak)  # so that squaring is safe
+    length = torch.linalg.vector_norm(scaled)
+    return scaled / length.clamp(min=1), length
+
+
+def _as_matrix(weight: Tensor, dim: int) -> Tensor:
+    return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
+
+
+def _without_autocast(weight: Tensor) -> contextlib.AbstractContextManager[object]:
+    device = weight.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()

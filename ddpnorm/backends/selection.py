@@ -1,0 +1,101 @@
+"""The one place that picks a backend."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._compat.tensors import active_tracer, first_unusual
+from . import loader, reference
+from .interface import Backend
+from .native import FLOATS, Native
+
+MODES = ("auto", "native", "reference")
+
+
+def _checked(mode: str, source: str) -> str:
+    if mode not in MODES:
+        raise ValueError(f"expected {source} to be one of {MODES}, but got {mode!r}")
+    return mode
+
+
+class _Settings(threading.local):
+    mode = _checked(os.environ.get("DDPNORM_BACKEND") or "auto", "DDPNORM_BACKEND")
+
+
+settings = _Settings()
+
+# By device index, with -1 for the CPU: its backend, or the cause of its having none.
+devices: dict[int, Native | str] = {}
+
+
+def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Choose how this thread's layers compute, within a `with` block.
+
+    "auto" takes the compiled kernels where it can, and "reference" takes plain torch. "native"
+    raises where "auto" would fall back. A backward or a recomputation follows its forward.
+    The default is the environment's DDPNORM_BACKEND, or else "auto".
+    """
+    return _using(_checked(name, "the backend"))
+
+
+@contextlib.contextmanager
+def _using(mode: str) -> Iterator[None]:
+    previous, settings.mode = settings.mode, mode
+    try:
+        yield
+    finally:
+        settings.mode = previous
+
+
+def select(mode: str, main: Tensor, *others: Tensor | None) -> Backend | None:
+    """The backend for a forward, or None if autograd must see the reference's every operator."""
+    obstacle = active_tracer() or first_unusual((main, *others))
+    if obstacle is None and main.dtype not in FLOATS:
+        obstacle = f"a {main.dtype} tensor"
+    if obstacle is not None:
+        _fall_back(mode, obstacle)
+        return None
+    if mode == "reference":
+        return reference
+    if not (main.is_cpu or (main.is_cuda and torch.version.hip is None)):
+        _fall_back(mode, "ROCm" if main.is_cuda else f"a {main.device.type} tensor")
+        return reference
+
+    index = main.get_device()
+    backend = devices.get(index) or _open(index, warn=mode == "auto")
+    if isinstance(backend, str):
+        _fall_back(mode, f"{main.device}: {backend}")
+        return reference
+    return backend
+
+
+def reselect(mode: str, backend: Backend, *tensors: Tensor | None) -> Backend:
+    """The backend for a backward: its forward's, unless that can't do it."""
+    if backend is reference or torch.is_grad_enabled():
+        return reference
+    obstacle = active_tracer() or first_unusual(tensors)
+    if obstacle is None:
+        return backend
+    _fall_back(mode, obstacle)
+    return reference
+
+
+def _fall_back(mode: str, obstacle: str) -> None:
+    if mode == "native":
+        raise RuntimeError(f'the backend is "native", but no kernel can run for {obstacle}')
+
+
+def _open(index: int, warn: bool) -> Native | str:
+    try:
+        devices[index] = loader.open_device(index)
+    except loader.Unavailable as error:
+        if not warn:
+            return str(error)
+        devices[index] = str(error)
+        warnings.warn(f"ddpnorm is using its slower reference backend: {error}", stacklevel=2)
+    return devices[index]

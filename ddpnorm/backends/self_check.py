@@ -1,0 +1,64 @@
+"""A check of a few milliseconds that a backend agrees with the reference on a device."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .interface import Backend, Running, SpectralOptions, Transform, Wanted
+from .loader import Unavailable
+
+_TOLERANCE = 1e-4
+
+
+def check(backend: Backend, device: torch.device | str) -> None:
+    """Raise `Unavailable` if a result differs. The reference runs on the CPU, in float64."""
+    with torch.no_grad():
+        for cases in (_spectral_norm, _batch_norm):
+            actual = cases(backend, torch.empty(0, dtype=torch.float32, device=device))
+            expected = cases(reference, torch.empty(0, dtype=torch.float64, device="cpu"))
+            for (name, got), (_, wanted) in zip(actual, expected, strict=True):
+                assert got is not None and wanted is not None
+                error = float((got.cpu() - wanted).norm() / wanted.norm())
+                if not error < _TOLERANCE:
+                    raise Unavailable(f"the self-check failed: {name} is off by {error:.2g}")
+
+
+def _values(like: Tensor, *shape: int, phase: float) -> Tensor:
+    """Irregular numbers that leave the random state alone."""
+    steps = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu")
+    return (steps * steps * 0.37 + phase).sin().view(shape).to(like)
+
+
+def _spectral_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor | None]]:
+    for rows, columns, u_first in ((5, 7, True), (96, 260, False)):
+        weight, grad = (_values(like, rows, columns, phase=phase) for phase in (1, 2))
+        u, v = _values(like, rows, phase=3), _values(like, columns, phase=4)
+        options = SpectralOptions(dim=0, iterations=1, u_first=u_first, eps=1e-12)
+        output, saved = backend.spectral_norm_forward(weight, u, v, options)
+        yield "spectral norm's output", output
+        yield "spectral norm's state", torch.cat([u, v])
+        grad_weight = backend.spectral_norm_backward(grad, weight, saved, options)
+        yield "spectral norm's gradient", grad_weight
+
+
+def _batch_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor | None]]:
+    wanted = Wanted(input=True, weight=True, bias=True, residual=False)
+    for shape, in_stages in (((3, 5, 7), False), ((2, 3, 4100), False), ((300, 24), True)):
+        input, grad = (_values(like, *shape, phase=phase) for phase in (1, 2))
+        weight, bias, mean, var = (_values(like, shape[1], phase=phase) for phase in (3, 4, 5, 6))
+        transform, running = Transform(weight, bias), Running(mean, var, None, 0.5)
+
+        moments = backend.batch_norm_statistics(input, None)[None] if in_stages else None
+        output, stats = backend.batch_norm_normalise(input, transform, running, True, 1e-5, moments)
+        yield "batch norm's output", output
+        yield "batch norm's state", torch.cat([mean, var])
+
+        arguments = (grad, input, transform, stats, wanted)
+        sums = backend.batch_norm_gradient_sums(*arguments)[0][None] if in_stages else None
+        gradients = backend.batch_norm_input_gradient(*arguments, True, sums)
+        yield "batch norm's input gradient", gradients.input
+        if not in_stages:
+            yield "batch norm's weight gradient", gradients.weight

@@ -1,0 +1,1 @@
+"""The nn.Modules. They own the state, and hold no arithmetic."""

@@ -1,0 +1,95 @@
+"""The drop-in batch norms."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.fx import Proxy
+
+from .._compat.layers import StockBatchNorm
+from ..backends.interface import Transform
+from .norm_base import NormBase
+from .symbolic import record_call
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class DropIn(NormBase):
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Normalise `input`, of shape [N, C, ...].
+
+        `mask` is boolean, [N, ...] or [N, 1, ...], and True for real values. The rest enter
+        neither the statistics nor any gradient, and their output is zero.
+        """
+        if isinstance(input, Proxy):
+            return record_call(self, input, mask)
+        return self._normalise(input, Transform(self.weight, self.bias, None, mask))
+
+
+class BatchNorm1d(DropIn, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`. With `sync=True`, it trains on the batch of all `process_group`."""
+
+
+class BatchNorm2d(DropIn, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`. With `sync=True`, it trains on the batch of all `process_group`."""
+
+
+class BatchNorm3d(DropIn, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`. With `sync=True`, it trains on the batch of all `process_group`."""
+
+
+# Not a subclass of nn.SyncBatchNorm, because DDP refuses those on the CPU.
+class SyncBatchNorm(DropIn, StockBatchNorm):
+    """`torch.nn.SyncBatchNorm`, on any device: batch norm over the joined batch of all ranks."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        sync: bool = True,
+    ) -> None:
+        stock = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*stock, bias=bias, sync=sync, process_group=process_group)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+        if input.shape[1] == 0:
+            raise ValueError("SyncBatchNorm number of input channels should be non-zero")
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: ModuleT, process_group: ProcessGroup | None = None
+    ) -> ModuleT:
+        """Synchronise every batch norm in `module`, in place, and return it."""
+        from .convert import synchronise  # imported late, since it imports this module
+
+        return synchronise(module, process_group)
+
+
+# What convert() makes of a lazy layer. Its first call runs this class's forward, so stock's lazy
+# class would leave that call unsynchronised.
+class LazyBatchNorm1d(DropIn, nn.LazyBatchNorm1d):
+    cls_to_become = BatchNorm1d
+    reset_parameters = nn.LazyBatchNorm1d.reset_parameters
+
+
+class LazyBatchNorm2d(DropIn, nn.LazyBatchNorm2d):
+    cls_to_become = BatchNorm2d
+    reset_parameters = nn.LazyBatchNorm2d.reset_parameters
+
+
+class LazyBatchNorm3d(DropIn, nn.LazyBatchNorm3d):
+    cls_to_become = BatchNorm3d
+    reset_parameters = nn.LazyBatchNorm3d.reset_parameters

@@ -1,0 +1,81 @@
+"""Spectral norm as a parametrization, like `torch.nn.utils.parametrizations.spectral_norm`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._compat.layers import StockParametrization, prepend_load_hook
+from ..backends.reference.convolution import Convolution
+from .power_iteration import PowerIteration, default_dim, describe_convolution
+from .spectral_keys import AcceptOtherKeys
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_WARM_UP_ITERATIONS = 15  # stock's
+
+
+class _SpectralNorm(PowerIteration, StockParametrization):
+    u_first = True
+
+    def __init__(
+        self,
+        weight: Tensor,
+        n_power_iterations: int,
+        dim: int,
+        eps: float,
+        target: float,
+        clip: bool,
+        convolution: Convolution | None,
+    ) -> None:
+        nn.Module.__init__(self)  # stock's constructor would lose the vectors of a zero weight
+        if not -weight.dim() <= dim < weight.dim():
+            raise IndexError(f"expected a dim of the weight, which has {weight.dim()}, got {dim}")
+        if n_power_iterations <= 0:
+            raise ValueError(
+                f"expected n_power_iterations to be positive, got {n_power_iterations}"
+            )
+        self.dim = dim % weight.dim()
+        self.n_power_iterations = n_power_iterations
+        self.eps = eps
+        self._set_up(target, clip, convolution)
+        if weight.dim() > 1:
+            u, v = self.draw_vectors(weight)
+            self.register_buffer("_u", u)
+            self.register_buffer("_v", v)
+            self.iterate(weight, u, v, _WARM_UP_ITERATIONS)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if weight.dim() > 1:
+            return self.step(weight, self._u, self._v, self.training)
+        # A vector's norm needs no estimate.
+        floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
+        return F.normalize(weight, dim=0, eps=floor) * self.target
+
+
+def spectral_norm(
+    module: ModuleT,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    dim: int | None = None,
+    *,
+    target: float = 1.0,
+    clip: bool = False,
+    input_size: int | Sequence[int] | None = None,
+) -> ModuleT:
+    """`torch.nn.utils.parametrizations.spectral_norm`, with `ddpnorm.spectral_norm`'s options."""
+    weight = getattr(module, name, None)
+    if not isinstance(weight, Tensor):
+        raise ValueError(f"expected {module} to have a parameter or buffer {name!r}")
+    convolution = describe_convolution(module, weight, input_size)
+    dim = default_dim(module) if dim is None else dim
+    norm = _SpectralNorm(weight, n_power_iterations, dim, eps, target, clip, convolution)
+    parametrize.register_parametrization(module, name, norm)
+    prepend_load_hook(module, AcceptOtherKeys(name))
+    return module

@@ -1,0 +1,176 @@
+"""The batch norms that vision and GAN code writes by hand.
+
+None is a `_BatchNorm`, because torch's convert_sync_batchnorm would replace it with a plain one.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.fx import Proxy
+
+from .._compat.tensors import is_jit_tracing
+from ..backends.interface import ACTIVATIONS, Running, Transform, accumulation_dtype
+from ..ops import state
+from ..ops.batch_norm import batch_norm
+from ..ops.checks import check_batch_norm, check_condition, check_modulation
+from ..ops.replay import new_key
+from .norm_base import NormBase
+from .symbolic import record_call
+
+
+def _check_images(layer: nn.Module, input: Tensor) -> None:
+    if input.dim() != 4:
+        raise ValueError(f"expected 4D input (got {input.dim()}D input)")
+
+
+class BatchNormAct2d(NormBase):
+    """`activation(BatchNorm2d(input) + residual)` in one pass, with `BatchNorm2d`'s keys.
+
+    `activation` is "relu", "leaky_relu" (with `negative_slope`), "silu" or "identity".
+    """
+
+    _check_input_dim = _check_images
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        activation: str = "relu",
+        negative_slope: float = 0.01,
+        sync: bool = False,
+        process_group: ProcessGroup | None = None,
+    ) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"expected activation to be one of {ACTIVATIONS}, got {activation!r}")
+        if not (isinstance(negative_slope, int | float) and math.isfinite(negative_slope)):
+            raise ValueError(f"expected negative_slope to be finite, but got {negative_slope!r}")
+        stock = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*stock, bias=bias, sync=sync, process_group=process_group)
+        self.activation = activation
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            return record_call(self, input, residual)
+        if residual is not None and residual.dtype != input.dtype:
+            input, residual = self._promoted(input, residual)
+        activation = (self.activation, self.negative_slope)
+        return self._normalise(
+            input, Transform(self.weight, self.bias, residual, None, *activation)
+        )
+
+    @staticmethod
+    def _promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Under autocast one may have 16 bits and the other 32. Their sum has 32."""
+        dtype = accumulation_dtype(input.dtype)
+        if accumulation_dtype(residual.dtype) != dtype:
+            return input, residual  # for the checks to refuse
+        return input.to(dtype), residual.to(dtype)
+
+    def extra_repr(self) -> str:
+        slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
+        return f"{super().extra_repr()}, activation={self.activation!r}{slope}"
+
+
+class ConditionalBatchNorm2d(NormBase):
+    """`normalise(input) * (1 + gain(cond)) + shift(cond)` in one pass, as in SNGAN and BigGAN.
+
+    `gain` and `shift` are linear layers, with a bias unless `bias=False`.
+    """
+
+    _check_input_dim = _check_images
+
+    def __init__(
+        self,
+        num_features: int,
+        cond_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        track_running_stats: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        sync: bool = False,
+        process_group: ProcessGroup | None = None,
+    ) -> None:
+        stock = (num_features, eps, momentum, False, track_running_stats, device, dtype)
+        super().__init__(*stock, sync=sync, process_group=process_group)
+        self.cond_features = cond_features
+        self.gain = nn.Linear(cond_features, num_features, bias, device, dtype)
+        self.shift = nn.Linear(cond_features, num_features, bias, device, dtype)
+
+    def forward(self, input: Tensor, cond: Tensor) -> Tensor:
+        """`input` is [N, num_features, H, W], and `cond` is [N, cond_features]."""
+        if isinstance(input, Proxy):
+            return record_call(self, input, cond)
+        if not is_jit_tracing():
+            # Before the linear layers run, since they may have state of their own.
+            self._check_input_dim(input)
+            check_condition(cond, input, self.num_features, self.cond_features)
+        gain, shift = self.gain(cond), self.shift(cond)
+        if not is_jit_tracing():
+            check_modulation(gain, shift, input)
+        dtype = accumulation_dtype(input.dtype)  # 16 bits would round a small gain away
+        return self._normalise(input, Transform(), (1 + gain.to(dtype), shift.to(dtype)))
+
+
+class FrozenBatchNorm2d(nn.Module):
+    """`torchvision.ops.FrozenBatchNorm2d`: statistics and affine parameters are fixed buffers."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        *,
+        sync: bool = False,
+        process_group: ProcessGroup | None = None,
+    ) -> None:
+        # `sync` and `process_group` let one factory build any batch norm. Nothing here can differ.
+        super().__init__()
+        self.num_features = num_features
+        self.eps = eps
+        self.register_buffer("weight", torch.ones(num_features))
+        self.register_buffer("bias", torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+        self._key = new_key()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return record_call(self, input)
+        buffers = (self.weight, self.bias, self.running_mean, self.running_var)
+        now = state.read(self._key, buffers, training=False)
+        weight, bias, mean, var = now.buffers
+        assert weight is not None and bias is not None and mean is not None and var is not None
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            weight, bias = weight.clone(), bias.clone()  # autograd saves these two
+        transform, running = Transform(weight, bias), Running(mean, var, None, 0.0)
+        if not is_jit_tracing():
+            _check_images(self, input)
+            check_batch_norm(input, transform, running, False, self.eps)
+        return batch_norm(input, transform, running, False, self.eps, None, now.mode)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        state_dict.pop(prefix + "num_batches_tracked", None)  # from an ordinary batch norm
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"

@@ -1,0 +1,1 @@
+"""Stateless functions: argument checks, autograd and operator registration."""
