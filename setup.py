@@ -5,13 +5,14 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from builder import cpu
+from builder import cpu, cuda
 from builder.ninja import BuildError
 
-BUILDERS = {cpu.MODULE: cpu.build}
+BUILDERS = {cpu.MODULE: cpu.build, cuda.MODULE: cuda.build}
 # Listed as an extension, so that wheels and editable installs put it beside the modules.
 RECORD = "_ddpnorm_build"
 
@@ -30,6 +31,8 @@ class BuildNative(build_ext):
                     raise BuildError("the kernels are built on Linux only")
                 build(Path(self.build_temp, name), output)
             except BuildError as error:
+                if name == cuda.MODULE and cuda.is_required():
+                    raise CompileError(f"DDPNORM_CUDA=1 is set, but {error}") from error
                 failures[name] = str(error)
                 self.warn(f"installing without {name}: {error}")
         record = Path(self.get_ext_fullpath(RECORD))
@@ -40,4 +43,5 @@ class BuildNative(build_ext):
 setup(
     ext_modules=[Extension(name, sources=[], optional=True) for name in (*BUILDERS, RECORD)],
     cmdclass={"build_ext": BuildNative},
+    setup_requires=cuda.build_requirements(),
 )

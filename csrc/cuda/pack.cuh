@@ -1,0 +1,71 @@
+// Large tensors move in packs of 16 bytes.
+//
+// Which elements form a pack depends on the shape alone. The address decides only whether a pack
+// moves at once or element by element, so results have the same bits at any alignment.
+#pragma once
+
+#include "numbers.cuh"
+
+namespace ddpnorm::cuda {
+
+// Left undecoded until it is used, so that a thread can start several loads without waiting.
+using Pack = uint4;
+
+template <class T>
+constexpr int kPackSize = sizeof(Pack) / sizeof(T);
+
+template <class T>
+using Values = Registers<RealOf<T>, kPackSize<T>>;
+
+// Where a pack lies in a tensor.
+struct Place {
+  int64_t offset;    // of its first element
+  int64_t position;  // of that element, along the dimensions being walked
+  int size;          // short at the end of a run, and 0 beyond the end of a walk
+};
+
+template <class T>
+__device__ bool moves_at_once(const T* address, int size) {
+  return size == kPackSize<T> && reinterpret_cast<uintptr_t>(address) % sizeof(Pack) == 0;
+}
+
+// The launch must not write `array`. A short pack is filled with zeros.
+template <class T>
+__device__ Pack load(const Array& array, const Place& place) {
+  const T* address = elements<T>(array) + place.offset;
+  if (moves_at_once(address, place.size)) return __ldg(reinterpret_cast<const Pack*>(address));
+  Registers<T, kPackSize<T>> items{};
+#pragma unroll
+  for (int i = 0; i < kPackSize<T>; ++i) {
+    if (i < place.size) items[i] = address[i];
+  }
+  return bit_cast<Pack>(items);
+}
+
+template <class T>
+__device__ Values<T> decode(const Pack& pack) {
+  const auto items = bit_cast<Registers<T, kPackSize<T>>>(pack);
+  Values<T> values;
+#pragma unroll
+  for (int i = 0; i < kPackSize<T>; ++i) values[i] = RealOf<T>(items[i]);
+  return values;
+}
+
+template <class T>
+__device__ void store(const Array& array, const Place& place, const Values<T>& values) {
+  Registers<T, kPackSize<T>> items;
+#pragma unroll
+  for (int i = 0; i < kPackSize<T>; ++i) items[i] = T(values[i]);
+  T* address = elements<T>(array) + place.offset;
+  if (moves_at_once(address, place.size)) {
+    // The default policy, spelled out: nvcc splits a plain store to share code with the loop below.
+    __stwb(reinterpret_cast<Pack*>(address), bit_cast<Pack>(items));
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kPackSize<T>; ++i) {
+    if (i < place.size) address[i] = items[i];
+  }
+}
+
+}  // namespace ddpnorm::cuda

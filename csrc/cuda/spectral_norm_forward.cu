@@ -1,0 +1,315 @@
+// Spectral norm's forward: a stage for each product, and a last one that scales and publishes.
+//
+// A stage is a launch, unless one block can do them all. No block sees a whole product, so each is
+// left as it comes, with what the next stage's blocks need to find its norm for themselves.
+#include "kernels.h"
+#include "spectral_norm.cuh"
+
+namespace ddpnorm {
+namespace cuda {
+namespace {
+
+// Every block of the next stage adds up a sliced product's partial results, so they must be few.
+constexpr int kMostPartials = 4096;
+// How much of an operand is in shared memory at a time.
+constexpr int kStaged = 2048;
+
+// A sum of squares at three scales, one of which has neither overflowed nor vanished.
+struct Squares {
+  static constexpr double kUp = 0x1p600, kDown = 0x1p-600;
+
+  __device__ static Squares of(double x) {
+    return {(x * kUp) * (x * kUp), x * x, (x * kDown) * (x * kDown)};
+  }
+  __device__ Squares operator+(const Squares& other) const {
+    return {raised + other.raised, plain + other.plain, lowered + other.lowered};
+  }
+  __device__ double root() const {
+    if (plain < 0x1p-800) return sqrt(raised) * kDown;
+    return is_finite(plain) ? sqrt(plain) : sqrt(lowered) * kUp;
+  }
+
+  double raised, plain, lowered;
+};
+
+template <class Real>
+struct Shared {
+  Registers<float, 8> workspace[kThreads];  // block.cuh's, for the most that a thread reduces
+  Real merged[kMostPartials / 2];           // the last product, if it was sliced
+  Real staged[kStaged];
+};
+
+// One side of the matrix: its vector, and the product that has an entry for each of the vector's.
+struct Side {
+  Vector vector;
+  Tiling tiling;
+  void* partials;  // [slices, length]
+  // From each block: the norm of its entries, or with no iteration, their product with `vector`.
+  double* totals;
+  int blocks;
+};
+
+struct Plan {
+  Array weight, output, saved;
+  Side rows, columns;
+  Tiling flat;
+  int64_t scale_offset;
+  bool iterates, rows_first, clip;
+  double eps, target;
+  int64_t products;
+  Range stages;  // those of this launch
+};
+
+// The product that an earlier stage left on a side. Creating one is a collective of the block.
+template <class Real>
+class Product {
+ public:
+  Product() = default;
+
+  __device__ explicit Product(const Side& side) {
+    Squares squares{};
+    if (side.tiling.slices == 1) {
+      entries_ = static_cast<const Real*>(side.partials);
+      for (int i = threadIdx.x; i < side.blocks; i += kThreads) {
+        squares = squares + Squares::of(side.totals[i]);
+      }
+    } else {
+      entries_ = shared<Shared<Real>>()->merged;
+      squares = merge_slices(side);
+    }
+    const double norm = all_reduce(squares).root();
+    norm_ = is_finite(norm) ? norm : NAN;
+    inverse_ = norm_ == 0 ? 0 : 1 / norm_;
+  }
+
+  __device__ double norm() const { return norm_; }
+
+  // A norm of 0 or NaN gives entries of 0 or NaN, and so carries through to the last product.
+  __device__ Real unit(int64_t position) const {
+    // The inverse of a float32's norm is always a normal float64.
+    if (std::is_same_v<Real, float>) return Real(entries_[position] * inverse_);
+    return Real(norm_ == 0 ? 0 : entries_[position] / norm_);
+  }
+
+ private:
+  __device__ static Squares merge_slices(const Side& side) {
+    const int thread = threadIdx.x, length = int(side.vector.length), width = threads_for(length);
+    const Real* partials = static_cast<const Real*>(side.partials);
+    Squares squares{};
+    for (int first = 0; first < length; first += width) {
+      const int position = first + thread % width;
+      double entry = 0;
+      if (position < length) {
+        for (int slice = thread / width; slice < side.tiling.slices; slice += kThreads / width) {
+          entry += partials[slice * length + position];
+        }
+      }
+      if (width < kThreads) entry = reduce(entry, width);
+      if (thread < width && position < length) {
+        shared<Shared<Real>>()->merged[position] = Real(entry);
+        squares = squares + Squares::of(Real(entry));
+      }
+    }
+    return squares;
+  }
+
+  const Real* entries_ = nullptr;
+  double norm_ = 0, inverse_ = 0;
+};
+
+// This block's slice of a tile's entries, in their owners. `operand(position)` is the other vector.
+template <class Tile, class Operand>
+__device__ TileReal<Tile> multiply_tile(const Array& weight, const Tile& tile, Operand operand) {
+  using T = typename Tile::Element;
+  using Real = RealOf<T>;
+  constexpr int kOutputs = Tile::kOutputs;
+  constexpr int kStagedSteps = Tile::kWalksAlongPacks ? kStaged / kPackSize<T> : kStaged;
+  Real* staged = shared<Shared<Real>>()->staged;
+  Registers<Real, kOutputs> totals{};
+  const Range steps = block_steps(tile.tiling);
+  for (int64_t begin = steps.begin; begin < steps.end; begin += kStagedSteps) {
+    const int64_t end = smaller(begin + kStagedSteps, steps.end);
+    const int64_t first = Tile::first_position(tile.tiling, begin);
+    const int count = int(Tile::first_position(tile.tiling, end) - first);
+    if (begin > steps.begin) __syncthreads();
+    for (int i = threadIdx.x; i < count; i += kThreads) staged[i] = operand(first + i);
+    __syncthreads();
+
+    Registers<Real, kOutputs> sums{};
+    const auto fetch = [&](const Place& place) { return load<T>(weight, place); };
+    walk<4>(tile, {begin, end}, fetch, [&](const Place& place, const Pack& pack) {
+      const Values<T> values = decode<T>(pack);
+      const Real* factors = staged + int(place.position - first);
+      if constexpr (Tile::kWalksAlongPacks) {
+        Real sum = 0;
+#pragma unroll
+        for (int i = 0; i < kPackSize<T>; ++i) {
+          if (i < place.size) sum = fma(values[i], factors[i], sum);
+        }
+        sums[0] += sum;
+      } else {
+#pragma unroll
+        for (int i = 0; i < kOutputs; ++i) sums[i] = fma(values[i], *factors, sums[i]);
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) totals[i] += sums[i];
+  }
+  return reduce(totals, tile.tiling.width);
+}
+
+// One stage: the weight times the vector of side `from`, left on side `to`.
+template <class Tile>
+__device__ void multiply(const Plan& p, const Side& from, const Side& to, bool from_buffer) {
+  using Real = TileReal<Tile>;
+  Product<Real> previous;
+  if (!from_buffer) previous = Product<Real>(from);
+  const auto operand = [&](int64_t position) {
+    if (!from_buffer) return previous.unit(position);
+    return Real(read(from.vector.buffer, from.vector.index(position)));
+  };
+
+  Squares squares{};
+  double dot = 0;
+  for_each_tile<Tile>(to.tiling, [&](const Tile& tile) {
+    const Real entry = multiply_tile(p.weight, tile, operand);
+    const int64_t position = tile.output(threadIdx.x);
+    if (position < 0) return;
+    if (p.iterates) {
+      static_cast<Real*>(to.partials)[blockIdx.y * to.vector.length + position] = entry;
+      squares = squares + Squares::of(entry);
+    } else {
+      dot = fma(read(to.vector.buffer, to.vector.index(position)), double(entry), dot);
+    }
+  });
+  const double total = p.iterates ? reduce(squares, 1).root() : reduce(dot, 1);
+  if (threadIdx.x == 0) to.totals[blockIdx.y * gridDim.x + blockIdx.x] = total;
+}
+
+// The last stage's blocks share out a vector, starting here.
+__device__ int64_t block_start() { return int64_t(blockIdx.y) * kThreads; }
+
+// Saves a vector as it is, or else replaces it with `product` at unit length and saves that.
+template <class Real>
+__device__ void finish_vector(const Plan& p, const Vector& vector, bool replaced,
+                              const Product<Real>& product) {
+  for (int64_t i = block_start() + threadIdx.x; i < vector.length; i += gridDim.y * kThreads) {
+    const int64_t index = vector.index(i);
+    const Real value = replaced ? product.unit(i) : Real(read(vector.buffer, index));
+    elements<Real>(p.saved)[vector.saved_offset + index] = value;
+    if (replaced) write(vector.buffer, index, value);
+  }
+}
+
+// Finishes both vectors, and gives every thread sigma. `last` is the side of the last product.
+template <class Real>
+__device__ double finish_vectors(const Plan& p, const Side& earlier, const Side& last) {
+  Product<Real> product;
+  if (p.iterates) product = Product<Real>(last);
+  const double sigma = p.iterates ? product.norm() : add_up(p.rows.totals, p.rows.blocks);
+  const bool replaced = p.iterates && sigma > 0;
+  finish_vector(p, last.vector, replaced, product);
+  if (replaced && block_start() < earlier.vector.length) {
+    __syncthreads();
+    product = Product<Real>(earlier);
+  }
+  finish_vector(p, earlier.vector, replaced, product);
+  return sigma;
+}
+
+template <class T>
+__device__ void finish(const Plan& p) {
+  using Real = RealOf<T>;
+  const double sigma = p.rows_first ? finish_vectors<Real>(p, p.rows, p.columns)
+                                    : finish_vectors<Real>(p, p.columns, p.rows);
+  const bool unscaled = sigma == 0 || (p.clip && sigma <= p.target);
+  const bool floored = fabs(sigma) < p.eps;
+  const Real scale = unscaled ? 1 : Real(p.target / (floored ? p.eps : sigma));
+  if (blockIdx.y == 0 && threadIdx.x == 0) {
+    elements<Real>(p.saved)[p.scale_offset] = scale;
+    elements<Real>(p.saved)[p.scale_offset + 1] = unscaled || floored ? 0 : Real(1 / sigma);
+  }
+
+  const auto fetch = [&](const Place& place) { return load<T>(p.weight, place); };
+  walk<4>(RowTile<T>{p.flat, 0}, block_steps(p.flat), fetch, [&](const Place& place, Pack pack) {
+    Values<T> values = decode<T>(pack);
+#pragma unroll
+    for (int i = 0; i < kPackSize<T>; ++i) values[i] *= scale;
+    store<T>(p.output, place, values);
+  });
+}
+
+__host__ __device__ bool is_by_rows(const Plan& p, int64_t stage) {
+  return p.rows_first == (stage % 2 == 0);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) spectral_norm_kernel(const Plan p) {
+  for (int64_t stage = p.stages.begin; stage < p.stages.end; ++stage) {
+    if (stage > p.stages.begin) __syncthreads();
+    if (stage == p.products) {
+      finish<T>(p);
+    } else if (is_by_rows(p, stage)) {
+      multiply<RowTile<T>>(p, p.columns, p.rows, stage == 0);
+    } else {
+      multiply<ColumnTile<T>>(p, p.rows, p.columns, stage == 0);
+    }
+  }
+}
+
+Side make_side(const Vector& vector, Tiling tiling, bool one_block) {
+  if (one_block) return {vector, tiling, nullptr, nullptr, 1};
+  tiling = sliced(tiling, kMostPartials / vector.length);
+  return {vector, tiling, nullptr, nullptr, int(tiling.grid().x * tiling.grid().y)};
+}
+
+template <class Real>
+void allocate(Side& a, Side& b, const Launch& launch) {
+  const int64_t a_size = a.tiling.slices * a.vector.length;
+  const int64_t b_size = b.tiling.slices * b.vector.length;
+  const size_t bytes = sizeof(double) * (a.blocks + b.blocks) + sizeof(Real) * (a_size + b_size);
+  a.totals = static_cast<double*>(launch.scratch(bytes));
+  b.totals = a.totals + a.blocks;
+  a.partials = b.totals + b.blocks;
+  b.partials = static_cast<Real*>(a.partials) + a_size;
+}
+
+template <class T>
+void forward(const SpectralNormForward& f, const Launch& launch) {
+  const Orientation matrix = orient(f, f.u, f.v);
+  // Eight rows share each entry of the operand.
+  const Tiling by_rows = tile_rows(matrix.shape, kPackSize<T>, 1, 8);
+  const Tiling by_columns = tile_matrix_columns<T>(matrix);
+  const bool one_block = fits_one_block(by_rows) && fits_one_block(by_columns);
+
+  Plan p{f.weight, f.output, f.saved};
+  p.rows = make_side(matrix.rows, by_rows, one_block);
+  p.columns = make_side(matrix.columns, by_columns, one_block);
+  allocate<RealOf<T>>(p.rows, p.columns, launch);
+  p.flat = sliced(tile_flat<T>(matrix), one_block ? 1 : kFullGrid);
+  p.scale_offset = matrix.scale_offset();
+  p.iterates = f.iterations > 0;
+  p.rows_first = !p.iterates || f.u_first != matrix.transposed;
+  p.clip = f.clip, p.eps = f.eps, p.target = f.target;
+  p.products = p.iterates ? 2 * f.iterations : 1;
+
+  const auto run_stages = [&](Range stages, dim3 grid) {
+    p.stages = stages;
+    start(spectral_norm_kernel<T>, grid, sizeof(Shared<RealOf<T>>), p, launch);
+  };
+  if (one_block) return run_stages({0, p.products + 1}, dim3(1));
+  for (int64_t stage = 0; stage < p.products; ++stage) {
+    run_stages({stage, stage + 1}, (is_by_rows(p, stage) ? p.rows : p.columns).tiling.grid());
+  }
+  run_stages({p.products, p.products + 1}, p.flat.grid());
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const SpectralNormForward& p, const Launch& launch) {
+  cuda::dispatch(p.weight.dtype,
+                 [&](auto element) { cuda::forward<decltype(element)>(p, launch); });
+}
+
+}  // namespace ddpnorm

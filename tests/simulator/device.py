@@ -1,0 +1,176 @@
+"""A simulated module, wrapped so that each call's memory is declared, poisoned and checked."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import mmap
+import os
+import re
+import subprocess
+import threading
+from typing import NamedTuple
+
+import torch
+
+from .build import MODULE
+
+_INPUT, _OUTPUT, _STATE, _SCRATCH = range(4)
+_OUTPUTS = {
+    "spectral_norm_forward": {"output", "saved"},
+    "spectral_norm_backward": {"grad_weight"},
+    "batch_norm_statistics": {"moments"},
+    "batch_norm_normalise": {"output", "statistics"},
+    "batch_norm_gradient_sums": {"sums", "grad_weight", "grad_bias"},
+    "batch_norm_input_gradient": {"grad_input", "grad_residual", "grad_weight", "grad_bias"},
+}
+_BUFFERS = {"u", "v", "running_mean", "running_var", "batches"}
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (
+        ("seed", ctypes.c_uint64),
+        ("last_blocks", ctypes.c_int64),
+        ("launch_status", ctypes.c_int32),
+        ("dropped_line", ctypes.c_int32),
+        ("dropped_file", ctypes.c_char_p),
+    )
+
+
+class Launch(NamedTuple):
+    kernel: str
+    stream: int
+    device: int
+    grid: tuple[int, int]
+    read: int  # bytes of tensors and scratch
+    written: int
+    wide: int  # of those, bytes that moved 16 at a time
+
+    @property
+    def blocks(self):
+        return self.grid[0] * self.grid[1]
+
+
+class Device:
+    """Stands in for a compiled module. A fault in a kernel is a RuntimeError."""
+
+    def __init__(self, path):
+        specification = importlib.util.spec_from_file_location(f"{path.stem}.{MODULE}", path)
+        self._module = importlib.util.module_from_spec(specification)
+        specification.loader.exec_module(self._module)
+        self._path = path
+        self._lock = threading.Lock()
+        self._log = None
+        self._guarded = False
+        self.index = 0
+        self.library = ctypes.CDLL(str(path))
+        self.library.simulator_settings.restype = ctypes.POINTER(_Settings)
+        self.library.simulator_incomplete_output.restype = ctypes.c_char_p
+        self._settings = self.library.simulator_settings().contents
+        self._settings.seed = int(os.environ.get("DDPNORM_SIMULATOR_SEED", "0"))
+        self.targets = self._module.targets
+        for kernel in _OUTPUTS:
+            setattr(self, kernel, functools.partial(self._call, kernel))
+
+    @functools.cached_property
+    def kernels(self):
+        """The name of every kernel in the module, by address."""
+        symbols = subprocess.check_output(["nm", "--demangle", self._path], text=True)
+        symbols = re.sub(r"\w+::|\(anonymous namespace\)::", "", symbols)
+        found = re.findall(r"^(\w+) \w void (\w+_kernel(?:<[\w<> ]+>)?)\(\w+\)$", symbols, re.M)
+        return {int(address, 16): name.replace(" ", "") for address, name in found}
+
+    @contextlib.contextmanager
+    def record(self):
+        """Yields a list that collects each `Launch`."""
+        self._log = []
+        try:
+            yield self._log
+        finally:
+            self._log = None
+
+    @contextlib.contextmanager
+    def configured(self, **settings):
+        """Changes fields of `Settings`, in machine.h."""
+        previous = {name: getattr(self._settings, name) for name in settings}
+        try:
+            for name, value in settings.items():
+                setattr(self._settings, name, value)
+            yield
+        finally:
+            for name, value in previous.items():
+                setattr(self._settings, name, value)
+
+    @contextlib.contextmanager
+    def guard_pages(self):
+        """Ends every array at an unmapped page, so that an overrun kills the process."""
+        self._guarded = True
+        try:
+            yield
+        finally:
+            self._guarded = False
+
+    def _call(self, kernel, launch, **fields):
+        threads, instruction_set, _, stream, allocate = launch
+        writes_buffers = fields.get("training") or fields.get("iterations")
+        with self._lock, contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.library.simulator_release)
+            cleanup.callback(self._drain_log)
+            for name, value in fields.items():
+                if isinstance(value, torch.Tensor):
+                    role = _STATE if writes_buffers and name in _BUFFERS else _INPUT
+                    role = _OUTPUT if name in _OUTPUTS[kernel] else role
+                    fields[name] = self._admit(name, value, role, cleanup)
+
+            def scratch(size):
+                # Torch aligns its allocations, and kernels may count on 16 bytes.
+                return self._admit("scratch", allocate(size), _SCRATCH, cleanup)
+
+            self._settings.seed += 1
+            where = (threads, instruction_set, self.index, stream, scratch)
+            getattr(self._module, kernel)(where, **fields)
+            if not self._settings.last_blocks and (
+                name := self.library.simulator_incomplete_output()
+            ):
+                raise RuntimeError(f"{kernel} left part of {name.decode()} unwritten")
+
+    def _admit(self, name, tensor, role, cleanup):
+        size, original = tensor.nbytes, tensor.data_ptr()
+        if not size or not original:
+            return tensor
+        if self._guarded:
+            tensor = _before_guard_page(tensor, 16 if role == _SCRATCH else 1)
+            if role in (_OUTPUT, _STATE):
+                cleanup.callback(_copy, original, tensor, size)
+        address = tensor.data_ptr()
+        if role in (_OUTPUT, _SCRATCH) and not self._settings.last_blocks:
+            ctypes.memset(address, 0xFF, size)  # NaN in every floating type
+        unit = 4 if role == _SCRATCH else tensor.element_size()
+        arguments = (name.encode(), ctypes.c_size_t(address), ctypes.c_size_t(size), unit, role)
+        self.library.simulator_admit(*arguments)
+        return tensor
+
+    def _drain_log(self):
+        record = (ctypes.c_int64 * 8)()
+        while self.library.simulator_take_launch(record):
+            if self._log is not None:
+                address, stream, device, x, y, *traffic = record
+                self._log.append(Launch(self.kernels[address], stream, device, (x, y), *traffic))
+
+
+def _copy(address, tensor, size):
+    ctypes.memmove(address, tensor.data_ptr(), size)
+
+
+def _before_guard_page(tensor, alignment):
+    """A flat copy of a dense tensor, at the end of a mapping whose next page can't be touched."""
+    padded = -(-tensor.nbytes // alignment) * alignment
+    usable = -(-padded // mmap.PAGESIZE) * mmap.PAGESIZE
+    mapping = mmap.mmap(-1, usable + mmap.PAGESIZE)
+    copy = torch.frombuffer(
+        mapping, dtype=tensor.dtype, count=tensor.numel(), offset=usable - padded
+    )
+    guard = ctypes.c_void_p(copy.data_ptr() + padded)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
