@@ -47,7 +47,8 @@ struct BatchNormStatistics : Batch {
 //
 // Training also publishes, unless the count is under 2: `batches` goes up by one, and each channel
 // moves to  (1 - f) * running + f * (mean, unbiased variance),  unless either new value is not
-// finite in its buffer's type. f is `momentum`, or if `cumulative`, 1 / batches after the increment.
+// finite in its buffer's type. f is `momentum`, or if `cumulative`, 1 / batches after the
+// increment.
 //
 // Outside training, the statistics are the running ones, with a count of 0.
 struct BatchNormNormalise : Batch, Transform {

@@ -45,7 +45,11 @@ DType dtype_of(py::handle tensor) {
 void* address_of(py::handle tensor) {
   const py::object address = checked(PyObject_CallMethodNoArgs(tensor.ptr(), INTERNED("data_ptr")));
   void* data = PyLong_AsVoidPtr(address.ptr());
-  if (!data && tensor.attr("numel")().cast<int64_t>() != 0) {
+  // Without storage, as between FSDP's uses, the address is just the offset, and so it is low.
+  const auto is_zero = [](const py::object& method) { return method().cast<uintptr_t>() == 0; };
+  if (reinterpret_cast<uintptr_t>(data) < (1ull << 40) &&
+      is_zero(tensor.attr("untyped_storage")().attr("data_ptr")) &&
+      !is_zero(tensor.attr("numel"))) {
     throw std::runtime_error("expected a tensor with data, but its storage has been freed");
   }
   return data;

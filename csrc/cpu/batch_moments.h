@@ -1,0 +1,144 @@
+// The mean and the sum of squared deviations of each channel, accurate for any data.
+//
+// Each piece sums, in float64, the deviations from a value of its own, so no large mean can cancel.
+#pragma once
+
+#include "batch_tiles.h"
+
+namespace ddpnorm::DDPNORM_ISA {
+
+struct Moments {
+  double mean, squares;
+};
+
+// Parts of a batch, each with a count and, per channel, sums of deviations from a pivot.
+struct Parts {
+  int64_t size;
+  int64_t stride, count_stride;
+  const double *count, *pivot, *linear, *quadratic;  // `linear` is null if the pivots are means
+
+  static Parts of_ranks(const BatchNormNormalise& p) {
+    const double* moments = as<double>(p.moments);
+    const int64_t stride = 2 * p.channels + 1;
+    return {p.ranks, stride, stride, moments + stride - 1, moments, nullptr, moments + p.channels};
+  }
+
+  double total_count() const {
+    double total = 0;
+    for (int64_t i = 0; i < size; ++i) total += count[i * count_stride];
+    return total;
+  }
+
+  // Calls emit(channel, Moments) for at most Tiling::kGroup channels.
+  template <class Emit>
+  void merge(Range channels, double total, Emit emit) const {
+    const double share = 1 / std::max(total, 1.0);
+    double centre[Tiling::kGroup] = {}, drift[Tiling::kGroup] = {}, squares[Tiling::kGroup] = {};
+    for_each(channels, [&](int64_t c, double n, double pivot, double linear, double) {
+      centre[c] += (n * pivot + linear) * share;
+    });
+    for_each(channels, [&](int64_t c, double n, double pivot, double linear, double quadratic) {
+      const double gap = pivot - centre[c];
+      drift[c] += linear + n * gap;
+      squares[c] += quadratic + gap * (2 * linear + n * gap);
+    });
+    for (int64_t c = 0; c < channels.size(); ++c) {
+      double spread = squares[c] - drift[c] * drift[c] * share;
+      // An infinite variance would give a finite, wrong output.
+      spread = spread < 0 ? 0 : std::isinf(spread) ? NAN : spread;
+      emit(channels.begin + c, Moments{centre[c] + drift[c] * share, spread});
+    }
+  }
+
+ private:
+  template <class Visit>
+  void for_each(Range channels, Visit visit) const {
+    for (int64_t i = 0; i < size; ++i) {
+      const double n = count[i * count_stride];
+      if (n == 0) continue;
+      const int64_t at = i * stride + channels.begin;
+      for (int64_t c = 0; c < channels.size(); ++c) {
+        visit(c, n, pivot[at + c], linear ? linear[at + c] : 0.0, quadratic[at + c]);
+      }
+    }
+  }
+};
+
+// The Parts of a batch's own pieces.
+class PieceMoments {
+ public:
+  PieceMoments(const Batch& batch, const Tiling& tiling)
+      : batch_(batch),
+        tiling_(tiling),
+        size_(tiling.pieces * tiling.channels),
+        count_(tiling.pieces),
+        first_real_(tiling.pieces),
+        sums_(3 * size_) {
+    for (int64_t piece = 0; piece < tiling.pieces; ++piece) count_real(tiling.tile(0, piece));
+  }
+
+  Parts parts() const {
+    return {tiling_.pieces, tiling_.channels, 1, count_, sums_, sums_ + size_, sums_ + 2 * size_};
+  }
+
+  void reduce(const Tile& tile) const {
+    if (count_[tile.piece] == 0) return;
+    with_type(batch_.input, [&](const auto* input) {
+      batch_.mask.data ? sum_deviations<true>(input, tile) : sum_deviations<false>(input, tile);
+    });
+  }
+
+ private:
+  void count_real(const Tile& tile) {
+    const uint8_t* mask = as<uint8_t>(batch_.mask);
+    int64_t count = 0;
+    for (int64_t sample = tile.samples.end - 1; sample >= tile.samples.begin; --sample) {
+      int64_t first = sample * tiling_.spatial + tile.spatial.begin, real = tile.spatial.size();
+      if (mask) {
+        const uint8_t *begin = mask + first, *end = begin + real;
+        real -= std::count(begin, end, 0);
+        first = std::find_if(begin, end, [](uint8_t flag) { return flag; }) - mask;
+      }
+      if (real) first_real_[tile.piece] = first;
+      count += real;
+    }
+    count_[tile.piece] = count;
+  }
+
+  template <bool kMasked, class T>
+  void sum_deviations(const T* input, const Tile& tile) const {
+    double* pivot = sums_ + tile.piece * tiling_.channels;
+    const Pair sums{pivot + size_, pivot + 2 * size_};
+    const uint8_t* mask = as<uint8_t>(batch_.mask);
+    const int64_t sample = first_real_[tile.piece] / tiling_.spatial;
+    const int64_t position = first_real_[tile.piece] % tiling_.spatial;
+    for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
+      pivot[c] = load<double, 1>(input + tiling_.offset(sample, c, position));
+    }
+
+    // A pivot that is an outlier costs a few digits. Only float64 has none to spare, so it goes
+    // round again with the mean as the pivot.
+    for (int rounds = std::is_same_v<T, double> ? 2 : 1;;) {
+      DDPNORM_ISA::reduce<double>(tiling_, tile, sums, [=](auto channels) {
+        return [=, centre = channels.load(pivot)](auto at) {
+          auto deviation = at.load(input) - centre;
+          if constexpr (kMasked) deviation = at.keep(mask, deviation);
+          return Pair{deviation, deviation * deviation};
+        };
+      });
+      if (--rounds == 0) return;
+      for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
+        pivot[c] += sums.first[c] / count_[tile.piece];
+      }
+    }
+  }
+
+  const Batch& batch_;
+  const Tiling& tiling_;
+  const int64_t size_;
+  Buffer<double> count_;
+  Buffer<int64_t> first_real_;
+  Buffer<double> sums_;  // pivots, then linear sums, then quadratic ones: each [pieces, channels]
+};
+
+}  // namespace ddpnorm::DDPNORM_ISA

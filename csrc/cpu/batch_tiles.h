@@ -1,0 +1,235 @@
+// Walks a batch in either layout, so that batch norm states each formula once.
+//
+// A strip is a range of channels, a piece is a range of positions, and a tile is where they cross.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "../batch_norm.h"
+#include "parallel.h"
+#include "storage.h"
+
+namespace ddpnorm::DDPNORM_ISA {
+
+struct Tile {
+  int64_t piece;
+  Range samples, channels, spatial;
+};
+
+// The steps of a kernel, in order. Any may be empty.
+struct Steps {
+  std::function<void(Range channels)> prepare;
+  std::function<void(const Tile&)> reduce;
+  std::function<void(Range channels)> finish;
+  std::function<void(const Tile&)> apply;
+};
+
+class Tiling {
+ public:
+  static constexpr int64_t kMaxPlanarStrip = 128, kMaxStrip = 1024;
+  static constexpr int64_t kGroup = 32;  // the most channels that prepare and finish get at once
+
+  // If `per_sample`, no piece spans two samples.
+  Tiling(const Batch& batch, bool per_sample)
+      : samples(batch.samples),
+        channels(batch.channels),
+        spatial(batch.spatial),
+        channels_last(batch.channels_last) {
+    if (channels_last && !per_sample) spatial *= samples, samples = 1;
+    // Tiles are large enough to stream well, and small enough to be summed in float32.
+    const int64_t length = std::max<int64_t>(spatial, 1);
+    if (channels_last) {
+      strip_ = std::min(channels, kMaxStrip);
+      spatial_block_ = std::clamp<int64_t>(std::max(32768 / strip_, length / 256 * 8), 32, 1024);
+    } else {
+      strip_ = std::clamp<int64_t>(ceil_div(2048, length), 1, kMaxPlanarStrip);
+      spatial_block_ = ceil_div(ceil_div(length, ceil_div(length, 8192)), 64) * 64;
+      if (!per_sample) sample_block_ = std::clamp<int64_t>(8192 / length, 1, 64);
+    }
+    pieces_per_sample = ceil_div(spatial, spatial_block_);
+    pieces = ceil_div(samples, sample_block_) * pieces_per_sample;
+  }
+
+  Tile tile(int64_t strip, int64_t piece) const {
+    return {piece, block(piece / pieces_per_sample, sample_block_, samples),
+            block(strip, strip_, channels),
+            block(piece % pieces_per_sample, spatial_block_, spatial)};
+  }
+
+  int64_t offset(int64_t sample, int64_t channel, int64_t position) const {
+    return channels_last ? (sample * spatial + position) * channels + channel
+                         : (sample * channels + channel) * spatial + position;
+  }
+
+  void run(const Steps& steps, const Launch& launch) const {
+    const int threads = threads_for(samples * channels * spatial, launch);
+    const int64_t strips = ceil_div(channels, strip_), groups = ceil_div(strip_, kGroup);
+    const bool balanced = channels % (strip_ * threads) == 0;
+    if (steps.reduce && (threads == 1 || balanced || strips >= 8 * threads)) {
+      // One strip at a time, so that the second pass over it finds it in the cache.
+      parallel_for(strips, threads, Order::kForward,
+                   [&](int64_t strip) { run_strips(steps, {strip, strip + 1}, groups, 1); });
+    } else {
+      run_strips(steps, {0, strips}, groups, threads);
+    }
+  }
+
+  int64_t samples, channels, spatial;
+  bool channels_last;
+  int64_t pieces_per_sample, pieces;
+
+ private:
+  void run_strips(const Steps& steps, Range strips, int64_t groups, int threads) const {
+    const auto on_channels = [&](const std::function<void(Range)>& step) {
+      if (!step) return;
+      const int team = channels * pieces < 1024 ? 1 : threads;
+      parallel_for(strips.size() * groups, team, Order::kForward, [&](int64_t task) {
+        const Range strip = block(strips.begin + task / groups, strip_, channels);
+        const int64_t first = strip.begin + task % groups * kGroup;
+        if (first < strip.end) step({first, std::min(first + kGroup, strip.end)});
+      });
+    };
+    const auto on_tiles = [&](const std::function<void(const Tile&)>& step, Order order) {
+      if (!step) return;
+      parallel_for(strips.size() * pieces, threads, order, [&](int64_t task) {
+        step(tile(strips.begin + task % strips.size(), task / strips.size()));
+      });
+    };
+    on_channels(steps.prepare);
+    on_tiles(steps.reduce, Order::kForward);
+    on_channels(steps.finish);
+    on_tiles(steps.apply, steps.reduce ? Order::kBackward : Order::kForward);
+  }
+
+  int64_t strip_, sample_block_ = 1, spatial_block_;
+};
+
+// W neighbouring channels of one sample.
+template <int W>
+struct Channels {
+  int64_t sample, first;
+
+  // `stride` is that of the samples, and 0 for an array that all samples share.
+  template <class A>
+  Vec<A, W> load(const A* array, int64_t stride = 0) const {
+    return DDPNORM_ISA::load<A, W>(array + sample * stride + first);
+  }
+};
+
+// W neighbouring elements: of one position if kOnePosition, and otherwise of one channel.
+template <class A, int W, bool kOnePosition>
+struct Elements {
+  using Vector = Vec<A, W>;
+  static constexpr int width = W;
+  int64_t offset, position;
+
+  template <class T>
+  Vector load(const T* array) const {
+    return DDPNORM_ISA::load<A, W>(array + offset);
+  }
+
+  template <class T>
+  void store(T* array, Vector value) const {
+    DDPNORM_ISA::store<W>(array + offset, value);
+  }
+
+  // `value` where the mask is set, and 0 elsewhere.
+  Vector keep(const uint8_t* mask, Vector value) const {
+    if constexpr (kOnePosition || W == 1) {
+      return mask[position] ? value : Vector{};
+    } else {
+      const auto flags = Vec<int32_t, W>(DDPNORM_ISA::load<uint32_t, W>(mask + position));
+      return convert<A, int32_t, W>(flags) != 0 ? value : Vector{};
+    }
+  }
+};
+
+// Channels-last rows go in bands, which share one load of their channels' constants.
+template <class A, class Visit>
+void for_bands(const Tiling& tiling, const Tile& tile, Visit visit) {
+  constexpr int kBand = 8;
+  const int64_t sample = tile.samples.begin, channels = tiling.channels;
+  const auto band = [&](int64_t row, auto rows) {
+    const int64_t position = sample * tiling.spatial + row;
+    for_lanes<A>(tile.channels.size(), [&](auto width, int64_t i) {
+      const int64_t channel = tile.channels.begin + i;
+      visit(Channels<width>{sample, channel}, i, [&](auto body) {
+#pragma GCC unroll 2
+        for (int64_t p = position; p < position + rows; ++p) {
+          body(Elements<A, width, true>{p * channels + channel, p});
+        }
+      });
+    });
+  };
+  for (int64_t row = tile.spatial.begin; row < tile.spatial.end; row += kBand) {
+    band(row, std::min<int64_t>(kBand, tile.spatial.end - row));
+  }
+}
+
+// Contiguous runs of one channel. visit() gets a function from (width, i) to Elements.
+template <class A, class Visit>
+void for_runs(const Tiling& tiling, const Tile& tile, Visit visit) {
+  for (int64_t sample = tile.samples.begin; sample < tile.samples.end; ++sample) {
+    const int64_t position = sample * tiling.spatial + tile.spatial.begin;
+    int64_t offset = tiling.offset(sample, tile.channels.begin, tile.spatial.begin);
+    for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c, offset += tiling.spatial) {
+      visit(Channels<1>{sample, c}, [=](auto width, int64_t i) {
+        return Elements<A, width, false>{offset + i, position + i};
+      });
+    }
+  }
+}
+
+// bind(channels) loads their constants, and returns the function to call on their Elements.
+template <class A, class Bind>
+[[gnu::flatten]] void map(const Tiling tiling, const Tile tile, const Bind bind) {
+  if (tiling.channels_last) {
+    for_bands<A>(tiling, tile, [&](auto channels, int64_t, auto rows) { rows(bind(channels)); });
+  } else {
+    for_runs<A>(tiling, tile, [&](auto channel, auto at) {
+      const auto body = bind(channel);
+      for_lanes<A>(tile.spatial.size(), [&](auto width, int64_t i) { body(at(width, i)); });
+    });
+  }
+}
+
+// Like map(), for a function that returns a Pair. Writes the tile's two sums for each channel.
+template <class A, class Bind>
+[[gnu::flatten]] void reduce(const Tiling tiling, const Tile tile, Pair<double*> result,
+                             const Bind bind) {
+  const int64_t first = tile.channels.begin, count = tile.channels.size();
+  if (tiling.channels_last) {
+    alignas(kVectorBytes) A firsts[Tiling::kMaxStrip], seconds[Tiling::kMaxStrip];
+    std::fill_n(firsts, count, 0);
+    std::fill_n(seconds, count, 0);
+    for_bands<A>(tiling, tile, [&](auto channels, int64_t i, auto rows) {
+      const auto term = bind(channels);
+      decltype(channels.load(firsts)) a{}, b{};
+      rows([&](auto at) {
+        const auto terms = term(at);
+        a += terms.first;
+        b += terms.second;
+      });
+      constexpr int W = sizeof a / sizeof(A);
+      store<W>(firsts + i, load<A, W>(firsts + i) + a);
+      store<W>(seconds + i, load<A, W>(seconds + i) + b);
+    });
+    std::copy_n(firsts, count, result.first + first);
+    std::copy_n(seconds, count, result.second + first);
+  } else {
+    Pair<Sum<A>> sums[Tiling::kMaxPlanarStrip];
+    std::fill_n(sums, count, Pair<Sum<A>>{});
+    for_runs<A>(tiling, tile, [&](auto channel, auto at) {
+      const auto term = bind(channel);
+      accumulate(sums[channel.first - first], tile.spatial.size(),
+                 [&](auto width, int64_t i) { return term(at(width, i)); });
+    });
+    for (int64_t i = 0; i < count; ++i) {
+      result.first[first + i] = sums[i].first.total();
+      result.second[first + i] = sums[i].second.total();
+    }
+  }
+}
+
+}  // namespace ddpnorm::DDPNORM_ISA

@@ -1,0 +1,13 @@
+// The kernels of one instruction set. Included once for each, with DDPNORM_ISA as its name.
+#include "kernels.h"
+
+namespace ddpnorm::DDPNORM_ISA {
+
+void run(const SpectralNormForward&, const Launch&);
+void run(const SpectralNormBackward&, const Launch&);
+void run(const BatchNormStatistics&, const Launch&);
+void run(const BatchNormNormalise&, const Launch&);
+void run(const BatchNormGradientSums&, const Launch&);
+void run(const BatchNormInputGradient&, const Launch&);
+
+}  // namespace ddpnorm::DDPNORM_ISA

@@ -1,0 +1,193 @@
+// Vectors of any width, in the compiler's portable notation. A width of 1 is a plain scalar.
+//
+// Everything in cpu/ but dispatch.cpp is compiled once per instruction set, each time into a
+// namespace of its own.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace ddpnorm::DDPNORM_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int W>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(W * sizeof(T))));
+};
+template <class T>
+struct VectorOf<T, 1> {
+  using type = T;
+};
+template <class T, int W>
+using Vec = typename VectorOf<T, W>::type;
+
+template <int W>
+using Width = std::integral_constant<int, W>;
+
+template <class To, class From>
+To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Lane by lane. GCC 12 would split the conversions that are spelt out here into halves.
+template <class To, class From, int W>
+Vec<To, W> convert(Vec<From, W> v) {
+  using Result = Vec<To, W>;
+  [[maybe_unused]] constexpr bool widens =
+      std::is_same_v<From, uint16_t> && std::is_same_v<To, uint32_t>;
+  [[maybe_unused]] constexpr bool narrows =
+      std::is_same_v<From, uint32_t> && std::is_same_v<To, uint16_t>;
+  [[maybe_unused]] constexpr bool doubles =
+      std::is_same_v<From, float> && std::is_same_v<To, double>;
+  [[maybe_unused]] constexpr bool flags =
+      std::is_same_v<From, uint8_t> && std::is_same_v<To, uint32_t>;
+  if constexpr (W == 1) {
+    return static_cast<To>(v);
+#ifdef __AVX2__
+  } else if constexpr (flags && W == 8) {
+    return Result(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(v))));
+  } else if constexpr (widens && W == 4) {
+    return Result(_mm_cvtepu16_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(v))));
+  } else if constexpr (widens && W == 8) {
+    return Result(_mm256_cvtepu16_epi32(__m128i(v)));
+  } else if constexpr (narrows && W == 8) {  // saturates, so the values must fit
+    const auto both = __m256i(v);
+    return Result(
+        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+  } else if constexpr (doubles && W == 4) {
+    return _mm256_cvtps_pd(v);
+#endif
+#ifdef __AVX512F__
+  } else if constexpr (flags && W == 16) {
+    return Result(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(v)));
+  } else if constexpr (widens && W == 16) {
+    return Result(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v)));
+  } else if constexpr (doubles && W == 8) {
+    return _mm512_maskz_cvtps_pd(0xff, v);
+#endif
+  } else {
+    return __builtin_convertvector(v, Result);
+  }
+}
+
+// Calls body(Width<W>, i) over [0, count), with the widest vectors of A that fit.
+template <class A, class Body>
+void for_lanes(int64_t count, Body body) {
+  constexpr int W = kLanes<A>;
+  int64_t i = 0;
+  for (; i + W <= count; i += W) body(Width<W>{}, i);
+  if constexpr (W > 4) {
+    for (; i + 4 <= count; i += 4) body(Width<4>{}, i);
+  }
+  for (; i < count; ++i) body(Width<1>{}, i);
+}
+
+// A running sum that takes vectors of each width that for_lanes() uses. Sum{} is zero.
+template <class A>
+class Sum {
+ public:
+  template <class V>
+  void operator+=(V term) {
+    if constexpr (sizeof term == sizeof wide_) {
+      wide_ += term;
+    } else if constexpr (sizeof term == sizeof four_) {
+      four_ += term;
+    } else {
+      one_ += term;
+    }
+  }
+
+  double total() const {
+    double result = one_;
+    for (int i = 0; i < kLanes<A>; ++i) result += wide_[i];
+    if constexpr (kLanes<A> > 4) {
+      for (int i = 0; i < 4; ++i) result += four_[i];
+    }
+    return result;
+  }
+
+ private:
+  Vec<A, kLanes<A>> wide_;
+  Vec<A, (kLanes<A> < 4 ? kLanes<A> : 4)> four_;
+  A one_;
+};
+
+template <class V>
+struct Pair {
+  V first, second;
+};
+template <class V>
+Pair(V, V) -> Pair<V>;
+
+// Adds both parts of term(Width<W>, i) over [0, count).
+template <class A, class Term>
+void accumulate(Pair<Sum<A>>& sums, int64_t count, Term term) {
+  constexpr int W = kLanes<A>, kChains = 4;  // independent chains hide the latency of an addition
+  const int64_t unrolled = count - count % (kChains * W);
+  Pair<Sum<A>> local = sums;
+  if (unrolled) {
+    Vec<A, W> first[kChains] = {}, second[kChains] = {};
+    for (int64_t i = 0; i < unrolled; i += kChains * W) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kChains; ++k) {
+        const auto terms = term(Width<W>{}, i + k * W);
+        first[k] += terms.first;
+        second[k] += terms.second;
+      }
+    }
+    local.first += (first[0] + first[1]) + (first[2] + first[3]);
+    local.second += (second[0] + second[1]) + (second[2] + second[3]);
+  }
+  for_lanes<A>(count - unrolled, [&](auto width, int64_t i) {
+    const auto terms = term(width, unrolled + i);
+    local.first += terms.first;
+    local.second += terms.second;
+  });
+  sums = local;
+}
+
+template <class A, int W>
+Vec<A, W> sigmoid(Vec<A, W> x) {
+  using V = Vec<A, W>;
+  if constexpr (W == 1) {
+    return 1 / (1 + std::exp(-x));
+  } else if constexpr (std::is_same_v<A, double>) {
+    for (int i = 0; i < W; ++i) x[i] = sigmoid<A, 1>(x[i]);
+    return x;
+  } else {
+    // exp(t) = 2^n * exp(r), where n is whole and |r| <= ln(2) / 2. At n = 128 it is infinite.
+    constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
+    V t = x > 80.f ? V{} - 80.f : -x;
+    t = t > 89.f ? V{} + 89.f : t;
+    const V rounded = t * 1.44269504f + kRounder, n = rounded - kRounder;
+    const V r = t - n * kLn2High - n * kLn2Low;
+    V series = r * (1.f / 5040) + 1.f / 720;
+    for (const float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+      series = series * r + coefficient;
+    }
+    const V power = bits_as<V>((bits_as<Vec<uint32_t, W>>(rounded) + 127) << 23);
+    return 1.f / (1.f + series * power);
+  }
+}
+
+}  // namespace ddpnorm::DDPNORM_ISA

@@ -1,0 +1,134 @@
+// Spectral norm, forward and backward.
+#include "entry_points.h"
+#include "weight_matrix.h"
+
+namespace ddpnorm::DDPNORM_ISA {
+namespace {
+
+// Calls visit(position in memory, index in v) for each column.
+template <class Visit>
+void for_columns(const Matrix& p, Visit visit) {
+  const int64_t columns = p.outer * p.inner, taps = columns / p.channels;
+  if (p.channels == 1) {
+    for (int64_t j = 0; j < columns; ++j) visit(j, j);
+    return;
+  }
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    for (int64_t c = 0; c < p.channels; ++c) visit(tap * p.channels + c, c * taps + tap);
+  }
+}
+
+template <class A>
+void read_vector(const Array& source, int64_t size, A* target) {
+  with_type(source, [&](const auto* data) {
+    for (int64_t i = 0; i < size; ++i) target[i] = load<A, 1>(data + i);
+  });
+}
+
+template <class A>
+void write_vector(const A* source, int64_t size, const Array& target) {
+  with_type(target, [&](auto* data) {
+    for (int64_t i = 0; i < size; ++i) store<1>(data + i, source[i]);
+  });
+}
+
+double sum_of_squares(const double* values, int64_t size, double factor) {
+  Pair<Sum<double>> sums{};
+  accumulate(sums, size, [&](auto width, int64_t i) {
+    const auto value = load<double, width>(values + i) * factor;
+    return Pair{value * value, decltype(value){}};
+  });
+  return sums.first.total();
+}
+
+// Writes `values` at length 1, and returns their norm. That is NaN if it isn't finite.
+template <class A>
+double to_unit(const double* values, int64_t size, A* unit) {
+  double factor = 1, squares = sum_of_squares(values, size, factor);
+  if (!(squares > 0x1p-900 && squares < 0x1p900)) {  // only a float64 weight can get so far
+    factor = squares < 1 ? 0x1p600 : 0x1p-600;
+    squares = sum_of_squares(values, size, factor);
+  }
+  const double length = std::sqrt(squares), inverse = 1 / length;
+  for (int64_t i = 0; i < size; ++i) unit[i] = values[i] * factor * inverse;
+  return std::isfinite(length / factor) ? length / factor : NAN;
+}
+
+template <class T>
+void forward(const SpectralNormForward& p, const Launch& launch) {
+  using A = Wide<T>;
+  const WeightMatrix<T> matrix(p, launch);
+  const int64_t rows = p.rows, columns = p.outer * p.inner;
+  A *const saved_u = as<A>(p.saved), *const saved_v = saved_u + rows;
+  read_vector(p.u, rows, saved_u);
+  read_vector(p.v, columns, saved_v);
+  const Buffer<A> u(rows), v(columns);
+  std::copy_n(saved_u, rows, +u);
+  for_columns(p, [&](int64_t j, int64_t index) { v[j] = saved_v[index]; });
+
+  const Buffer<double> product(std::max(rows, columns));
+  int passes = 0;
+  const auto next_order = [&] { return passes++ % 2 ? Order::kBackward : Order::kForward; };
+  const auto multiply = [&](bool for_u) {
+    const A* vector = for_u ? v : u;
+    for_u != matrix.transposed ? matrix.times(vector, product, next_order())
+                               : matrix.transposed_times(vector, product, next_order());
+  };
+
+  double sigma = 0;
+  if (p.iterations == 0) {
+    multiply(true);
+    for (int64_t row = 0; row < rows; ++row) sigma += u[row] * product[row];
+  }
+  for (int64_t step = 0; step < 2 * p.iterations; ++step) {
+    const bool for_u = (step % 2 == 0) == p.u_first;
+    multiply(for_u);
+    sigma = for_u ? to_unit<A>(product, rows, u) : to_unit<A>(product, columns, v);
+    if (!(sigma > 0)) break;
+  }
+  if (p.iterations > 0 && sigma > 0) {
+    std::copy_n(+u, rows, saved_u);
+    for_columns(p, [&](int64_t j, int64_t index) { saved_v[index] = v[j]; });
+    write_vector(saved_u, rows, p.u);
+    write_vector(saved_v, columns, p.v);
+  }
+
+  A &scale = saved_v[columns], &coupling = saved_v[columns + 1];
+  if (sigma == 0 || (p.clip && sigma <= p.target)) {
+    scale = 1, coupling = 0;
+  } else if (std::abs(sigma) < p.eps) {
+    scale = p.target / p.eps, coupling = 0;
+  } else {
+    scale = p.target / sigma, coupling = 1 / sigma;
+  }
+  matrix.scale(scale, as<T>(p.output), next_order());
+}
+
+template <class T>
+void backward(const SpectralNormBackward& p, const Launch& launch) {
+  using A = Wide<T>;
+  const WeightMatrix<T> matrix(p, launch);
+  const int64_t rows = p.rows, columns = p.outer * p.inner;
+  const A *const saved_u = as<A>(p.saved), *const saved_v = saved_u + rows;
+  const double scale = saved_v[columns], coupling = saved_v[columns + 1];
+  const T* grad = as<T>(p.grad_output);
+
+  const double along = coupling == 0 ? 0 : -scale * (coupling * matrix.dot(grad, Order::kForward));
+  const Buffer<A> u(rows), v(columns);
+  for (int64_t row = 0; row < rows; ++row) u[row] = saved_u[row] * along;
+  for_columns(p, [&](int64_t j, int64_t index) { v[j] = saved_v[index]; });
+  matrix.add_outer_product(grad, scale, matrix.transposed ? v : u, matrix.transposed ? u : v,
+                           as<T>(p.grad_weight), Order::kBackward);
+}
+
+}  // namespace
+
+void run(const SpectralNormForward& p, const Launch& launch) {
+  with_type(p.weight, [&](auto* data) { forward<std::decay_t<decltype(*data)>>(p, launch); });
+}
+
+void run(const SpectralNormBackward& p, const Launch& launch) {
+  with_type(p.weight, [&](auto* data) { backward<std::decay_t<decltype(*data)>>(p, launch); });
+}
+
+}  // namespace ddpnorm::DDPNORM_ISA

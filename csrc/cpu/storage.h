@@ -1,0 +1,148 @@
+// Loads and stores of the four floating types, at any alignment.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+
+#include "common.h"
+#include "simd.h"
+
+namespace ddpnorm::DDPNORM_ISA {
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+// The type that arithmetic on T is done in.
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <int W>
+Vec<float, W> from_float16(Vec<uint16_t, W> half) {
+#ifdef __AVX2__
+  if constexpr (W == 1) return _cvtsh_ss(half);
+  if constexpr (W == 4) return _mm_cvtph_ps(_mm_cvtsi64_si128(bits_as<int64_t>(half)));
+  if constexpr (W == 8) return _mm256_cvtph_ps(__m128i(half));
+#endif
+#ifdef __AVX512F__
+  if constexpr (W == 16) return _mm512_maskz_cvtph_ps(0xffff, __m256i(half));
+#endif
+  using Bits = Vec<uint32_t, W>;
+  using V = Vec<float, W>;
+  const Bits bits = convert<uint32_t, uint16_t, W>(half), magnitude = bits & 0x7fff;
+  const Bits rebiased = (magnitude << 13) + (112u << 23);
+  // A subnormal counts units of 2^-24, and so does the significand of 0.5.
+  const Bits subnormal = bits_as<Bits>(bits_as<V>(magnitude | 0x3f000000) - 0.5f);
+  Bits result = magnitude < 0x400 ? subnormal : rebiased;
+  result = magnitude >= 0x7c00 ? result | 0x7f800000 : result;
+  return bits_as<V>(result | (bits & 0x8000) << 16);
+}
+
+template <int W>
+Vec<uint16_t, W> to_float16(Vec<float, W> value) {
+  using Half = Vec<uint16_t, W>;
+#ifdef __AVX2__
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT;
+  if constexpr (W == 1) return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(value), kNearest), 0);
+  if constexpr (W == 4) return bits_as<Half>(_mm_cvtsi128_si64(_mm_cvtps_ph(value, kNearest)));
+  if constexpr (W == 8) return Half(_mm256_cvtps_ph(value, kNearest));
+#endif
+#ifdef __AVX512F__
+  if constexpr (W == 16) return Half(_mm512_maskz_cvtps_ph(0xffff, value, kNearest));
+#endif
+  using Bits = Vec<uint32_t, W>;
+  using V = Vec<float, W>;
+  const Bits bits = bits_as<Bits>(value), magnitude = bits & 0x7fffffff;
+  const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Bits subnormal = bits_as<Bits>(bits_as<V>(magnitude) + 0.5f) - 0x3f000000;
+  Bits result = magnitude < (113u << 23) ? subnormal : normal;
+  result = magnitude >= (143u << 23) ? Bits{} + 0x7c00 : result;
+  result = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : result;
+  return convert<uint16_t, uint32_t, W>(result | (bits >> 16 & 0x8000));
+}
+
+template <int W>
+Vec<uint16_t, W> to_bfloat16(Vec<float, W> value) {
+  using Bits = Vec<uint32_t, W>;
+  const Bits bits = bits_as<Bits>(value);
+  const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return convert<uint16_t, uint32_t, W>(value == value ? nearest_even : Bits{} + 0x7fc0);
+}
+
+template <class A, int W, class T>
+Vec<A, W> load(const T* source) {
+  if constexpr (std::is_enum_v<T>) {
+    Vec<uint16_t, W> raw;
+    std::memcpy(&raw, source, sizeof raw);
+    if constexpr (std::is_same_v<T, Float16>) {
+      return convert<A, float, W>(from_float16<W>(raw));
+    } else {
+      return convert<A, float, W>(
+          bits_as<Vec<float, W>>(convert<uint32_t, uint16_t, W>(raw) << 16));
+    }
+  } else {
+    Vec<T, W> raw;
+    std::memcpy(&raw, source, sizeof raw);
+    return convert<A, T, W>(raw);
+  }
+}
+
+template <int W, class T>
+void store(T* target, Vec<Wide<T>, W> value) {
+  if constexpr (std::is_enum_v<T>) {
+    const auto raw = std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value);
+    std::memcpy(target, &raw, sizeof raw);
+  } else {
+    std::memcpy(target, &value, sizeof value);
+  }
+}
+
+// Calls body(T*) with the array's data.
+template <class Body>
+auto with_type(const Array& array, Body body) {
+  switch (array.dtype) {
+    case DType::kFloat32:
+      return body(static_cast<float*>(array.data));
+    case DType::kFloat64:
+      return body(static_cast<double*>(array.data));
+    case DType::kBFloat16:
+      return body(static_cast<BFloat16*>(array.data));
+    case DType::kFloat16:
+      return body(static_cast<Float16*>(array.data));
+    default:
+      throw std::invalid_argument("expected a floating-point array");
+  }
+}
+
+template <class T>
+T* as(const Array& array) {
+  return static_cast<T*>(array.data);
+}
+
+// One element of a small array, whose type is known only at run time.
+inline double get(const Array& array, int64_t i) {
+  return with_type(array, [&](auto* data) { return load<double, 1>(data + i); });
+}
+
+inline void set(const Array& array, int64_t i, double value) {
+  with_type(array, [&](auto* data) { store<1>(data + i, value); });
+}
+
+inline bool is_finite_as(DType dtype, double value) {
+  double cell;
+  const Array rounded{&cell, dtype};
+  set(rounded, 0, value);
+  return std::isfinite(get(rounded, 0));
+}
+
+// Uninitialised working memory.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t size) : data_(size ? new T[size] : nullptr) {}
+  operator T*() const { return data_.get(); }
+
+ private:
+  std::unique_ptr<T[]> data_;
+};
+
+}  // namespace ddpnorm::DDPNORM_ISA
