@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 # Work done inside is invisible to selective checkpointing, which counts operators.
 hidden_from_dispatch_modes = torch._C._DisableTorchDispatch
 
-_autograd = torch._C._autograd
+_autograd: Any = torch._C._autograd
 _backward_id = torch._C._current_graph_task_id
 _forward_grad_enabled = torch._C._is_fwd_grad_enabled
 _top_hooks = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
@@ -73,7 +73,7 @@ def _has_saved_tensor_hooks() -> bool:
 
 def _innermost_hooked_region() -> Any:
     """The composable `checkpoint` works from module hooks, so it has no frame on the stack."""
-    pack = (_top_hooks and _top_hooks(True) or (None,))[0]
+    pack: Any = ((_top_hooks and _top_hooks(True)) or (None,))[0]
     if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
         return None
     return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents

@@ -7,7 +7,6 @@ reference to it survive.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -21,6 +20,7 @@ from .power_iteration import PowerIteration
 from .spectral_hook import SpectralNorm, adopt
 from .spectral_keys import AcceptOtherKeys, drop_key_hooks
 from .spectral_parametrization import _SpectralNorm
+from .spectral_search import spectral_norms
 from .variants import BatchNormAct2d, FrozenBatchNorm2d
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -53,7 +53,7 @@ def convert(
     behaviour of its own is left alone, and named in a warning.
     """
     left = _convert_batch_norms(model, sync, process_group)
-    for path, module, name, norm in _spectral_norms(model):
+    for path, module, name, norm in spectral_norms(model):
         if type(norm) is layers.StockHook:
             adopt(norm, module)
         elif type(norm) is layers.StockParametrization:
@@ -86,7 +86,7 @@ def revert(model: ModuleT) -> ModuleT:
     for path, module in _named_modules(model):
         if isinstance(module, NormBase | FrozenBatchNorm2d) and not _revert_batch_norm(module):
             left.append(_describe(path, module))
-    for path, module, name, norm in _spectral_norms(model):
+    for path, module, name, norm in spectral_norms(model):
         if type(norm) in (SpectralNorm, _SpectralNorm) and norm.has_stock_options():
             is_hook = isinstance(norm, SpectralNorm)
             norm.__class__ = layers.StockHook if is_hook else layers.StockParametrization
@@ -183,19 +183,6 @@ def _become(module: nn.Module, cls: type) -> None:
 def _forget(layer: object, *names: str) -> None:
     for name in names:
         vars(layer).pop(name, None)
-
-
-def _spectral_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
-    """Each spectral norm of either kind, after its module's path, its module and its tensor."""
-    for path, module in _named_modules(model):
-        for hook in layers.forward_pre_hooks(module).values():
-            if isinstance(hook, layers.StockHook):
-                yield path, module, hook.name, hook
-        if parametrize.is_parametrized(module):
-            for name, chain in module.parametrizations.items():  # type: ignore[union-attr, operator]
-                for link in chain:
-                    if isinstance(link, layers.StockParametrization):
-                        yield path, module, name, link
 
 
 def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

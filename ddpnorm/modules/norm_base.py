@@ -98,7 +98,7 @@ class NormBase(StockNormBase):
                 check_batch_size(input)
             check_batch_norm(input, transform, running, use_batch, self.eps)
         if modulation is not None:
-            transform = Transform(*modulation, *transform[2:])
+            transform = Transform(modulation[0], modulation[1], *transform[2:])
 
         output = batch_norm(input, transform, running, use_batch, self.eps, group, now.mode)
         # Stock counts a batch even if it has nothing to update, or nothing to update with.

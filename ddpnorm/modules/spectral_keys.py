@@ -18,7 +18,7 @@ class AcceptOtherKeys:
         listed = [
             f"{prefix}parametrizations.{self.name}.{part}" for part in ("original", "0._u", "0._v")
         ]
-        chain = getattr(getattr(module, "parametrizations", None), self.name, ())
+        chain: Any = getattr(getattr(module, "parametrizations", None), self.name, ())
         if len(chain) == 1 and isinstance(chain[0], StockParametrization):
             if _rename(state_dict, hooked, listed) and not hasattr(chain[0], "_u"):
                 for key in listed[1:]:  # a 1-D weight has no vectors here

@@ -34,24 +34,24 @@ class _SpectralNorm(PowerIteration, StockParametrization):
         convolution: Convolution | None,
     ) -> None:
         nn.Module.__init__(self)  # stock's constructor would lose the vectors of a zero weight
-        if not -weight.dim() <= dim < weight.dim():
-            raise IndexError(f"expected a dim of the weight, which has {weight.dim()}, got {dim}")
+        if not -weight.ndim <= dim < weight.ndim:
+            raise IndexError(f"expected a dim of the weight, which has {weight.ndim}, got {dim}")
         if n_power_iterations <= 0:
             raise ValueError(
                 f"expected n_power_iterations to be positive, got {n_power_iterations}"
             )
-        self.dim = dim % weight.dim()
+        self.dim = dim % weight.ndim
         self.n_power_iterations = n_power_iterations
         self.eps = eps
         self._set_up(target, clip, convolution)
-        if weight.dim() > 1:
+        if weight.ndim > 1:
             u, v = self.draw_vectors(weight)
             self.register_buffer("_u", u)
             self.register_buffer("_v", v)
             self.iterate(weight, u, v, _WARM_UP_ITERATIONS)
 
     def forward(self, weight: Tensor) -> Tensor:
-        if weight.dim() > 1:
+        if weight.ndim > 1:
             return self.step(weight, self._u, self._v, self.training)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)

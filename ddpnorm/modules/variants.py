@@ -168,7 +168,7 @@ class FrozenBatchNorm2d(nn.Module):
             check_batch_norm(input, transform, running, False, self.eps)
         return batch_norm(input, transform, running, False, self.eps, None, now.mode)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(prefix + "num_batches_tracked", None)  # from an ordinary batch norm
         super()._load_from_state_dict(state_dict, prefix, *args)
 

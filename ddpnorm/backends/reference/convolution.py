@@ -42,7 +42,9 @@ class Convolution(NamedTuple):
         output, shape = u.reshape(self.output_shape(weight)), self._input_shape(weight)
         if self.output_padding is not None:
             input = self._convolve(self._pad(output), weight.conj())
-            return input[(..., *[slice(size) for size in self.input_size])].flatten()
+            for i, size in enumerate(self.input_size):
+                input = input.narrow(2 + i, 0, size)
+            return input.flatten()
 
         # A stride leaves the last few padded inputs unread.
         unread = [
