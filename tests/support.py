@@ -1,0 +1,105 @@
+"""Comparisons, inputs and independent formulas that several test files share."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ddpnorm
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+# Each spectral norm, with its stock twin.
+SPECTRAL_APIS = {
+    "hook": (ddpnorm.spectral_norm, nn.utils.spectral_norm),
+    "parametrization": (
+        ddpnorm.parametrizations.spectral_norm,
+        nn.utils.parametrizations.spectral_norm,
+    ),
+}
+
+
+def error(actual, exact):
+    """Relative L2 error."""
+    actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
+    assert actual.shape == exact.shape
+    return float((actual - exact).norm() / exact.norm().clamp(min=1e-300))
+
+
+def assert_same(actual, expected, tolerance=1e-10):
+    """For float64 results, or nests of them."""
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_as_accurate(actual, stock, exact, dtype):
+    """Each result's error is at most twice stock's, or a few ulps of `dtype`."""
+    assert actual.keys() == exact.keys()
+    for name, value in actual.items():
+        limit = max(2 * error(stock[name], exact[name]), 4 * torch.finfo(dtype).eps)
+        assert error(value, exact[name]) <= limit, f"{name}, of shape {tuple(value.shape)}"
+
+
+def snapshot(module):
+    return copy.deepcopy(module.state_dict())
+
+
+def gradients(module):
+    return {name: p.grad for name, p in module.named_parameters()}
+
+
+def randomise(module):
+    """Move a batch norm's parameters and statistics off their defaults, which hide mistakes."""
+    with torch.no_grad():
+        for tensor in module.state_dict().values():
+            if tensor.is_floating_point():
+                tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    return module
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def misaligned(tensor, elements=1):
+    """The same values and strides, a few elements into a new allocation."""
+    storage = tensor.new_empty(tensor.numel() + elements)
+    return storage.as_strided(tensor.shape, tensor.stride(), elements).copy_(tensor)
+
+
+def textbook_batch_norm(input, weight=None, bias=None, eps=1e-5):
+    """Training mode. Unlike stock's, every derivative of this is exact."""
+    dims = [0, *range(2, input.dim())]
+    centred = input - input.mean(dims, keepdim=True)
+    output = (centred / (centred.square().mean(dims, keepdim=True) + eps).sqrt()).movedim(1, -1)
+    output = output if weight is None else output * weight
+    return (output if bias is None else output + bias).movedim(-1, 1)
+
+
+def activate(values, name, slope=0.01):
+    if name == "leaky_relu":
+        return F.leaky_relu(values, slope)
+    return {"relu": F.relu, "silu": F.silu, "identity": torch.clone}[name](values)
+
+
+def small_network(spectral_norms=None, batch_norm=None):
+    """Both spectral norms and a batch norm, in float64, for images(). Ours by default."""
+    hook, parametrization = spectral_norms or [ours for ours, _ in SPECTRAL_APIS.values()]
+    torch.manual_seed(1)
+    return nn.Sequential(
+        hook(nn.Conv2d(3, 4, 3, padding=1, bias=False).double()),
+        randomise((batch_norm or ddpnorm.BatchNorm2d)(4).double()),
+        nn.Tanh(),
+        parametrization(nn.Conv2d(4, 3, 3, padding=1).double()),
+    )
+
+
+def stock_network():
+    return small_network([stock for _, stock in SPECTRAL_APIS.values()], nn.BatchNorm2d)
+
+
+def images(samples=4, device="cpu", size=5):
+    return torch.randn(samples, 3, size, size, dtype=torch.float64).to(device).requires_grad_()
