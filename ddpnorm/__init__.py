@@ -5,8 +5,14 @@ from types import ModuleType
 
 from . import parametrizations
 from .backends.selection import use_backend
+from .distributed.aggregators import pcgrad
+from .distributed.buffers import sync_buffers
+from .distributed.multitask import multitask_backward
+from .distributed.parallel import DistributedDataParallel
+from .distributed.replicas import check_replicas
 from .modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from .modules.convert import convert, revert
+from .modules.recalibrate import recalibrate
 from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
 
@@ -16,13 +22,19 @@ __all__ = [
     "BatchNorm3d",
     "BatchNormAct2d",
     "ConditionalBatchNorm2d",
+    "DistributedDataParallel",
     "FrozenBatchNorm2d",
     "SyncBatchNorm",
+    "check_replicas",
     "convert",
+    "multitask_backward",
     "parametrizations",
+    "pcgrad",
+    "recalibrate",
     "remove_spectral_norm",
     "revert",
     "spectral_norm",
+    "sync_buffers",
     "use_backend",
 ]
 

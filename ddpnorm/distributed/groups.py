@@ -1,0 +1,66 @@
+"""Which ranks a model's replicas are on, which of its tensors they share, and how to reach them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._compat.ddp import ignored_names
+from .collectives import gather, group_to_sync
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected model to be an nn.Module, got {type(model).__name__}")
+
+
+def replica_group(
+    model: nn.Module, process_group: dist.ProcessGroup | None
+) -> dist.ProcessGroup | None:
+    """The given group, else that of the model's DDP wrappers, else the default; None if alone."""
+    require_module(model)
+    if process_group is None:
+        groups = {
+            m.process_group for m in model.modules() if isinstance(m, DistributedDataParallel)
+        }
+        if len(groups) > 1:
+            raise ValueError(
+                f"expected the model's DDP wrappers to share one process group, got {len(groups)}"
+            )
+        process_group = next(iter(groups), None)
+    return group_to_sync(process_group)
+
+
+def rank_local_ids(modules: Iterable[nn.Module]) -> set[int]:
+    """The `id`s of the parameters and buffers that DDP was told to ignore."""
+    return {
+        id(tensor)
+        for module in modules
+        if (names := ignored_names(module))
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if name in names
+    }
+
+
+def message_device(tensors: Iterable[Tensor], group: dist.ProcessGroup) -> torch.device:
+    """A device from which `group` can send messages about these tensors."""
+    for tensor in tensors:
+        if not (tensor.is_cpu or tensor.is_meta):
+            return tensor.device
+    if dist.get_backend(group) == dist.Backend.NCCL:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def gather_json(message: Any, group: dist.ProcessGroup, device: torch.device) -> list[Any]:
+    """Every rank's `message`. torch's `all_gather_object` needs NumPy and ignores `device`."""
+    text = json.dumps(message).encode()
+    longest = int(gather(torch.tensor([len(text)], device=device), group).max())
+    padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+    return [json.loads(bytes(row)) for row in gather(padded.to(device), group).tolist()]
