@@ -209,10 +209,8 @@ __device__ double finish_vectors(const Plan& p, const Side& earlier, const Side&
   const double sigma = p.iterates ? product.norm() : add_up(p.rows.totals, p.rows.blocks);
   const bool replaced = p.iterates && sigma > 0;
   finish_vector(p, last.vector, replaced, product);
-  if (replaced && block_start() < earlier.vector.length) {
-    __syncthreads();
-    product = Product<Real>(earlier);
-  }
+  // No barrier: of `merged`, each thread has read only the entries that it writes.
+  if (replaced && block_start() < earlier.vector.length) product = Product<Real>(earlier);
   finish_vector(p, earlier.vector, replaced, product);
   return sigma;
 }
@@ -245,8 +243,9 @@ __host__ __device__ bool is_by_rows(const Plan& p, int64_t stage) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) spectral_norm_kernel(const Plan p) {
+  // In one block, the reduction that ends a stage is also its barrier. The total written after it
+  // is read by the same thread.
   for (int64_t stage = p.stages.begin; stage < p.stages.end; ++stage) {
-    if (stage > p.stages.begin) __syncthreads();
     if (stage == p.products) {
       finish<T>(p);
     } else if (is_by_rows(p, stage)) {

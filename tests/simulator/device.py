@@ -62,7 +62,7 @@ class Device:
         self._lock = threading.Lock()
         self._log = None
         self._guarded = False
-        self.index = 0
+        self.index = 0  # the device that each call names
         self.library = ctypes.CDLL(str(path))
         self.library.simulator_settings.restype = ctypes.POINTER(_Settings)
         self.library.simulator_incomplete_output.restype = ctypes.c_char_p
@@ -123,10 +123,8 @@ class Device:
                     fields[name] = self._admit(name, value, role, cleanup)
 
             def scratch(size):
-                # Torch aligns its allocations, and kernels may count on 16 bytes.
                 return self._admit("scratch", allocate(size), _SCRATCH, cleanup)
 
-            self._settings.seed += 1
             where = (threads, instruction_set, self.index, stream, scratch)
             getattr(self._module, kernel)(where, **fields)
             if not self._settings.last_blocks and (
@@ -139,7 +137,8 @@ class Device:
         if not size or not original:
             return tensor
         if self._guarded:
-            tensor = _before_guard_page(tensor, 16 if role == _SCRATCH else 1)
+            # Torch aligns what it allocates, and kernels count on that for scratch.
+            tensor = before_guard_page(tensor, 16 if role == _SCRATCH else 1)
             if role in (_OUTPUT, _STATE):
                 cleanup.callback(_copy, original, tensor, size)
         address = tensor.data_ptr()
@@ -162,7 +161,7 @@ def _copy(address, tensor, size):
     ctypes.memmove(address, tensor.data_ptr(), size)
 
 
-def _before_guard_page(tensor, alignment):
+def before_guard_page(tensor, alignment):
     """A flat copy of a dense tensor, at the end of a mapping whose next page can't be touched."""
     padded = -(-tensor.nbytes // alignment) * alignment
     usable = -(-padded // mmap.PAGESIZE) * mmap.PAGESIZE

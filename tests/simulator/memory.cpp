@@ -182,6 +182,8 @@ void simulator_admit(const char* name, uintptr_t start, size_t bytes, int unit_b
     region.history = static_cast<History*>(
         mmap(nullptr, region.units() * sizeof(History), PROT_READ | PROT_WRITE,
              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    // Only a few blocks are ever run on so large an array, and they touch scattered pages.
+    if (bytes >> 30) madvise(region.history, region.units() * sizeof(History), MADV_NOHUGEPAGE);
   }
   regions.push_back(region);
 }
@@ -213,7 +215,9 @@ extern "C" {
   void __tsan_unaligned_read##size(void* at) { access(at, size, 1, false); } \
   void __tsan_unaligned_write##size(void* at) { access(at, size, 1, true); }
 HOOKS(1)
-HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8) HOOKS(16)
 
     void __tsan_read_range(void* at, size_t size) {
   access(at, size, 1, false);

@@ -38,7 +38,7 @@ jmp_buf scheduler, launch_exit;
 const Kernel* kernel;
 Settings settings;
 Dim3 grid, block, this_block;
-std::minstd_rand random_order;
+std::mt19937 random_order;
 char fault_text[512];
 
 Fiber& self() { return fibers[memory::running.thread]; }
@@ -126,7 +126,7 @@ void run_block() {
 std::string threads::run(const Kernel& code, Dim3 grid_size, Dim3 block_size, size_t shared_bytes,
                          Settings chosen) {
   kernel = &code, grid = grid_size, block = block_size, settings = chosen;
-  random_order.seed(settings.seed + 1);
+  random_order.seed(settings.seed);
   for (unsigned thread = 0; thread < block.x; ++thread) {
     if (!fibers[thread].stack) create(thread);
   }

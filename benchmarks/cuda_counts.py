@@ -1,0 +1,136 @@
+"""Counts each operation's CUDA launches and bytes moved, on the simulator. Nothing is timed.
+
+    python benchmarks/cuda_counts.py [--quick] [--json FILE]
+
+A pass is as many bytes as the tensor holds. Every global load and store is counted, whether a GPU
+would serve it from a cache or from memory.
+"""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from ddpnorm.backends.interface import Running, SpectralOptions, Transform, Wanted
+from tests import simulator
+
+# Each operation below is a generator that yields after its forward, and then runs its backward.
+Operation = Callable[[torch.Tensor], Iterator[None]]
+
+
+def spectral_norm(weight: torch.Tensor, iterations: int = 1) -> Iterator[None]:
+    backend = simulator.backend()
+    u, v = (torch.randn(size, dtype=weight.dtype) for size in weight.shape)
+    options = SpectralOptions(dim=0, iterations=iterations, u_first=True, eps=1e-12)
+    output, saved = backend.spectral_norm_forward(weight, u, v, options)
+    yield
+    backend.spectral_norm_backward(output, weight, saved, options)
+
+
+def batch_norm(
+    input: torch.Tensor, training: bool = True, ranks: int = 0, fused: bool = False
+) -> Iterator[None]:
+    backend = simulator.backend()
+    weight, bias, mean, var = (torch.ones(input.shape[1]) for _ in range(4))
+    transform = Transform(weight, bias)
+    if fused:
+        transform = transform._replace(residual=input.clone(), activation="relu")
+    running = Running(mean, var, torch.tensor(0), 0.1)
+    moments = backend.batch_norm_statistics(input, None).repeat(ranks, 1) if ranks else None
+    output, stats = backend.batch_norm_normalise(input, transform, running, training, 1e-5, moments)
+    yield
+    arguments = (output, input, transform, stats, Wanted(True, True, True, fused))
+    sums = backend.batch_norm_gradient_sums(*arguments)[0].repeat(ranks, 1) if ranks else None
+    backend.batch_norm_input_gradient(*arguments, training, sums)
+
+
+OPERATIONS: dict[str, Operation] = {
+    "spectral norm": spectral_norm,
+    "spectral norm, eval": lambda weight: spectral_norm(weight, iterations=0),
+    "batch norm": batch_norm,
+    "batch norm, eval": lambda input: batch_norm(input, training=False),
+    "batch norm, 8 ranks": lambda input: batch_norm(input, ranks=8),
+    "batch norm, residual, relu": lambda input: batch_norm(input, fused=True),
+}
+
+# operation, shape, dtype, channels last
+PROBLEMS = [
+    ("spectral norm", (24, 4), torch.float32, False),
+    ("spectral norm", (1, 768), torch.float32, False),
+    ("spectral norm", (128, 1152), torch.float32, False),
+    ("spectral norm", (768, 6912), torch.float32, False),
+    ("spectral norm", (768, 6912), torch.bfloat16, False),
+    ("spectral norm, eval", (768, 6912), torch.float32, False),
+    ("batch norm", (256, 512), torch.float32, False),
+    ("batch norm", (32, 3, 224, 224), torch.float32, False),
+    ("batch norm", (32, 64, 56, 56), torch.float32, False),
+    ("batch norm", (32, 64, 56, 56), torch.bfloat16, True),
+    ("batch norm", (32, 1024, 14, 14), torch.bfloat16, True),
+    ("batch norm", (32, 2048, 7, 7), torch.float32, False),
+    ("batch norm, eval", (32, 64, 56, 56), torch.float32, False),
+    ("batch norm, 8 ranks", (32, 64, 56, 56), torch.float32, False),
+    ("batch norm, residual, relu", (32, 64, 56, 56), torch.float32, False),
+]
+
+
+def count(name: str, shape: Sequence[int], dtype: torch.dtype, last: bool) -> dict[str, Any]:
+    tensor = torch.randn(shape, dtype=dtype)
+    steps = OPERATIONS[name](tensor.to(memory_format=torch.channels_last) if last else tensor)
+    row: dict[str, Any] = {
+        "operation": name,
+        "shape": "x".join(map(str, shape)),
+        "type": str(dtype).removeprefix("torch.") + ", channels last" * last,
+        "tensor_bytes": tensor.nbytes,
+    }
+    for direction in ("forward", "backward"):
+        with simulator.device().record() as launches:
+            next(steps, None)
+        row[direction] = [launch._asdict() for launch in launches]
+    return row
+
+
+def table_row(row: dict[str, Any]) -> str:
+    def moved(launches: list[dict[str, Any]]) -> int:
+        return sum(launch["read"] + launch["written"] for launch in launches)
+
+    directions = row["forward"], row["backward"]
+    launches = [*row["forward"], *row["backward"]]
+    blocks = max(math.prod(launch["grid"]) for launch in launches)
+    cells = (
+        *(row["operation"], row["shape"], row["type"]),
+        " + ".join(str(len(direction)) for direction in directions),
+        str(blocks),
+        " + ".join(f"{moved(direction) / row['tensor_bytes']:.2f}" for direction in directions),
+        f"{moved(launches):,}",
+        f"{sum(launch['wide'] for launch in launches) / moved(launches):.0%}",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="only the small problems")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every launch here")
+    arguments = parser.parse_args()
+
+    print("Counts from the simulator, forward + backward. These are not timings.\n")
+    print("| Operation | Shape | Type | Launches | Most blocks | Passes | Bytes | By 16 bytes |")
+    print("|---" * 8 + "|")
+    rows = []
+    for problem in PROBLEMS:
+        if not arguments.quick or math.prod(problem[1]) < 1 << 20:
+            rows.append(count(*problem))
+            print(table_row(rows[-1]), flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"source": "simulator", "counts": rows}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""Shapes chosen to reach each branch of the launch heuristics, and checks against float64."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ddpnorm.backends import reference
+from ddpnorm.backends.interface import Running, SpectralOptions, Transform, Wanted
+
+
+@dataclass(frozen=True)
+class BatchCase:
+    shape: tuple[int, ...]
+    grid: tuple[int, int]  # (tiles, slices) of the last launch of a float32 forward
+    channels_last: bool = False
+    masked: bool = False
+    residual: bool = False
+    per_sample: bool = False
+    activation: str = "identity"
+    momentum: float | None = 0.1
+    training: bool = True
+    synchronised: bool = False
+    affine: bool = True
+
+    def results(self, backend, place):
+        """Everything that a forward and a backward write. `place` puts a tensor on the device."""
+        draw = _drawer()
+        samples, channels, *sizes = self.shape
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        input, residual = draw(*self.shape) * 2 + 3, draw(*self.shape)
+        grad = draw(*self.shape) + 0.25 * input
+        mask = draw(samples, 1, *sizes) > -0.5 if self.masked else None
+        input, residual, grad = (
+            place(tensor.where(mask, torch.nan) if self.masked else tensor, layout)
+            for tensor in (input, residual, grad)
+        )
+        affine = (samples, channels) if self.per_sample else (channels,)
+        weight, bias = (place(draw(*affine) + 1) if self.affine else None for _ in range(2))
+        mask = mask if mask is None else mask.to(input.device)
+        residual = residual if self.residual else None
+        transform = Transform(weight, bias, residual, mask, self.activation, 0.2)
+        mean, var = place(draw(channels) + 3), place(draw(channels).abs() + 1)
+        running = Running(mean, var, torch.tensor(3, device=input.device), self.momentum)
+        wanted = Wanted(True, self.affine, self.affine, self.residual)
+
+        # The other ranks are an empty one, and a copy of this one.
+        def gathered(record):
+            return torch.stack([torch.zeros_like(record), record, record])
+
+        moments = sums = parameters = None
+        if self.synchronised:
+            moments = gathered(backend.batch_norm_statistics(input, mask))
+        output, statistics = backend.batch_norm_normalise(
+            input, transform, running, self.training, 1e-5, moments
+        )
+        arguments = (grad, input, transform, statistics, wanted)
+        if self.synchronised:
+            sums, parameters = backend.batch_norm_gradient_sums(*arguments)
+            sums = gathered(sums)
+        gradients = backend.batch_norm_input_gradient(*arguments, self.training, sums)
+        parameters = parameters or gradients
+        return {
+            "output": output,
+            "running_mean": mean,
+            "running_var": var,
+            "batches": running.batches,
+            "count": statistics[-1].long(),
+            "grad_input": gradients.input,
+            "grad_residual": gradients.residual,
+            "grad_weight": parameters.weight,
+            "grad_bias": parameters.bias,
+        }
+
+
+@dataclass(frozen=True)
+class SpectralCase:
+    shape: tuple[int, ...]
+    grids: tuple[tuple[int, int], ...]  # of each launch of a float32 forward
+    channels_last: bool = False
+    dim: int = 0
+    iterations: int = 1
+    u_first: bool = False
+    target: float = 1.0
+    clip: bool = False
+
+    def results(self, backend, place):
+        draw = _drawer()
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        # Positive means keep sigma clear of cancellation, even before an iteration.
+        weight, grad = place(draw(*self.shape) + 0.5, layout), place(draw(*self.shape) + 1, layout)
+        rows = self.shape[self.dim]
+        u, v = (draw(size).abs() + 0.1 for size in (rows, weight.numel() // rows))
+        u, v = place(u / u.norm()), place(v / v.norm())
+        options = SpectralOptions(
+            self.dim, self.iterations, self.u_first, 1e-12, self.target, self.clip
+        )
+        output, saved = backend.spectral_norm_forward(weight, u, v, options)
+        grad_weight = backend.spectral_norm_backward(grad, weight, saved, options)
+        return {"output": output, "u": u, "v": v, "grad_weight": grad_weight}
+
+
+def _drawer():
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator)
+
+
+def placer(dtype, device="cpu", *, offset=0, widen=False):
+    """Rounds a tensor to `dtype`, and puts it `offset` elements into a fresh allocation."""
+
+    def place(tensor, layout=torch.contiguous_format):
+        tensor = tensor.to(dtype).contiguous(memory_format=layout)
+        if widen:
+            return tensor.double()
+        memory = torch.empty(tensor.numel() + offset, dtype=dtype, device=device)
+        return memory.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor)
+
+    return place
+
+
+def check(case, backend, dtype=torch.float32, device="cpu", offset=0):
+    """Compare `backend` with the reference in float64, and return its results."""
+    actual = case.results(backend, placer(dtype, device, offset=offset))
+    expected = case.results(reference, placer(dtype, widen=True))
+    # Half precision has only its final rounding to show. In float64 the reference's own rounding
+    # counts too: its matrix products are 17 ulps from those in long double, and the kernels' are 2.
+    ulps = {2: 1, 4: 8, 8: 32}[dtype.itemsize]
+    for name, wanted in expected.items():
+        if wanted is None or not wanted.is_floating_point():
+            assert actual[name] is wanted or actual[name].item() == wanted.item(), name
+        elif wanted.numel():
+            wanted = wanted.where(wanted.to(dtype).isfinite(), wanted.to(dtype))  # float16's range
+            allowed = ulps * torch.finfo(dtype).eps * wanted.nan_to_num(0, 0, 0).abs().max().item()
+            allowed = max(allowed, torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps)
+            got = actual[name].cpu().double()
+            torch.testing.assert_close(
+                got, wanted, rtol=0, atol=allowed, msg=f"{name}: {{}}".format
+            )
+    return actual
+
+
+def _last(shape, grid, **options):
+    return BatchCase(shape, grid, channels_last=True, **options)
+
+
+_SHAPES = {
+    "short rows share a tile": BatchCase((3, 5, 7), (1, 1)),
+    "a channel to a block": BatchCase((4, 3, 500), (3, 1)),
+    "sliced rows of odd length": BatchCase((5, 2, 5001), (2, 5)),
+    "slices span many short rows": BatchCase((5000, 2, 3), (2, 5)),
+    "columns in one block": BatchCase((9, 5), (1, 1)),
+    "few samples widen a tile": BatchCase((2, 700), (3, 1)),
+    "half a cache line to a tile": _last((2, 40, 9, 9), (3, 1)),
+    "a cache line to a tile": _last((2, 136, 9, 9), (5, 1)),
+    "sliced columns of odd width": _last((3, 19, 31, 33), (2, 12)),
+    "three channels last": _last((2, 3, 70, 70), (1, 8)),
+}
+_SMALL, _SLICED = _SHAPES["a channel to a block"], _SHAPES["sliced rows of odd length"]
+_COLUMNS, _SLICED_COLUMNS = (
+    _SHAPES["half a cache line to a tile"],
+    _SHAPES["sliced columns of odd width"],
+)
+_FUSED = {"masked": True, "residual": True}
+
+BATCH_CASES = {
+    **_SHAPES,
+    "no affine map": replace(_SMALL, affine=False),
+    "masked relu": replace(_SLICED, activation="relu", **_FUSED),
+    "masked silu, channels last": replace(_SLICED_COLUMNS, activation="silu", **_FUSED),
+    "leaky relu": replace(_COLUMNS, activation="leaky_relu"),
+    "per sample in one slice": replace(_SMALL, per_sample=True, grid=(2, 1)),
+    "samples share a slice": BatchCase((43, 3, 50), (1, 9), per_sample=True, activation="silu"),
+    "slices share a sample": BatchCase((2, 2, 20001), (2, 10), per_sample=True, **_FUSED),
+    "slices share a sample, channels last": replace(_SLICED_COLUMNS, per_sample=True),
+    "cumulative in one block": replace(_SMALL, momentum=None, grid=(1, 1)),
+    "cumulative in several tiles": BatchCase((4, 20, 500), (20, 1), momentum=None),
+    "cumulative in slices": replace(_SLICED_COLUMNS, momentum=None),
+    "eval": replace(_SLICED, training=False),
+    "eval with nothing to sum": replace(_COLUMNS, training=False, affine=False),
+    "eval with relu": replace(_SLICED_COLUMNS, training=False, activation="relu", **_FUSED),
+    "synchronised": replace(_SMALL, synchronised=True),
+    "synchronised in slices": BatchCase((5, 2, 7001), (2, 7), synchronised=True, masked=True),
+    "synchronised, channels last": replace(_SLICED_COLUMNS, synchronised=True, per_sample=True),
+    "synchronised and cumulative": BatchCase((2, 700), (3, 1), synchronised=True, momentum=None),
+    "no samples": BatchCase((0, 3, 5), (1, 1), synchronised=True),
+    "no samples, per sample": BatchCase((0, 3), (1, 1), per_sample=True),
+    "no positions": BatchCase((2, 3, 0), (1, 1), per_sample=True),
+}
+
+_ONE = ((1, 1),)
+_CONVOLUTION = SpectralCase((40, 50, 3, 3), ((5, 1), (29, 1), (1, 4)), True, u_first=True)
+SPECTRAL_CASES = {
+    "one block": SpectralCase((24, 4), _ONE),
+    "one block, three iterations": SpectralCase((30, 67), _ONE, iterations=3, u_first=True),
+    "one block, eval": SpectralCase((5, 7), _ONE, iterations=0),
+    "whole products": SpectralCase((96, 260), ((17, 1), (12, 1), (1, 5))),
+    "a sliced row product": SpectralCase((9, 5001), ((79, 1), (2, 10), (1, 11))),
+    "a sliced column product": SpectralCase((2100, 18), ((2, 7), (66, 1), (1, 8))),
+    "one row": SpectralCase((1, 20001), ((1, 5), (79, 1), (1, 5)), u_first=True),
+    "two iterations": SpectralCase((96, 260), (*[(17, 1), (12, 1)] * 2, (1, 5)), iterations=2),
+    "eval": SpectralCase((9, 5001), ((2, 10), (1, 11)), iterations=0),
+    "channels last": _CONVOLUTION,
+    "channels last, eval": replace(_CONVOLUTION, grids=((5, 1), (1, 4)), iterations=0),
+    "transposed convolution": SpectralCase((300, 12, 3, 3), ((57, 1), (2, 6), (1, 8)), dim=1),
+    "transposed matrix": SpectralCase((260, 96), ((33, 1), (6, 1), (1, 5)), dim=1),
+    "transposed, channels last": SpectralCase((30, 70, 3, 3), ((34, 1), (5, 1), (1, 4)), True, 1),
+    "clipped": SpectralCase((5, 7), _ONE, target=0.5, clip=True),
+    "below the target": SpectralCase((5, 7), _ONE, target=50.0, clip=True),
+}
+
+SMALL_CASES = {
+    **{f"batch norm: {name}": case for name, case in BATCH_CASES.items()},
+    **{f"spectral norm: {name}": case for name, case in SPECTRAL_CASES.items()},
+}
+# These take seconds each on the simulator, and nothing in them depends on the type.
+LARGE_CASES = {
+    "batch norm: many channels share a tile": BatchCase((130, 1030, 2), (515, 1)),
+    "batch norm: blocks take tiles in turn": BatchCase((17, 16400, 2), (2048, 1)),
+    "batch norm: the merge limits the slices": _last((2, 3, 370, 370), (1, 214)),
+    "spectral norm: both sliced": SpectralCase((600, 1030), ((65, 2), (75, 2), (1, 151))),
+    "spectral norm: long operands": SpectralCase((2049, 2051), ((129, 1), (257, 1), (1, 457))),
+}
+CASES = {**SMALL_CASES, **LARGE_CASES}

@@ -1,0 +1,119 @@
+"""What is launched, and where, as the simulator records it."""
+
+import math
+from itertools import chain
+
+import pytest
+import torch
+
+from .. import simulator
+from ..support import FLOATS
+from .cases import BATCH_CASES, CASES, SMALL_CASES, SPECTRAL_CASES, BatchCase, SpectralCase, placer
+
+pytestmark = pytest.mark.cuda_sim
+
+H100_MULTIPROCESSORS = 132
+_FORWARD = ("slice_moments", "merge_moments", "normalise", "spectral_norm")
+
+
+def launches(case, dtype=torch.float32, last_blocks=0):
+    """Those of the forward, and those of the backward."""
+    with simulator.device().configured(last_blocks=last_blocks), simulator.device().record() as log:
+        case.results(simulator.backend(), placer(dtype))
+    forward = [launch for launch in log if launch.kernel.startswith(_FORWARD)]
+    return forward, log[len(forward) :]
+
+
+def planned(case, dtype=torch.float32):
+    """The same, running just one block of each."""
+    return launches(case, dtype, last_blocks=1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_case_takes_the_branch_that_it_is_named_for(name):
+    case = CASES[name]
+    grids = tuple(launch.grid for launch in planned(case)[0])
+    assert grids == case.grids if isinstance(case, SpectralCase) else grids[-1] == case.grid
+
+
+def test_the_cases_reach_every_kernel(simulated):
+    reached = set()
+    for case in SMALL_CASES.values():
+        for dtype in FLOATS:
+            reached.update(launch.kernel for part in planned(case, dtype) for launch in part)
+    assert "normalise_kernel<ColumnTile<__half>>" in reached
+    assert reached == set(simulated.kernels.values())
+
+
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_launch_budgets(name):
+    case = SMALL_CASES[name]
+    if isinstance(case, SpectralCase):
+        budget = (max(2 * case.iterations + 1, 2), 2)
+    else:
+        budget = (3, 3) if case.synchronised else (2, 2)
+    forward, backward = planned(case)
+    assert 1 <= len(forward) <= budget[0]
+    assert 1 <= len(backward) <= budget[1]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        SPECTRAL_CASES["one block, three iterations"],
+        BATCH_CASES["columns in one block"],
+        BATCH_CASES["a channel to a block"],
+        BATCH_CASES["cumulative in one block"],
+    ],
+)
+def test_one_launch_each_way_where_the_problem_fits_a_block(case):
+    assert [len(part) for part in planned(case)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        BatchCase((16, 3, 224, 224), None),
+        BatchCase((16, 3, 224, 224), None, channels_last=True),
+        SpectralCase((1, 1 << 20), None),
+        SpectralCase((1 << 20, 1), None),
+        SpectralCase((768, 6912), None),
+    ],
+    ids=lambda case: f"{case.shape}, {case.channels_last}",
+)
+def test_grids_fill_an_h100(case):
+    for launch in chain(*planned(case)):
+        assert launch.blocks >= H100_MULTIPROCESSORS, launch
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("last", [False, True], ids=["contiguous", "channels_last"])
+def test_aligned_tensors_move_in_16_bytes_and_in_the_fewest_passes(dtype, last):
+    case = BatchCase((8, 32, 24, 24), None, channels_last=last)
+    size = math.prod(case.shape) * dtype.itemsize
+    for part, passes in zip(launches(case, dtype), (3, 5), strict=True):
+        moved = sum(launch.read + launch.written for launch in part)
+        assert passes * size <= sum(launch.wide for launch in part) <= moved
+        assert moved < (passes + 1) * size  # merging slices never outweighs the data
+
+
+@pytest.mark.parametrize("previous", [-1, 0, 3])
+def test_runs_on_its_device_and_stream_and_creates_no_other_context(
+    simulated, monkeypatch, previous
+):
+    backend = simulator.backend()
+    monkeypatch.setattr(simulated, "index", 3)
+    monkeypatch.setattr(backend, "_launch", lambda: (1, 0, 3, 0xABC0, backend.allocate))
+    simulated.library.simulator_reset_contexts(previous)
+    for case in (SPECTRAL_CASES["whole products"], BATCH_CASES["synchronised in slices"]):
+        assert {(each.device, each.stream) for each in chain(*planned(case))} == {(3, 0xABC0)}
+    assert simulated.library.simulator_current_device() == previous
+    contexts = {3, previous} - {-1}
+    assert simulated.library.simulator_devices_with_context() == sum(1 << i for i in contexts)
+
+
+def test_a_failed_launch_is_an_exception(simulated):
+    simulated.library.simulator_reset_contexts(2)
+    with simulated.configured(launch_status=1), pytest.raises(RuntimeError, match="CUDA error"):
+        planned(BATCH_CASES["eval"])
+    assert simulated.library.simulator_current_device() == 2

@@ -1,0 +1,75 @@
+"""The kernels' tests can fail: breaking the kernels on purpose turns them red."""
+
+import re
+import shutil
+
+import pytest
+
+from ddpnorm.backends.native import Native
+
+from .. import simulator
+from ..simulator.build import BUILD, KERNELS, build
+from ..simulator.device import Device
+from .cases import CASES, check
+
+pytestmark = [pytest.mark.cuda_sim, pytest.mark.toolchain]
+
+BARRIERS = [
+    (path.name, number)
+    for path in sorted(KERNELS.iterdir())
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if "__syncthreads()" in line
+]
+
+# name: (file, text, its replacement, how a test fails)
+MUTATIONS = {
+    "barrier": (
+        "block.cuh",
+        "  __syncthreads();\n  if (thread <",
+        "  if (thread <",
+        "shared memory",
+    ),
+    "load_tail": (
+        "pack.cuh",
+        "if (i < place.size) items",
+        "if (place.size) items",
+        "out of bounds",
+    ),
+    "store_tail": ("pack.cuh", "if (i < place.size) address", "address", "race on output"),
+    "alignment": ("pack.cuh", "% sizeof(Pack)", "% sizeof(T)", "misaligned"),
+    "walk_tail": ("tile.cuh", "step >= steps.end", "step > steps.end", "out of bounds"),
+    "count": ("batch_norm_forward.cu", "= first.batches_copy", "= batches", "race on batches"),
+    "merge": ("moments.cuh", "large.count * step", "small.count * step", "not close"),
+}
+
+
+def first_failure(backend, prefix=""):
+    for name, case in CASES.items():
+        if name.startswith(prefix):
+            try:
+                check(case, backend)
+            except (AssertionError, RuntimeError) as error:
+                return str(error)
+    return "every case passed"
+
+
+@pytest.mark.parametrize(("file", "line"), BARRIERS)
+def test_every_barrier_is_needed(simulated, file, line):
+    with simulated.configured(dropped_file=file.encode(), dropped_line=line):
+        failure = first_failure(simulator.backend(), "spectral" if "spectral" in file else "")
+    assert re.search("race on|read of unwritten", failure), failure
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_a_mutation_is_caught(name):
+    file, text, replacement, symptom = MUTATIONS[name]
+    folder = shutil.copytree(KERNELS, BUILD / "mutants" / name, dirs_exist_ok=True)
+    source = (folder / file).read_text()
+    assert source.count(text) == 1
+    (folder / file).write_text(source.replace(text, replacement))
+    # The cases are run in float32, so the other types needn't be compiled.
+    numbers = folder / "numbers.cuh"
+    numbers.write_text(re.sub(r".*return body\((?!float).*\n", "", numbers.read_text()))
+
+    mutant = Device(build(f"mutant_{name}", [folder / "batch_norm_forward.cu"]))
+    assert symptom in first_failure(Native(mutant), "batch norm")
