@@ -41,6 +41,10 @@ def task_accumulates_into(accumulators: Iterable[Node]) -> bool:
         return False
 
 
+def in_compiled_autograd() -> bool:
+    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
 def is_reentrant_checkpoint(node: Node) -> bool:
     """A custom Function's nodes are instances of a class that torch generates."""
     return isinstance(node, CheckpointFunction._backward_cls)
@@ -86,6 +90,11 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     return found
 
 
+def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
+    """`parameters(recurse=False)`, without its generators."""
+    return module._parameters.values()
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """`named_buffers(recurse=False)`, without its generators."""
     return module._buffers
@@ -125,6 +134,9 @@ class Buckets:
         self._sparse = sparse
 
     def open(self) -> None:
+        if torch.is_grad_enabled():  # Inside a backward, this means `create_graph`.
+            advice = "Use torch.autograd.grad(create_graph=True), and backward() on the result"
+            refuse("backward(create_graph=True)", "the reducer isn't differentiable", advice)
         self._reducer.prepare_for_backward([])
 
     def send(self, index: int) -> None:
@@ -218,10 +230,11 @@ class ManualDDP(DistributedDataParallel):
         refuse("_register_fused_optim", "it would step on gradients that are incomplete")
 
 
-def refuse(option: str, reason: str) -> NoReturn:
+def refuse(
+    option: str, reason: str, advice: str = "Use torch's DDP, under which ddpnorm's layers work too"
+) -> NoReturn:
     raise NotImplementedError(
-        f"ddpnorm.DistributedDataParallel does not support {option}: {reason}. "
-        "Use torch.nn.parallel.DistributedDataParallel, under which ddpnorm's layers work too."
+        f"ddpnorm.DistributedDataParallel does not support {option}: {reason}. {advice}."
     )
 
 

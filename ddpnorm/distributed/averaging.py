@@ -21,8 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import ddp as compat
 from .backward import running_backward
-from .buffers import Buffers, is_running_statistic
+from .buffers import Buffers
 from .containers import find_tensors
+from .groups import rank_local_ids
 
 _averagers: weakref.WeakSet[Averager] = weakref.WeakSet()
 _serial_numbers = itertools.count()
@@ -45,7 +46,7 @@ class Averager:
         self.wrapper = cast(DistributedDataParallel, weakref.proxy(wrapper))
         self.buckets = buckets
         self.parameters = buckets.parameters
-        self.frozen = [p for p in wrapper.module.parameters() if not p.requires_grad]
+        self._known = {*map(id, self.parameters), *rank_local_ids([wrapper.module])}
         self.serial_number = next(_serial_numbers)
 
         self.sent: set[int] = set()  # Indices of the gradients that the reducer is working on.
@@ -55,7 +56,7 @@ class Averager:
         self.forward_syncing = True
         self.input_has_history = False
         self.has_run_forward = False  # Since the last average.
-        self.were_in_eval: set[nn.Module] = set()
+        self.were_in_eval: set[int] = set()  # The `id`s of modules, since the last sync.
         self.no_sync_graphs: weakref.WeakSet[object] = weakref.WeakSet()
         # Whether each backward waits to hear of late gradients. The same on every rank.
         self.expects_late = True
@@ -90,18 +91,15 @@ class Averager:
         return not self.replaced and any(p.requires_grad for p in self.parameters)
 
     def before_forward(self, inputs: object) -> None:
-        self.require_still_frozen()
+        modules = compat.all_modules(self.wrapper.module)
+        self.require_known_parameters(modules)
         self.replaced = False
         # Read it now: Lightning changes it while the module runs.
         self.forward_syncing = self.wrapper.require_backward_grad_sync
         if not self.has_run_forward:
             self.has_run_forward, self.input_has_history = True, False
         self.input_has_history |= any(t.grad_fn is not None for t in find_tensors(inputs))
-        self.were_in_eval.update(
-            module
-            for module in compat.all_modules(self.wrapper.module)
-            if not module.training and is_running_statistic(module, "running_mean")
-        )
+        self.were_in_eval.update(id(module) for module in modules if not module.training)
 
     def after_forward(self, outputs: object) -> None:
         """Hook the outputs, so that a rank that uses no parameter at all still takes part."""
@@ -116,17 +114,19 @@ class Averager:
                 if tensor is not None and tensor.grad_fn is not None:
                     tensor.grad_fn.register_prehook(hook)
 
-    def require_still_frozen(self) -> None:
-        thawed = {p for p in self.frozen if p.requires_grad}
-        if not thawed:
-            return
-        for name, parameter in self.wrapper.module.named_parameters():
-            if parameter in thawed and name not in self.wrapper.parameters_to_ignore:
-                raise RuntimeError(
-                    f"{name} was frozen when its module was wrapped and now requires a gradient, "
-                    "which would not be averaged. Wrap the module again, or wrap it first and "
-                    "freeze it afterwards."
-                )
+    def require_known_parameters(self, modules: list[nn.Module]) -> None:
+        for module in modules:
+            for parameter in compat.own_parameters(module):
+                # `functional_call` puts plain tensors here, whose gradients flow to the originals.
+                if id(parameter) in self._known or not isinstance(parameter, nn.Parameter):
+                    continue
+                if parameter.requires_grad:
+                    names = {p: name for name, p in self.wrapper.module.named_parameters()}
+                    raise RuntimeError(
+                        f"{names[parameter]} was frozen or absent when its module was wrapped, so "
+                        "its gradient would not be averaged. Wrap the module again, or wrap it "
+                        "first and freeze it afterwards."
+                    )
 
     def sync_buffers(self, counts: Tensor | None = None) -> None:
         """Also sums `counts` over ranks, in the same message where it can."""
@@ -142,6 +142,8 @@ class Averager:
         """This wrapper's part in the running backward, or None if that stays local."""
         if self.replaced or not self.wrapper.require_backward_grad_sync:
             return None
+        if compat.in_compiled_autograd():
+            compat.refuse("compiled autograd", "it moves hooks away from their accumulations")
         rounds = running_backward().jobs
         if self not in rounds:
             if not self.is_training():
@@ -256,7 +258,7 @@ class _Round:
         if not self.accumulates or self.forwards_syncing == {False}:
             return
         averager, parameters = self.averager, self.averager.parameters
-        averager.require_still_frozen()
+        averager.require_known_parameters(compat.all_modules(averager.wrapper.module))
         averager.reuses_gradients |= len(set(self.arrivals)) < len(self.arrivals)
         has_grad = [parameter.grad is not None for parameter in parameters]
         self._send_the_rest()

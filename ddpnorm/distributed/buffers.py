@@ -62,10 +62,10 @@ class _Pack:
 class Buffers:
     """A model's buffers, packed to travel together.
 
-    `were_in_eval` holds layers that may have run in eval mode, whatever their mode is now.
+    `were_in_eval` holds the `id`s of layers that may have run in eval mode, whatever they are now.
     """
 
-    def __init__(self, model: nn.Module, were_in_eval: Container[nn.Module] = ()) -> None:
+    def __init__(self, model: nn.Module, were_in_eval: Container[int] = ()) -> None:
         modules = compat.all_modules(model)
         skipped = rank_local_ids(modules)
         packs: dict[tuple[torch.dtype, torch.device, bool], _Pack] = {}
@@ -80,7 +80,7 @@ class Buffers:
                     continue
                 averaged = is_running_statistic(module, name) and buffer.is_floating_point()
                 # Stock batch norm saves its statistics in both modes, but only eval reads them.
-                if averaged and module.training and module not in were_in_eval:
+                if averaged and module.training and id(module) not in were_in_eval:
                     self._unread_by_backward.add(id(buffer))
                 key = (buffer.dtype, buffer.device, averaged)
                 if key not in packs:

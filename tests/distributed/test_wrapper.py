@@ -14,7 +14,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
+    allreduce_hook,
+    fp16_compress_hook,
+)
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.algorithms.join import Join
 from torch.utils.checkpoint import checkpoint
 
@@ -33,7 +37,6 @@ from .oracle import (
     from_every_rank,
     mlp,
     run_every_rank,
-    seeded,
     shard,
 )
 from .test_gradients import SMALL_BUCKETS, Blocks, loss, ordinary
@@ -135,12 +138,15 @@ def frozen_modules(rank):
         check_a_step(nn.Sequential(net, frozen, empty), whole, rank, step)
 
     frozen.module[2].bias.requires_grad_()
-    with pytest.raises(RuntimeError, match=r"2\.bias was frozen when its module was wrapped"):
+    with pytest.raises(RuntimeError, match=r"2\.bias was frozen or absent when"):
         frozen(shard(rank))
+    model.load_state_dict(twin.state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match=r"0\.weight was frozen or absent when"):
+        net(shard(rank))
 
 
 @on_two_and_three_ranks
-def test_frozen_modules(world_size):
+def test_frozen_modules_are_accepted_and_unknown_parameters_refused(world_size):
     run_ranks(world_size, frozen_modules)
 
 
@@ -204,6 +210,27 @@ def hooks_views_and_overlap(rank):
 
 def test_hooks_views_and_overlap_keep_working():
     run_ranks(2, hooks_views_and_overlap)
+
+
+def lossy_hooks(rank):
+    """These round or approximate, so the reference is stock DDP with the same hook."""
+    for state, hook in [
+        (lambda: None, fp16_compress_hook),
+        (lambda: PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1), powerSGD_hook),
+    ]:
+        model, twin = build(lambda: nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH)))
+        nets = [DistributedDataParallel(model), Stock(twin)]
+        for net in nets:
+            net.register_comm_hook(state(), hook)
+        for step in range(4):
+            for net in nets:
+                net.zero_grad()
+                ordinary(net, shard(rank, step), rank, step)
+            assert_same_gradients(model, twin)
+
+
+def test_hooks_that_compress_and_chain_collectives():
+    run_ranks(2, lossy_hooks)
 
 
 def as_on_a_gpu(rank):
@@ -399,8 +426,22 @@ def refusals(_rank):
     ]:
         with pytest.raises(NotImplementedError, match=name):
             call()
+
+    x = shard(0).float()
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        loss(net(x)).backward(create_graph=True)
+    result = loss(net(x))
+    with (
+        torch._dynamo.compiled_autograd._enable(lambda graph: graph),
+        pytest.raises(NotImplementedError, match="compiled autograd"),
+    ):
+        result.backward()
+
+    model.zero_grad()
     with net.join(enable=False):
-        net(seeded(0, 2, WIDTH).float()).sum().backward()
+        loss(net(x)).backward()
+    expected = torch.autograd.grad(loss(model(x)), model[0].weight)
+    assert torch.equal(model[0].weight.grad, *expected)
 
 
 def test_unsupported_options_are_refused_by_name():
