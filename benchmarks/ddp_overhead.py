@@ -1,6 +1,6 @@
 """Times an ordinary training step under ddpnorm's DDP and under torch's.
 
-    torchrun --standalone --nproc-per-node 2 benchmarks/ddp_overhead.py
+    torchrun --nproc-per-node 2 benchmarks/ddp_overhead.py
 
 Both wrap the same stock layers, so the wrapper is the only difference. The contenders take turns,
 and each round yields one ratio, so a machine whose speed drifts treats them alike. A second copy
@@ -68,6 +68,8 @@ def batch_lasting(seconds: float, step: Callable[[Tensor], float], sample: Tenso
         taken = sample.new_tensor(statistics.median(step(batch) for _ in range(5)))
         dist.all_reduce(taken, dist.ReduceOp.MAX)
         size = max(2, round(size * seconds / taken.item()))
+        if size == len(batch):
+            break
     return batch
 
 

@@ -7,11 +7,13 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import parameters_to_vector as flatten
 
 import ddpnorm
 
 from ..ranks import run_ranks
 from .oracle import WIDTH, assert_close, build, descend, mlp, seeded
+from .test_multitask import surgery
 
 STEPS = 4
 
@@ -133,14 +135,48 @@ def automatic_optimisation(rank):
     assert_same_state(nets, twin)
 
 
+def gradient_surgery(rank):
+    import lightning
+
+    def tasks(nets, real):
+        score = nets["critic"](real)
+        return [score.sigmoid().mean(), -score.tanh().mean()]
+
+    class Surgeon(lightning.LightningModule):
+        def __init__(self, nets):
+            super().__init__()
+            self.nets = nets
+            self.automatic_optimization = False
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+        def training_step(self, batch):
+            self.zero_grad()
+            ddpnorm.multitask_backward(tasks(self.nets, batch[0]), self)
+            self.optimizers().step()
+
+    nets, twin = build(gan)
+    fit(Surgeon(nets), rank)
+    parameters = list(twin["critic"].parameters())
+    for step in range(STEPS):
+        losses = tasks(twin, batch(step)[0])
+        rows = [flatten(torch.autograd.grad(x, parameters, retain_graph=True)) for x in losses]
+        twin.zero_grad()
+        (flatten(parameters) @ surgery(torch.stack(rows))).backward()
+        descend(twin)
+    assert_same_state(nets, twin)
+
+
 def under_lightning(rank):
     describe_this_rank(rank)
     os.environ["TORCHELASTIC_RUN_ID"] = "test"
     manual_optimisation(rank)
     automatic_optimisation(rank)
+    gradient_surgery(rank)
 
 
-def test_lightning_trains_a_gan_manually_and_accumulates_automatically():
+def test_lightning_with_a_manual_gan_automatic_accumulation_and_surgery():
     run_ranks(2, under_lightning)
 
 
