@@ -1,5 +1,8 @@
-"""An all-gather into one tensor, under whichever name this torch gives it."""
+"""An all-gather into one tensor, for any torch, compiled or not."""
 
+from __future__ import annotations
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -7,5 +10,13 @@ from torch import Tensor
 _NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
-def all_gather_single(output: Tensor, input: Tensor, group: "dist.ProcessGroup") -> None:
-    getattr(dist, _NAME)(output, input, group=group)
+def all_gather_flat(record: Tensor, ranks: int, group: dist.ProcessGroup) -> Tensor:
+    if torch.compiler.is_compiling():
+        # What Dynamo turns the call below into, but can't inside a backward on 2.6.
+        functional = torch.ops._c10d_functional
+        return functional.wait_tensor(
+            functional.all_gather_into_tensor(record, ranks, group.group_name)
+        )
+    records = record.new_empty(ranks * record.numel())
+    getattr(dist, _NAME)(records, record, group=group)
+    return records

@@ -13,8 +13,8 @@ __all__ = [
     "current_stream",
     "first_unusual",
     "is_compiling_to_run",
-    "is_jit_tracing",
     "mark_written",
+    "overwrite",
     "suggest_memory_format",
 ]
 
@@ -55,14 +55,27 @@ def active_tracer() -> str | None:
         torch._C.DispatchKey.PreDispatch
     ):
         return "a dispatch mode"
-    return "torch.jit.trace" if is_jit_tracing() else None
+    return "torch.jit.trace" if torch._C._is_tracing() else None
 
-
-# torch.jit.is_tracing() costs three calls.
-is_jit_tracing = torch._C._is_tracing
 
 # The public increment_version() is a Python wrapper round this.
 mark_written = torch._C._increment_version
+
+
+def overwrite(buffer: Tensor, value: Tensor) -> None:
+    """`buffer.copy_(value)`, also where torch.func forbids writing to a tensor that it captured."""
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        functorch = torch._C._functorch
+        target, source = buffer, value
+        while functorch.is_gradtrackingtensor(target):
+            target = functorch.get_unwrapped(target)
+        while functorch.is_gradtrackingtensor(source) or functorch.is_functionaltensor(source):
+            source = functorch.get_unwrapped(source)
+        if not any(map(functorch.is_functorch_wrapped_tensor, (target, source))):
+            with torch._C._DisableFuncTorch():
+                target.copy_(source)
+            return
+    buffer.copy_(value)
 
 
 def current_stream(device: int) -> int:

@@ -24,12 +24,13 @@ class SpectralOptions(NamedTuple):
 class Transform(NamedTuple):
     """What batch norm does after standardising: `activation(xhat * weight + bias + residual)`."""
 
-    weight: Tensor | None = None  # [channels], or [samples, channels]
+    weight: Tensor | None = None  # [channels], or [samples, channels] if per_sample
     bias: Tensor | None = None
     residual: Tensor | None = None
     mask: Tensor | None = None  # like the input, with one channel
     activation: str = "identity"
     negative_slope: float = 0.0
+    per_sample: bool = False
 
 
 class Running(NamedTuple):

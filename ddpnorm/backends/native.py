@@ -204,10 +204,10 @@ def _batch(input: Tensor, mask: Tensor | None) -> tuple[dict[str, Any], torch.me
 def _transformed_batch(
     input: Tensor, transform: Transform
 ) -> tuple[dict[str, Any], torch.memory_format]:
-    weight, bias, residual, mask, activation, negative_slope = transform
+    weight, bias, residual, mask, activation, negative_slope, per_sample = transform
     fields, layout = _batch(input, mask)
     if weight is not None:
-        fields["weight"], fields["per_sample"] = weight.contiguous(), weight.dim() == 2
+        fields["weight"], fields["per_sample"] = weight.contiguous(), per_sample
     if bias is not None:
         fields["bias"] = bias.contiguous()
     if residual is not None:
@@ -222,10 +222,10 @@ def _gradient(
     grad: Tensor, input: Tensor, transform: Transform, statistics: Tensor
 ) -> dict[str, Any]:
     shape = grad.shape
-    weight, bias, residual, mask, _, _ = transform
+    weight, bias, residual, mask, _, _, per_sample = transform
     _recheck("input", input, shape, grad.dtype, grad)
     _recheck("statistics", statistics, (2 * shape[1] + 1,), torch.float64, grad)
-    affine = shape[:2] if weight is not None and weight.dim() == 2 else (shape[1],)
+    affine = shape[:2] if per_sample else (shape[1],)
     if weight is not None:
         _recheck("weight", weight, affine, None, grad)
     if bias is not None:

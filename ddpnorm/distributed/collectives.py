@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compat.collectives import all_gather_single
+from .._compat.collectives import all_gather_flat
 
 
 def group_to_sync(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -28,9 +28,7 @@ def gather(record: Tensor, group: dist.ProcessGroup) -> Tensor:
     Unlike an all-reduce, this leaves the order of additions to us, so all ranks get the same bits.
     """
     ranks = dist.get_world_size(group)
-    records = record.new_empty(ranks * record.numel())
-    all_gather_single(records, record, group)
-    return records.view(ranks, -1)
+    return all_gather_flat(record, ranks, group).view(ranks, -1)
 
 
 def sum_over_ranks(record: Tensor, group: dist.ProcessGroup | None) -> Tensor:

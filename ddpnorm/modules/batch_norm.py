@@ -11,6 +11,7 @@ from torch.fx import Proxy
 
 from .._compat.layers import StockBatchNorm
 from ..backends.interface import Transform
+from ..ops.checks import checked_mask
 from .norm_base import NormBase
 from .symbolic import record_call
 
@@ -26,7 +27,11 @@ class DropIn(NormBase):
         """
         if isinstance(input, Proxy):
             return record_call(self, input, mask)
-        return self._normalise(input, Transform(self.weight, self.bias, None, mask))
+        return self._normalise(input, mask, masked=mask is not None)
+
+    def _transform(self, input: Tensor, mask: Tensor | None) -> Transform:
+        mask = None if mask is None else checked_mask(mask, input)
+        return Transform(self.weight, self.bias, None, mask)
 
 
 class BatchNorm1d(DropIn, nn.BatchNorm1d):
@@ -65,7 +70,7 @@ class SyncBatchNorm(DropIn, StockBatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
-        if input.shape[1] == 0:
+        if not torch.jit.is_tracing() and input.shape[1] == 0:
             raise ValueError("SyncBatchNorm number of input channels should be non-zero")
 
     @classmethod

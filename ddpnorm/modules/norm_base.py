@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._compat.layers import StockNormBase
-from .._compat.tensors import is_jit_tracing
 from ..backends.interface import Running, Transform
 from ..distributed.collectives import group_to_sync
 from ..ops import state
 from ..ops.batch_norm import batch_norm
-from ..ops.checks import check_batch_norm, check_batch_size, checked_mask
+from ..ops.checks import check_batch, check_batch_size
 from ..ops.replay import new_key
 
 
@@ -70,10 +69,12 @@ class NormBase(StockNormBase):
         clone._compiled_call_impl = None  # it is bound to the original
         return clone
 
-    def _normalise(
-        self, input: Tensor, transform: Transform, modulation: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        """`modulation` is a weight and bias for each sample, checked by the caller."""
+    def _transform(self, input: Tensor, operand: Any) -> Transform:
+        """What follows the standardisation, given the forward's second argument."""
+        raise NotImplementedError
+
+    def _normalise(self, input: Tensor, operand: Any, masked: bool = False) -> Tensor:
+        self._check_input_dim(input)
         buffers = (self.running_mean, self.running_var, self.num_batches_tracked)
         now = state.read(self._key, buffers, self.training, write_only=True)
         mean, var, batches = now.buffers
@@ -84,29 +85,21 @@ class NormBase(StockNormBase):
         tracking = now.training and self.track_running_stats
         use_batch = now.training or mean is None
         group = group_to_sync(self.process_group) if self.sync and now.training else None
-
         running = None
         if mean is not None and var is not None and (tracking or not use_batch):
             momentum = 0.0 if self.momentum is None and batches is None else self.momentum
             running = Running(mean, var, batches if tracking else None, momentum)
-        if transform.mask is not None:
-            transform = transform._replace(mask=checked_mask(transform.mask, input))
-        whole_batch = use_batch and group is None and transform.mask is None
-        if not is_jit_tracing():  # there, sizes are tensors
-            self._check_input_dim(input)
-            if whole_batch:
-                check_batch_size(input)
-            check_batch_norm(input, transform, running, use_batch, self.eps)
-        if modulation is not None:
-            transform = Transform(modulation[0], modulation[1], *transform[2:])
 
+        empty = False
+        if not torch.jit.is_tracing():  # there, sizes are tensors
+            if use_batch and group is None and not masked:  # the host knows the count
+                check_batch_size(input)
+                empty = input.numel() == 0
+            check_batch(input, running, use_batch, self.eps)
+        transform = self._transform(input, operand)  # after the checks: it may call other layers
         output = batch_norm(input, transform, running, use_batch, self.eps, group, now.mode)
         # Stock counts a batch even if it has nothing to update, or nothing to update with.
-        if (
-            tracking
-            and batches is not None
-            and (mean is None or (whole_batch and not input.numel()))
-        ):
+        if tracking and batches is not None and (mean is None or empty):
             batches.add_(1)
         state.write(buffers, now)
         return output

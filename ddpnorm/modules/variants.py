@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
-from .._compat.tensors import is_jit_tracing
 from ..backends.interface import ACTIVATIONS, Running, Transform, accumulation_dtype
 from ..ops import state
 from ..ops.batch_norm import batch_norm
-from ..ops.checks import check_batch_norm, check_condition, check_modulation
+from ..ops.checks import check_batch, check_condition
 from ..ops.replay import new_key
 from .norm_base import NormBase
 from .symbolic import record_call
 
 
-def _check_images(layer: nn.Module, input: Tensor) -> None:
+def _check_images(input: Tensor) -> None:
     if input.dim() != 4:
         raise ValueError(f"expected 4D input (got {input.dim()}D input)")
 
@@ -34,7 +33,7 @@ class BatchNormAct2d(NormBase):
     `activation` is "relu", "leaky_relu" (with `negative_slope`), "silu" or "identity".
     """
 
-    _check_input_dim = _check_images
+    _check_input_dim = staticmethod(_check_images)
 
     def __init__(
         self,
@@ -64,20 +63,19 @@ class BatchNormAct2d(NormBase):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(input, Proxy):
             return record_call(self, input, residual)
+        if residual is not None and not isinstance(residual, Tensor):
+            raise TypeError(f"expected residual to be a tensor, but got {type(residual).__name__}")
         if residual is not None and residual.dtype != input.dtype:
-            input, residual = self._promoted(input, residual)
-        activation = (self.activation, self.negative_slope)
-        return self._normalise(
-            input, Transform(self.weight, self.bias, residual, None, *activation)
-        )
+            # Under autocast one may have 16 bits and the other 32. Their sum has 32.
+            dtype = accumulation_dtype(input.dtype)
+            if accumulation_dtype(residual.dtype) == dtype:
+                input, residual = input.to(dtype), residual.to(dtype)
+        return self._normalise(input, residual)
 
-    @staticmethod
-    def _promoted(input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """Under autocast one may have 16 bits and the other 32. Their sum has 32."""
-        dtype = accumulation_dtype(input.dtype)
-        if accumulation_dtype(residual.dtype) != dtype:
-            return input, residual  # for the checks to refuse
-        return input.to(dtype), residual.to(dtype)
+    def _transform(self, input: Tensor, residual: Tensor | None) -> Transform:
+        return Transform(
+            self.weight, self.bias, residual, None, self.activation, self.negative_slope
+        )
 
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
@@ -90,7 +88,7 @@ class ConditionalBatchNorm2d(NormBase):
     `gain` and `shift` are linear layers, with a bias unless `bias=False`.
     """
 
-    _check_input_dim = _check_images
+    _check_input_dim = staticmethod(_check_images)
 
     def __init__(
         self,
@@ -116,15 +114,13 @@ class ConditionalBatchNorm2d(NormBase):
         """`input` is [N, num_features, H, W], and `cond` is [N, cond_features]."""
         if isinstance(input, Proxy):
             return record_call(self, input, cond)
-        if not is_jit_tracing():
-            # Before the linear layers run, since they may have state of their own.
-            self._check_input_dim(input)
+        return self._normalise(input, cond)
+
+    def _transform(self, input: Tensor, cond: Tensor) -> Transform:
+        if not torch.jit.is_tracing():
             check_condition(cond, input, self.num_features, self.cond_features)
-        gain, shift = self.gain(cond), self.shift(cond)
-        if not is_jit_tracing():
-            check_modulation(gain, shift, input)
         dtype = accumulation_dtype(input.dtype)  # 16 bits would round a small gain away
-        return self._normalise(input, Transform(), (1 + gain.to(dtype), shift.to(dtype)))
+        return Transform(1 + self.gain(cond).to(dtype), self.shift(cond).to(dtype), per_sample=True)
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -163,9 +159,9 @@ class FrozenBatchNorm2d(nn.Module):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             weight, bias = weight.clone(), bias.clone()  # autograd saves these two
         transform, running = Transform(weight, bias), Running(mean, var, None, 0.0)
-        if not is_jit_tracing():
-            _check_images(self, input)
-            check_batch_norm(input, transform, running, False, self.eps)
+        _check_images(input)
+        if not torch.jit.is_tracing():
+            check_batch(input, running, False, self.eps)
         return batch_norm(input, transform, running, False, self.eps, None, now.mode)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

@@ -15,6 +15,7 @@ from ..backends.reference import batch_norm as formulas
 from ..backends.reference.moments import batch_statistics, merge, unpack
 from ..backends.selection import reselect, select
 from ..distributed.collectives import gather, sum_over_ranks
+from .checks import check_transform
 
 
 class _Call(NamedTuple):
@@ -34,9 +35,14 @@ def batch_norm(
     group: ProcessGroup | None,
     mode: str,
 ) -> Tensor:
-    """In training, normalise by the batch of all of `group`, and update `running` if given."""
-    weight, bias, residual, mask, _, _ = transform
-    buffers = () if running is None else running[:3]
+    """In training, normalise by the batch of all of `group`, and update `running` if given.
+
+    `input` and `running` must have passed check_batch().
+    """
+    if not torch.jit.is_tracing():
+        check_transform(input, transform)
+    weight, bias, residual, mask, _, _, _ = transform
+    buffers = () if running is None else (running.mean, running.var, running.batches)
     backend = select(mode, input, weight, bias, residual, mask, *buffers)
     if backend is None or input.shape[1] == 0:
         return _traceable(input, transform, running, training, eps, group)
@@ -84,7 +90,7 @@ class _BatchNorm(torch.autograd.Function):
     ) -> Tensor:
         transform, running, ctx.call = rest
         output, statistics = _forward(input, transform, running, ctx.call)
-        ctx.activation = transform[4:]
+        ctx.options = transform[4:]
         if transform.activation == "identity":
             residual = None  # only an activation's slope depends on it
         ctx.save_for_backward(input, statistics, weight, bias, residual, transform.mask)
@@ -95,7 +101,7 @@ class _BatchNorm(torch.autograd.Function):
         input, statistics, *tensors = ctx.saved_tensors
         training, _, group, backend, mode = ctx.call
         backend = reselect(mode, backend, grad, input, statistics, *tensors)
-        transform, wanted = Transform(*tensors, *ctx.activation), Wanted(*ctx.needs_input_grad[:4])
+        transform, wanted = Transform(*tensors, *ctx.options), Wanted(*ctx.needs_input_grad[:4])
         differentiable = torch.is_grad_enabled()
         if differentiable and training:
             statistics = _StatisticsOf.apply(input, transform.mask, statistics, group)

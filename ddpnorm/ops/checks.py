@@ -23,9 +23,7 @@ def check_batch_size(input: Tensor) -> None:
         )
 
 
-def check_batch_norm(
-    input: Tensor, transform: Transform, running: Running | None, training: bool, eps: float
-) -> None:
+def check_batch(input: Tensor, running: Running | None, training: bool, eps: float) -> None:
     if eps < 0 or (eps == 0 and training and not ALLOWS_ZERO_EPS):
         raise ValueError(f"expected eps to be positive, but got {eps}")
     shape, dtype, device = input.shape, input.dtype, input.device
@@ -34,9 +32,8 @@ def check_batch_norm(
     if input.layout != torch.strided:
         raise NotImplementedError(f"expected a dense input, but got {input.layout}")
 
-    weight, bias, residual, _, _, _ = transform
-    channels = (shape[1],)
     if running is not None:
+        channels = (shape[1],)
         mean, var, batches, _ = running
         _check("running_mean", mean, channels, dtype, device, "input")
         _check("running_var", var, channels, dtype, device, "input")
@@ -49,10 +46,16 @@ def check_batch_norm(
                 f"expected num_batches_tracked to be one torch.int64 on {device}, "
                 f"but got {tuple(batches.shape)}, {batches.dtype} on {batches.device}"
             )
+
+
+def check_transform(input: Tensor, transform: Transform) -> None:
+    shape, dtype, device = input.shape, input.dtype, input.device
+    weight, bias, residual, _, _, _, per_sample = transform
+    affine = shape[:2] if per_sample else (shape[1],)
     if weight is not None:
-        _check("weight", weight, channels, dtype, device, "input")
+        _check("weight", weight, affine, dtype, device, "input")
     if bias is not None:
-        _check("bias", bias, channels, dtype, device, "input")
+        _check("bias", bias, affine, dtype, device, "input")
     if residual is not None:
         _check("residual", residual, shape, dtype, device, "input")
 
@@ -84,9 +87,9 @@ def checked_mask(mask: Tensor, input: Tensor) -> Tensor:
         raise TypeError(f"expected mask to be a torch.bool tensor, but got {got}")
     if mask.device != input.device:
         raise RuntimeError(f"expected mask to be on device {input.device}, but got {mask.device}")
-    samples, _, *sizes = input.shape
-    shaped = mask.unsqueeze(1) if mask.dim() == input.dim() - 1 else mask
-    if shaped.shape != (samples, 1, *sizes):
+    samples, sizes = input.shape[0], input.shape[2:]
+    shaped = mask.unsqueeze(1) if 0 < mask.dim() < input.dim() else mask
+    if not torch.jit.is_tracing() and shaped.shape != (samples, 1, *sizes):
         raise ValueError(
             f"expected mask to have shape {(samples, *sizes)} or {(samples, 1, *sizes)}, "
             f"but got {tuple(mask.shape)}"
@@ -102,12 +105,11 @@ def check_condition(cond: Tensor, input: Tensor, channels: int, features: int) -
         raise ValueError(
             f"expected cond to have shape {(input.shape[0], features)}, but got {tuple(cond.shape)}"
         )
-    if cond.device != input.device:
-        raise RuntimeError(f"expected cond to be on device {input.device}, but got {cond.device}")
+    precision = accumulation_dtype(input.dtype)  # under autocast, either may have 16 bits
+    if cond.device != input.device or accumulation_dtype(cond.dtype) != precision:
+        raise RuntimeError(
+            f"expected cond to match the input, {input.dtype} on {input.device}, "
+            f"but got {cond.dtype} on {cond.device}"
+        )
     if input.shape[1] != channels:
         raise RuntimeError(f"expected input to have {channels} channels, but got {input.shape[1]}")
-
-
-def check_modulation(gain: Tensor, shift: Tensor, input: Tensor) -> None:
-    for name, tensor in (("gain(cond)", gain), ("shift(cond)", shift)):
-        _check(name, tensor, input.shape[:2], tensor.dtype, input.device, "input")

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.tensors import is_jit_tracing
 from ..backends import reference
 from ..backends.interface import Backend, SpectralOptions
 from ..backends.reference.convolution import Convolution
@@ -32,7 +31,7 @@ def spectral_norm(
     mode: str,
 ) -> Tensor:
     """`weight` over its norm. If there are iterations, `u` and `v` get their next values."""
-    if not is_jit_tracing():  # there, sizes are tensors
+    if not torch.jit.is_tracing():  # there, sizes are tensors
         check_spectral_norm(weight, u, v, *vector_sizes(weight, options.dim, convolution))
     backend = select(mode, weight, u, v) if convolution is None else None
     if backend is None:

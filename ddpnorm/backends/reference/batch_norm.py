@@ -67,7 +67,7 @@ def batch_norm_input_gradient(
     training: bool,
     sums: Tensor | None,
 ) -> Gradients:
-    if training and sums is None and _can_fuse(input, transform):
+    if training and sums is None and not wanted.residual and _can_fuse(input, transform):
         mean, invstd, weight, _ = _fused_arguments(input, transform, statistics)
         return Gradients(
             *torch.ops.aten.native_batch_norm_backward(
@@ -97,23 +97,22 @@ def batch_norm_input_gradient(
 
 def normalise(input: Tensor, transform: Transform, statistics: Tensor) -> Tensor:
     xhat = standardise(input, transform.mask, statistics)
-    return _activate(_preactivation(xhat, transform), transform).to(input.dtype)
+    return _activate(_plus_residual(_affine(xhat, transform), transform), transform).to(input.dtype)
 
 
 def normalise_running(input: Tensor, transform: Transform, running: Running, eps: float) -> Tensor:
     """Eval through torch's own operator, which exporters and graph rewriters know by name."""
-    mean, var, weight, bias = running.mean, running.var, transform.weight, transform.bias
+    mean, var = running.mean, running.var
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         mean, var = mean.clone(), var.clone()  # the operator saves them
-    if _is_per_sample(transform):
-        weight, bias = None, None
-    else:
-        transform = Transform(None, None, *transform[2:])
+    weight, bias = (None, None) if transform.per_sample else (transform.weight, transform.bias)
     if any(vector is not None and vector.dtype != mean.dtype for vector in (var, weight, bias)):
         mean, var = mean.float(), var.float()
         weight, bias = _cast(weight, torch.float32), _cast(bias, torch.float32)
     output = F.batch_norm(masked(input, transform.mask), mean, var, weight, bias, False, 0.0, eps)
-    return _activate(_preactivation(output, transform), transform)
+    if transform.per_sample:
+        output = _affine(output, transform)
+    return _activate(_plus_residual(output, transform), transform)
 
 
 def standardise(input: Tensor, mask: Tensor | None, statistics: Tensor) -> Tensor:
@@ -129,14 +128,16 @@ def through_statistics(xhat: Tensor, statistics: Tensor, sums: Tensor) -> Tensor
     return xhat * _spread(slope, xhat) + _spread(offset, xhat)
 
 
-def _preactivation(xhat: Tensor, transform: Transform) -> Tensor:
+def _affine(xhat: Tensor, transform: Transform) -> Tensor:
     if transform.weight is not None:
         xhat = xhat * _spread(transform.weight, xhat)
-    if transform.bias is not None:
-        xhat = xhat + _spread(transform.bias, xhat)
-    if transform.residual is not None:
-        xhat = xhat + masked(transform.residual, transform.mask)
-    return xhat
+    return xhat if transform.bias is None else xhat + _spread(transform.bias, xhat)
+
+
+def _plus_residual(values: Tensor, transform: Transform) -> Tensor:
+    if transform.residual is None:
+        return values
+    return values + masked(transform.residual, transform.mask)
 
 
 def _activate(values: Tensor, transform: Transform) -> Tensor:
@@ -153,7 +154,7 @@ def _through_activation(grad: Tensor, xhat: Tensor, transform: Transform) -> Ten
     grad = masked(grad, transform.mask).to(xhat.dtype)
     if transform.activation == "identity":
         return grad
-    values = _preactivation(xhat, transform)
+    values = _plus_residual(_affine(xhat, transform), transform)
     if transform.activation == "relu":
         return torch.where(values <= 0, 0.0, grad)
     if transform.activation == "leaky_relu":
@@ -166,7 +167,7 @@ def _sums(
     grad: Tensor, xhat: Tensor, transform: Transform, wanted: Wanted
 ) -> tuple[Tensor, Gradients]:
     weight, bias = transform.weight, transform.bias
-    groups = (len(xhat), xhat.shape[1]) if _is_per_sample(transform) else (1, xhat.shape[1])
+    groups = (len(xhat), xhat.shape[1]) if transform.per_sample else (1, xhat.shape[1])
     shape = (*groups, *[1] * (xhat.dim() - 2))
     plain, tilted = (term.sum_to_size(shape).reshape(groups) for term in (grad, grad * xhat))
     gradients = Gradients(
@@ -184,7 +185,7 @@ def _can_fuse(input: Tensor, transform: Transform) -> bool:
         and transform.activation == "identity"
         and transform.residual is None
         and transform.mask is None
-        and not _is_per_sample(transform)
+        and not transform.per_sample
         and input.numel() > 0
     )
 
@@ -195,10 +196,6 @@ def _fused_arguments(
     dtype = accumulation_dtype(input.dtype)
     mean, invstd, _ = unpack(statistics.to(dtype))
     return mean, invstd, _cast(transform.weight, dtype), _cast(transform.bias, dtype)
-
-
-def _is_per_sample(transform: Transform) -> bool:
-    return transform.weight is not None and transform.weight.dim() == 2
 
 
 def _batch_dims(input: Tensor) -> list[int]:

@@ -1,8 +1,11 @@
 """Batch norm's per-channel arithmetic: merging moments, and updating the running statistics."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ..._compat.tensors import overwrite
 from ..interface import Running
 
 
@@ -47,15 +50,14 @@ def _inverse_std(var: Tensor, eps: float) -> Tensor:
 def _publish(moments: Tensor, running: Running) -> None:
     mean, squares, count = unpack(moments)
     counted = count[0] >= 2
-    factor: Tensor | float | None = running.momentum
+    factor: Any = running.momentum
     if running.batches is not None:
-        running.batches.add_(counted)
-        if factor is None:
-            factor = running.batches.to(mean.dtype).reciprocal()
-    assert factor is not None
+        batches = running.batches + counted
+        overwrite(running.batches, batches)
+        factor = batches.to(mean.dtype).reciprocal() if factor is None else factor
     var = squares / (count - 1)
     mean = torch.lerp(running.mean.to(mean.dtype), mean, factor).to(running.mean.dtype)
     var = torch.lerp(running.var.to(var.dtype), var, factor).to(running.var.dtype)
     accepted = counted & (mean - mean == var - var)  # both are finite
-    running.mean.copy_(torch.where(accepted, mean, running.mean))
-    running.var.copy_(torch.where(accepted, var, running.var))
+    overwrite(running.mean, torch.where(accepted, mean, running.mean))
+    overwrite(running.var, torch.where(accepted, var, running.var))

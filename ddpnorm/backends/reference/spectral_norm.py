@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..._compat.tensors import overwrite
 from ..interface import SpectralOptions, accumulation_dtype
 
 
@@ -36,10 +37,11 @@ def spectral_norm_forward(
     with _without_autocast(weight):
         if options.iterations:
             left, right, health = _iterate(operator, operand.detach(), left, right, options)
-            # Through detach(), since torch.func lets no transform write to a tensor it captured.
-            u.detach().copy_(left)
-            v.detach().copy_(right)
-        sigma = torch.vdot(left, operator.apply(operand, right))
+            overwrite(u, left)
+            overwrite(v, right)
+        sigma = torch.dot(
+            left.conj() if left.is_complex() else left, operator.apply(operand, right)
+        )
     if options.iterations:
         sigma = sigma * health
 
