@@ -23,8 +23,10 @@ struct Tag {
 inline Tiling sliced_batch(const Tiling& tiling, int64_t count, size_t element_bytes, bool merges) {
   if (!merges) return sliced(tiling, kFullGrid);
   if (tiling.thread_packs() <= kPacksInOneLaunch) return tiling;
-  // Each slice reads 16 bytes a channel from every slice. That must not outweigh its own data.
-  const int64_t most = int64_t(std::sqrt(double(count) * element_bytes / 16));
+  // Each slice reads 16 bytes a channel from every slice. At `even` slices, that is as much as its
+  // own data. Stay at a quarter of that cost, unless the GPU would have room for more blocks.
+  const int64_t even = int64_t(std::sqrt(double(count) * element_bytes / 16));
+  const int64_t most = std::clamp(kResidentGrid / tiling.tiles, even / 2, even);
   // A slice counts in float32, which is exact to 2^24, and rounding to groups can double a slice.
   return sliced(tiling, most, ceil_div(count, 1 << 22));
 }

@@ -174,13 +174,17 @@ __device__ Sums merge_slices(const BatchNormGradient& p, const Tile& tile, const
   const auto partial = [&](int64_t segment, int64_t channel) {
     return partials[segment * p.channels + channel];
   };
-  if (tiling.parts > 1) {
-    const int64_t owned = tile.output(threadIdx.x);
-    for (int64_t group = blockIdx.y; group < tiling.groups; group += gridDim.y) {
-      const int64_t first = group * tiling.parts;
-      const Sums sums = add_segments(tile, {first, first + tiling.parts}, partial);
-      if (owned >= 0) write_parameter_gradients(p, group * p.channels + owned, sums);
-    }
+  const int64_t owned = tile.output(threadIdx.x);
+  if (tiling.groups == 1) {  // one weight, and so one sum for both purposes
+    const Sums sums = add_segments(tile, {0, tiling.parts}, partial);
+    if (owned < 0) return {};
+    if (blockIdx.y == 0) write_parameter_gradients(p, owned, sums);
+    return sums * read_or(p.weight, owned, 1);
+  }
+  for (int64_t group = blockIdx.y; tiling.parts > 1 && group < tiling.groups; group += gridDim.y) {
+    const int64_t first = group * tiling.parts;
+    const Sums sums = add_segments(tile, {first, first + tiling.parts}, partial);
+    if (owned >= 0) write_parameter_gradients(p, group * p.channels + owned, sums);
   }
   return add_segments(tile, {0, tiling.segments()}, [&](int64_t segment, int64_t channel) {
     return partial(segment, channel) * weight_of(p, tiling, segment, channel);

@@ -160,11 +160,11 @@ __device__ void normalise_slice(const BatchNormNormalise& p, const Tile& tile, i
     const int64_t index = group_of(tiling, segment) * p.channels + channel;
     const auto own = channel >= 0 ? Affine<Real>::of(p, index, stats) : Affine<Real>{};
     const auto affine = spread<Tile::kOutputs>(own, tiling.width);
-    walk<2>(
-        tile, segment_steps(tiling, segment), fetch, [&](const Place& place, const Fetched& in) {
-          const Values<T> values = preactivation<T>(p, affine, decode<T>(in.input), in.residual);
-          store<T>(p.output, place, zero_unless(in.real, activate<T>(p, values)));
-        });
+    const auto finish = [&](const Place& place, const Fetched& in) {
+      const Values<T> values = preactivation<T>(p, affine, decode<T>(in.input), in.residual);
+      store<T>(p.output, place, zero_unless(in.real, activate<T>(p, values)));
+    };
+    walk<3>(tile, segment_steps(tiling, segment), fetch, finish);  // four would spill registers
   }
 }
 

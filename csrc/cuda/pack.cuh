@@ -34,11 +34,9 @@ template <class T>
 __device__ Pack load(const Array& array, const Place& place) {
   const T* address = elements<T>(array) + place.offset;
   if (moves_at_once(address, place.size)) return __ldg(reinterpret_cast<const Pack*>(address));
-  Registers<T, kPackSize<T>> items{};
+  Registers<T, kPackSize<T>> items;
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) {
-    if (i < place.size) items[i] = address[i];
-  }
+  for (int i = 0; i < kPackSize<T>; ++i) items[i] = i < place.size ? address[i] : T{};
   return bit_cast<Pack>(items);
 }
 
@@ -58,8 +56,7 @@ __device__ void store(const Array& array, const Place& place, const Values<T>& v
   for (int i = 0; i < kPackSize<T>; ++i) items[i] = T(values[i]);
   T* address = elements<T>(array) + place.offset;
   if (moves_at_once(address, place.size)) {
-    // The default policy, spelled out: nvcc splits a plain store to share code with the loop below.
-    __stwb(reinterpret_cast<Pack*>(address), bit_cast<Pack>(items));
+    *reinterpret_cast<Pack*>(address) = bit_cast<Pack>(items);
     return;
   }
 #pragma unroll

@@ -16,8 +16,9 @@
 
 namespace ddpnorm::cuda {
 
-// Just under four blocks for each of an H100's 132 multiprocessors.
-constexpr int64_t kFullGrid = 512;
+// Just under what an H100's 132 multiprocessors are sure to run at once, and twice that.
+constexpr int64_t kResidentGrid = 128 * kResidentBlocks;
+constexpr int64_t kFullGrid = 2 * kResidentGrid;
 // Beyond this many, a block takes several tiles in turn.
 constexpr int64_t kMaxTileBlocks = 4 * kFullGrid;
 // A thread's packs: worth a block of their own, and not worth a second launch.

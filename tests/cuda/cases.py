@@ -38,7 +38,7 @@ class BatchCase:
         weight, bias = (place(draw(*affine) + 1) if self.affine else None for _ in range(2))
         mask = mask if mask is None else mask.to(input.device)
         residual = residual if self.residual else None
-        transform = Transform(weight, bias, residual, mask, self.activation, 0.2)
+        transform = Transform(weight, bias, residual, mask, self.activation, 0.2, self.per_sample)
         mean, var = place(draw(channels) + 3), place(draw(channels).abs() + 1)
         running = Running(mean, var, torch.tensor(3, device=input.device), self.momentum)
         wanted = Wanted(True, self.affine, self.affine, self.residual)

@@ -31,8 +31,8 @@ MUTATIONS = {
     ),
     "load_tail": (
         "pack.cuh",
-        "if (i < place.size) items",
-        "if (place.size) items",
+        "i < place.size ?",
+        "place.size ?",
         "out of bounds",
     ),
     "store_tail": ("pack.cuh", "if (i < place.size) address", "address", "race on output"),

@@ -217,11 +217,10 @@ extern "C" {
 HOOKS(1)
 HOOKS(2)
 HOOKS(4)
-HOOKS(8) HOOKS(16)
+HOOKS(8)
+HOOKS(16)
 
-    void __tsan_read_range(void* at, size_t size) {
-  access(at, size, 1, false);
-}
+void __tsan_read_range(void* at, size_t size) { access(at, size, 1, false); }
 void __tsan_write_range(void* at, size_t size) { access(at, size, 1, true); }
 void __tsan_init() {}
 void __tsan_vptr_update(void*, void*) {}

@@ -27,25 +27,12 @@
 
 using dim3 = simulator::Dim3;
 
-struct alignas(16) uint4 {
-  unsigned x, y, z, w;
-};
+// A vector rather than a struct, so that each access stays whole and has its alignment checked.
+using uint4 = unsigned __attribute__((vector_size(16)));
 
-// Volatile keeps each as one access of 16 bytes, whose alignment is then checked.
 inline uint4 __ldg(const uint4* address) {
   simulator::check_read_only(address);
-  using Wide = __attribute__((may_alias)) unsigned __int128;
-  const unsigned __int128 bits = *reinterpret_cast<const volatile Wide*>(address);
-  uint4 value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-inline void __stwb(uint4* address, uint4 value) {
-  using Wide = __attribute__((may_alias)) unsigned __int128;
-  unsigned __int128 bits;
-  memcpy(&bits, &value, sizeof bits);
-  *reinterpret_cast<volatile Wide*>(address) = bits;
+  return *static_cast<const volatile uint4*>(address);
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
