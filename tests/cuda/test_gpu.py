@@ -4,9 +4,11 @@ import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -178,7 +180,9 @@ def _synchronised_step(rank, sizes):
     torch.cuda.set_device(rank)
     input, grad = (tensor.split(sizes)[rank].cuda() for tensor in _batch())
     layer = ddpnorm.SyncBatchNorm(3, dtype=torch.float64, device="cuda")
-    with ddpnorm.use_backend("native"):
+    # A group of one rank would skip the collectives, and many machines have one GPU.
+    always = mock.patch("ddpnorm.modules.norm_base.group_to_sync", lambda _: dist.group.WORLD)
+    with ddpnorm.use_backend("native"), always:
         output = layer(input.requires_grad_())
         output.backward(grad)
     return [tensor.detach().cpu() for tensor in (output, input.grad, layer.running_var)]
