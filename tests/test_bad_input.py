@@ -1,12 +1,14 @@
 """Bad input gets stock's type of exception, a message with both sides, and changes nothing."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import ddpnorm
+from ddpnorm.ops.gate import Gate
 
 from . import backends
 from .support import SPECTRAL_APIS, assert_identical, snapshot
@@ -161,3 +163,28 @@ def test_freed_storage_reaches_no_kernel(device, offset):
     with pytest.raises(RuntimeError, match="storage has been freed"):
         module(torch.randn(4, 3, device=device))
     assert_identical(list(module.buffers()), before)
+
+
+def test_a_call_like_an_earlier_one_skips_the_checks_and_no_other_does():
+    check = mock.Mock()
+    gate, first = Gate(check), torch.ones(4, 3)
+    for _ in range(3):
+        assert gate.admits("native", (first.clone(), None, None, torch.ones(3)), (1,))
+    assert check.call_count == 1
+
+    vectors = [
+        torch.ones(2),
+        torch.ones(3).half(),
+        torch.ones(6)[::2],
+        torch.ones(3).requires_grad_(),
+    ]
+    others = [((first, None, None, vector), (1,)) for vector in vectors]
+    others += [
+        ((first, None, torch.ones(3), None), (1,)),
+        ((first, None, None, torch.ones(3)), (2,)),
+    ]
+    for tensors, options in others:
+        gate.admits("native", tensors, options)
+    assert check.call_count == 1 + len(others)
+    for vector in (torch._neg_view(torch.ones(3)), torch.ones(3, device="meta")):
+        assert not gate.admits("auto", (first, None, None, vector), (1,))

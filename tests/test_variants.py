@@ -260,8 +260,8 @@ IMAGES = torch.ones(2, 3, 4, 4)
         (None, (IMAGES, torch.ones(1, 6)), ValueError, r"cond .* \(2, 6\), but got \(1, 6\)"),
         (None, (IMAGES, torch.ones(2, dtype=torch.long)), TypeError, "cond .* got torch.int64"),
         (None, (IMAGES, torch.ones(2, 6).double()), RuntimeError, "cond .* got torch.float64"),
-        (None, (IMAGES[:, :2], torch.ones(2, 6)), RuntimeError, r"shape \(2,\)"),
-        (None, (IMAGES.double(), torch.ones(2, 6)), RuntimeError, "dtype"),
+        (None, (IMAGES[:, :2], torch.ones(2, 6)), RuntimeError, "3 channels, but got 2"),
+        (None, (IMAGES.double(), torch.ones(2, 6)), RuntimeError, "cond .* torch.float64"),
         (None, (IMAGES[:1, :, :1, :1], torch.ones(1, 6)), ValueError, "more than 1 value"),
     ],
 )

@@ -1,6 +1,6 @@
 """The private classes behind torch's layers. Other code finds layers by testing for these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,15 @@ __all__ = [
     "drop_state_dict_hooks",
     "forward_pre_hooks",
     "has_forward_hooks",
+    "is_symbolically_tracing",
     "own_parameters",
+    "own_tensors",
     "prepend_load_hook",
     "register_stock_state_dict_hooks",
     "set_weight",
 ]
+
+_MODULE_GETATTR = nn.Module.__getattr__
 
 # Newer torch refuses to train a batch norm with eps=0. The refusal's wording gives it away.
 ALLOWS_ZERO_EPS = "eps must be positive" not in str(nn.functional.batch_norm.__code__.co_consts)
@@ -65,6 +69,20 @@ def register_stock_state_dict_hooks(module: nn.Module, hook: StockHook) -> None:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Unlike named_parameters(), this lists those that are None or tied to another."""
     return module._parameters
+
+
+def own_tensors(module: nn.Module, parameters: Sequence[str], buffers: Sequence[str]) -> list[Any]:
+    """These attributes of `module`, in a fraction of the time that Module.__getattr__ takes."""
+    found = []
+    for store, names in ((module._parameters, parameters), (module._buffers, buffers)):
+        for name in names:  # pruning, a parametrization or FSDP may keep one elsewhere
+            found.append(store[name] if name in store else getattr(module, name))
+    return found
+
+
+def is_symbolically_tracing() -> bool:
+    """torch.fx replaces this method while it traces."""
+    return nn.Module.__getattr__ is not _MODULE_GETATTR
 
 
 def set_weight(module: nn.Module, name: str, weight: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What kind of tensor this is, and who is watching it. Torch has no public way to ask either."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,10 +10,12 @@ from torch.autograd import forward_ad
 
 __all__ = [
     "active_tracer",
+    "bare_apply",
     "current_stream",
     "first_unusual",
     "is_compiling_to_run",
     "mark_written",
+    "metadata_matcher",
     "overwrite",
     "suggest_memory_format",
 ]
@@ -41,6 +43,23 @@ def first_unusual(tensors: Iterable[Tensor | None]) -> str | None:
                 return f"a {unusual[0]} tensor"
             _plain_key_sets.add(keys.raw_repr())
     return None
+
+
+def metadata_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that its arguments match `tensors` in all but their values and addresses.
+
+    This is Dynamo's guard, which takes a tenth of the time that reading the attributes does.
+    """
+    return torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    ).check
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` for plain tensors, without the Python that prepares for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def active_tracer() -> str | None:

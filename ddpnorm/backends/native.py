@@ -1,8 +1,4 @@
-"""The compiled kernels as a backend. They get bare addresses, so nothing unchecked passes here.
-
-A forward's arguments were checked by ops/checks.py. A backward's are checked again, because a
-saved-tensor hook or an assignment to `.data` may have changed them since.
-"""
+"""The compiled kernels as a backend. They get bare addresses, and trust ops/checks.py."""
 
 import math
 from types import ModuleType
@@ -75,9 +71,7 @@ class Native:
     def spectral_norm_backward(
         self, grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions
     ) -> Tensor:
-        _recheck("weight", weight, grad.shape, grad.dtype, grad)
         weight, layout, outer, rows, inner, channels = _matrix(weight, options.dim)
-        _recheck("state", saved, (rows + outer * inner + 2,), accumulation_dtype(grad.dtype), grad)
         grad_weight = torch.empty_like(weight)
         self.module.spectral_norm_backward(
             self._launch(),
@@ -221,20 +215,6 @@ def _transformed_batch(
 def _gradient(
     grad: Tensor, input: Tensor, transform: Transform, statistics: Tensor
 ) -> dict[str, Any]:
-    shape = grad.shape
-    weight, bias, residual, mask, _, _, per_sample = transform
-    _recheck("input", input, shape, grad.dtype, grad)
-    _recheck("statistics", statistics, (2 * shape[1] + 1,), torch.float64, grad)
-    affine = shape[:2] if per_sample else (shape[1],)
-    if weight is not None:
-        _recheck("weight", weight, affine, None, grad)
-    if bias is not None:
-        _recheck("bias", bias, affine, None, grad)
-    if residual is not None:
-        _recheck("residual", residual, shape, grad.dtype, grad)
-    if mask is not None:
-        _recheck("mask", mask, (shape[0], 1, *shape[2:]), torch.bool, grad)
-
     fields, layout = _transformed_batch(input, transform)
     fields["grad_output"] = grad.contiguous(memory_format=layout)
     fields["statistics"] = statistics.contiguous()
@@ -255,16 +235,3 @@ def _publish(buffers: tuple[Tensor, Tensor], written: tuple[Tensor, Tensor]) -> 
         if values is not buffer:
             buffer.copy_(values)
     mark_written(buffers)
-
-
-def _recheck(
-    name: str, saved: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None, grad: Tensor
-) -> None:
-    """A `dtype` of None stands for any floating type."""
-    typed = saved.dtype in FLOATS if dtype is None else saved.dtype is dtype
-    if not typed or saved.shape != shape or saved.get_device() != grad.get_device():
-        raise RuntimeError(
-            f"the saved {name} changed between forward and backward: expected {tuple(shape)}, "
-            f"{dtype or 'floating point'} on {grad.device}, "
-            f"but got {tuple(saved.shape)}, {saved.dtype} on {saved.device}"
-        )

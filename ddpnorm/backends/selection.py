@@ -9,10 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._compat.tensors import active_tracer, first_unusual
 from . import loader, reference
 from .interface import Backend
-from .native import FLOATS, Native
+from .native import Native
 
 MODES = ("auto", "native", "reference")
 
@@ -52,40 +51,22 @@ def _using(mode: str) -> Iterator[None]:
         settings.mode = previous
 
 
-def select(mode: str, main: Tensor, *others: Tensor | None) -> Backend | None:
-    """The backend for a forward, or None if autograd must see the reference's every operator."""
-    obstacle = active_tracer() or first_unusual((main, *others))
-    if obstacle is None and main.dtype not in FLOATS:
-        obstacle = f"a {main.dtype} tensor"
-    if obstacle is not None:
-        _fall_back(mode, obstacle)
-        return None
+def select(mode: str, main: Tensor) -> Backend:
+    """The backend for plain tensors on the device of `main`."""
     if mode == "reference":
         return reference
     if not (main.is_cpu or (main.is_cuda and torch.version.hip is None)):
-        _fall_back(mode, "ROCm" if main.is_cuda else f"a {main.device.type} tensor")
+        fall_back(mode, "ROCm" if main.is_cuda else f"a {main.device.type} tensor")
         return reference
-
     index = main.get_device()
     backend = devices.get(index) or _open(index, warn=mode == "auto")
     if isinstance(backend, str):
-        _fall_back(mode, f"{main.device}: {backend}")
+        fall_back(mode, f"{main.device}: {backend}")
         return reference
     return backend
 
 
-def reselect(mode: str, backend: Backend, *tensors: Tensor | None) -> Backend:
-    """The backend for a backward: its forward's, unless that can't do it."""
-    if backend is reference or torch.is_grad_enabled():
-        return reference
-    obstacle = active_tracer() or first_unusual(tensors)
-    if obstacle is None:
-        return backend
-    _fall_back(mode, obstacle)
-    return reference
-
-
-def _fall_back(mode: str, obstacle: str) -> None:
+def fall_back(mode: str, obstacle: str) -> None:
     if mode == "native":
         raise RuntimeError(f'the backend is "native", but no kernel can run for {obstacle}')
 

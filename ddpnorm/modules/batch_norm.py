@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
-from .._compat.layers import StockBatchNorm
+from .._compat.layers import StockBatchNorm, own_tensors
 from ..backends.interface import Transform
 from ..ops.checks import checked_mask
 from .norm_base import NormBase
@@ -27,11 +27,11 @@ class DropIn(NormBase):
         """
         if isinstance(input, Proxy):
             return record_call(self, input, mask)
-        return self._normalise(input, mask, masked=mask is not None)
-
-    def _transform(self, input: Tensor, mask: Tensor | None) -> Transform:
-        mask = None if mask is None else checked_mask(mask, input)
-        return Transform(self.weight, self.bias, None, mask)
+        self._check_input_dim(input)
+        if mask is not None:
+            mask = checked_mask(mask, input)
+        weight, bias = own_tensors(self, ("weight", "bias"), ())
+        return self._normalise(input, Transform(weight, bias, None, mask))
 
 
 class BatchNorm1d(DropIn, nn.BatchNorm1d):

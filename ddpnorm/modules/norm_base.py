@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._compat.layers import StockNormBase
+from .._compat.layers import StockNormBase, own_tensors
 from ..backends.interface import Running, Transform
 from ..distributed.collectives import group_to_sync
 from ..ops import state
 from ..ops.batch_norm import batch_norm
-from ..ops.checks import check_batch, check_batch_size
 from ..ops.replay import new_key
+
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class NormBase(StockNormBase):
@@ -69,37 +70,27 @@ class NormBase(StockNormBase):
         clone._compiled_call_impl = None  # it is bound to the original
         return clone
 
-    def _transform(self, input: Tensor, operand: Any) -> Transform:
-        """What follows the standardisation, given the forward's second argument."""
-        raise NotImplementedError
-
-    def _normalise(self, input: Tensor, operand: Any, masked: bool = False) -> Tensor:
-        self._check_input_dim(input)
-        buffers = (self.running_mean, self.running_var, self.num_batches_tracked)
+    def _normalise(self, input: Tensor, transform: Transform) -> Tensor:
+        buffers = own_tensors(self, (), _BUFFERS)
         now = state.read(self._key, buffers, self.training, write_only=True)
-        mean, var, batches = now.buffers
+        (mean, var, batches), training, mode = now
         if (mean is None) != (var is None):
-            raise (ValueError if now.training else RuntimeError)(
+            raise (ValueError if training else RuntimeError)(
                 "expected running_mean and running_var both to be None, or neither"
             )
-        tracking = now.training and self.track_running_stats
-        use_batch = now.training or mean is None
-        group = group_to_sync(self.process_group) if self.sync and now.training else None
+        tracking = training and self.track_running_stats
+        use_batch = training or mean is None
+        group = group_to_sync(self.process_group) if self.sync and training else None
         running = None
         if mean is not None and var is not None and (tracking or not use_batch):
             momentum = 0.0 if self.momentum is None and batches is None else self.momentum
             running = Running(mean, var, batches if tracking else None, momentum)
 
-        empty = False
-        if not torch.jit.is_tracing():  # there, sizes are tensors
-            if use_batch and group is None and not masked:  # the host knows the count
-                check_batch_size(input)
-                empty = input.numel() == 0
-            check_batch(input, running, use_batch, self.eps)
-        transform = self._transform(input, operand)  # after the checks: it may call other layers
-        output = batch_norm(input, transform, running, use_batch, self.eps, group, now.mode)
-        # Stock counts a batch even if it has nothing to update, or nothing to update with.
-        if tracking and batches is not None and (mean is None or empty):
-            batches.add_(1)
+        output = batch_norm(input, transform, running, use_batch, self.eps, group, mode)
+        if tracking and batches is not None:
+            # Stock counts a batch even if it has nothing to update, or nothing to update with.
+            whole = group is None and transform.mask is None
+            if mean is None or (whole and not torch.jit.is_tracing() and input.numel() == 0):
+                batches.add_(1)
         state.write(buffers, now)
         return output

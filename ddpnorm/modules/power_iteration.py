@@ -14,8 +14,9 @@ from ..backends.interface import SpectralOptions
 from ..backends.reference.convolution import Convolution
 from ..backends.selection import settings
 from ..ops import state
+from ..ops.checks import vector_sizes
 from ..ops.replay import new_key
-from ..ops.spectral_norm import spectral_norm, vector_sizes
+from ..ops.spectral_norm import spectral_norm
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
-from torch.fx import Proxy
 
 from .._compat import layers
 from .power_iteration import PowerIteration, default_dim, describe_convolution
@@ -29,21 +29,17 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         layers.set_weight(module, self.name, self.compute_weight(module, module.training))
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        weight, u, v = self.tensors(module)
-        if isinstance(weight, Proxy):
+        if not torch.compiler.is_compiling() and layers.is_symbolically_tracing():
             raise RuntimeError(
                 f"torch.fx can't trace into {type(module).__name__}'s spectral-norm hook. "
                 "Make the module a leaf, or use ddpnorm.parametrizations.spectral_norm."
             )
+        weight, u, v = self.tensors(module)
         return self.step(weight, u, v, do_power_iteration)
 
-    def tensors(self, module: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
+    def tensors(self, module: nn.Module) -> list[Tensor]:
         name = self.name
-        return (
-            getattr(module, name + "_orig"),
-            getattr(module, name + "_u"),
-            getattr(module, name + "_v"),
-        )
+        return layers.own_tensors(module, (name + "_orig",), (name + "_u", name + "_v"))
 
     def remove(self, module: nn.Module) -> None:
         original, u, v = self.tensors(module)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._compat.layers import StockParametrization, prepend_load_hook
+from .._compat.layers import StockParametrization, own_tensors, prepend_load_hook
 from ..backends.reference.convolution import Convolution
 from .power_iteration import PowerIteration, default_dim, describe_convolution
 from .spectral_keys import AcceptOtherKeys
@@ -52,7 +52,8 @@ class _SpectralNorm(PowerIteration, StockParametrization):
 
     def forward(self, weight: Tensor) -> Tensor:
         if weight.ndim > 1:
-            return self.step(weight, self._u, self._v, self.training)
+            u, v = own_tensors(self, (), ("_u", "_v"))
+            return self.step(weight, u, v, self.training)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target

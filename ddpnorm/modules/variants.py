@@ -16,7 +16,7 @@ from torch.fx import Proxy
 from ..backends.interface import ACTIVATIONS, Running, Transform, accumulation_dtype
 from ..ops import state
 from ..ops.batch_norm import batch_norm
-from ..ops.checks import check_batch, check_condition
+from ..ops.checks import check_batch_size, check_condition
 from ..ops.replay import new_key
 from .norm_base import NormBase
 from .symbolic import record_call
@@ -32,8 +32,6 @@ class BatchNormAct2d(NormBase):
 
     `activation` is "relu", "leaky_relu" (with `negative_slope`), "silu" or "identity".
     """
-
-    _check_input_dim = staticmethod(_check_images)
 
     def __init__(
         self,
@@ -63,6 +61,7 @@ class BatchNormAct2d(NormBase):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(input, Proxy):
             return record_call(self, input, residual)
+        _check_images(input)
         if residual is not None and not isinstance(residual, Tensor):
             raise TypeError(f"expected residual to be a tensor, but got {type(residual).__name__}")
         if residual is not None and residual.dtype != input.dtype:
@@ -70,11 +69,9 @@ class BatchNormAct2d(NormBase):
             dtype = accumulation_dtype(input.dtype)
             if accumulation_dtype(residual.dtype) == dtype:
                 input, residual = input.to(dtype), residual.to(dtype)
-        return self._normalise(input, residual)
-
-    def _transform(self, input: Tensor, residual: Tensor | None) -> Transform:
-        return Transform(
-            self.weight, self.bias, residual, None, self.activation, self.negative_slope
+        activation = (self.activation, self.negative_slope)
+        return self._normalise(
+            input, Transform(self.weight, self.bias, residual, None, *activation)
         )
 
     def extra_repr(self) -> str:
@@ -87,8 +84,6 @@ class ConditionalBatchNorm2d(NormBase):
 
     `gain` and `shift` are linear layers, with a bias unless `bias=False`.
     """
-
-    _check_input_dim = staticmethod(_check_images)
 
     def __init__(
         self,
@@ -114,13 +109,14 @@ class ConditionalBatchNorm2d(NormBase):
         """`input` is [N, num_features, H, W], and `cond` is [N, cond_features]."""
         if isinstance(input, Proxy):
             return record_call(self, input, cond)
-        return self._normalise(input, cond)
-
-    def _transform(self, input: Tensor, cond: Tensor) -> Transform:
-        if not torch.jit.is_tracing():
+        _check_images(input)
+        if not torch.jit.is_tracing():  # before the linear layers, which may have state too
             check_condition(cond, input, self.num_features, self.cond_features)
+            if self.training and not self.sync:
+                check_batch_size(input)
         dtype = accumulation_dtype(input.dtype)  # 16 bits would round a small gain away
-        return Transform(1 + self.gain(cond).to(dtype), self.shift(cond).to(dtype), per_sample=True)
+        weight, bias = 1 + self.gain(cond).to(dtype), self.shift(cond).to(dtype)
+        return self._normalise(input, Transform(weight, bias, per_sample=True))
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -160,8 +156,6 @@ class FrozenBatchNorm2d(nn.Module):
             weight, bias = weight.clone(), bias.clone()  # autograd saves these two
         transform, running = Transform(weight, bias), Running(mean, var, None, 0.0)
         _check_images(input)
-        if not torch.jit.is_tracing():
-            check_batch(input, running, False, self.eps)
         return batch_norm(input, transform, running, False, self.eps, None, now.mode)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._compat.tensors import suggest_memory_format
+from .._compat.tensors import bare_apply, suggest_memory_format
 from ..backends import reference
 from ..backends.interface import Backend, Running, Transform, Wanted
 from ..backends.reference import batch_norm as formulas
 from ..backends.reference.moments import batch_statistics, merge, unpack
-from ..backends.selection import reselect, select
+from ..backends.selection import select
 from ..distributed.collectives import gather, sum_over_ranks
-from .checks import check_transform
+from .checks import check_batch_norm, check_batch_norm_backward
+from .gate import Gate
 
+# Training, eps, the group, the backend, and the mode that chose it.
+_Call = tuple[bool, float, "ProcessGroup | None", Backend, str]
 
-class _Call(NamedTuple):
-    training: bool
-    eps: float
-    group: ProcessGroup | None
-    backend: Backend
-    mode: str
+_FORWARD, _BACKWARD = Gate(check_batch_norm), Gate(check_batch_norm_backward)
+_NOT_RUNNING = (None, None, None, None)
 
 
 def batch_norm(
@@ -35,29 +34,28 @@ def batch_norm(
     group: ProcessGroup | None,
     mode: str,
 ) -> Tensor:
-    """In training, normalise by the batch of all of `group`, and update `running` if given.
-
-    `input` and `running` must have passed check_batch().
-    """
-    if not torch.jit.is_tracing():
-        check_transform(input, transform)
-    weight, bias, residual, mask, _, _, _ = transform
-    buffers = () if running is None else (running.mean, running.var, running.batches)
-    backend = select(mode, input, weight, bias, residual, mask, *buffers)
-    if backend is None or input.shape[1] == 0:
+    """In training, normalise by the batch of all of `group`, and update `running` if given."""
+    weight, bias, residual, mask, _, _, per_sample = transform
+    mean, var, batches, _ = _NOT_RUNNING if running is None else running
+    grad_enabled = torch.is_grad_enabled()
+    tensors = (input, weight, bias, residual, mask, mean, var, batches)
+    options = (per_sample, training, group is None, eps, grad_enabled)
+    if not _FORWARD.admits(mode, tensors, options) or input.shape[1] == 0:
         return _traceable(input, transform, running, training, eps, group)
 
     if not input.is_contiguous():
         input = _in_output_layout(input)
-    call = _Call(training, eps, group, backend, mode)
-    if torch.is_grad_enabled():
-        return _BatchNorm.apply(input, weight, bias, residual, (transform, running, call))
+    call = (training, eps, group, select(mode, input), mode)
+    if grad_enabled:
+        return _apply(input, weight, bias, residual, (transform, running, call))
     return _forward(input, transform, running, call)[0]
 
 
 def moments(input: Tensor, mask: Tensor | None, mode: str) -> Tensor:
-    """This rank's mean, sum of squared deviations and count, with no gradient."""
-    backend: Backend = select(mode, input, mask) or reference
+    """The mean, sum of squared deviations and count of a batch, with no gradient."""
+    tensors = (input, None, None, None, mask, None, None, None)
+    admitted = _FORWARD.admits(mode, tensors, (False, False, True, 1.0, False))
+    backend: Backend = select(mode, input) if admitted else reference
     return backend.batch_norm_statistics(input.detach(), mask)
 
 
@@ -98,11 +96,17 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, statistics, *tensors = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        input, statistics = saved[:2]
+        transform, wanted = Transform(*saved[2:], *ctx.options), Wanted(*ctx.needs_input_grad[:4])
         training, _, group, backend, mode = ctx.call
-        backend = reselect(mode, backend, grad, input, statistics, *tensors)
-        transform, wanted = Transform(*tensors, *ctx.options), Wanted(*ctx.needs_input_grad[:4])
         differentiable = torch.is_grad_enabled()
+        if (
+            backend is reference
+            or differentiable
+            or not _BACKWARD.admits(mode, (grad, *saved), (transform.per_sample,))
+        ):
+            backend = reference
         if differentiable and training:
             statistics = _StatisticsOf.apply(input, transform.mask, statistics, group)
 
@@ -113,6 +117,9 @@ class _BatchNorm(torch.autograd.Function):
         sums = sum_over_ranks(sums, group)[None] if differentiable else gather(sums, group)
         shared = backend.batch_norm_input_gradient(*arguments, training, sums)
         return shared.input, local.weight, local.bias, shared.residual, None
+
+
+_apply = bare_apply(_BatchNorm)
 
 
 class _StatisticsOf(torch.autograd.Function):

@@ -1,19 +1,79 @@
-"""Argument checks. They run before any state changes, and raise the types that stock torch does."""
+"""Argument checks. They run before any state changes, and raise the types that stock torch does.
+
+All that keeps a kernel within its arrays is here.
+"""
 
 import torch
 from torch import Tensor
 
 from .._compat.layers import ALLOWS_ZERO_EPS
-from ..backends.interface import Running, Transform, accumulation_dtype
+from ..backends.interface import accumulation_dtype
 from ..backends.native import FLOATS
+from ..backends.reference.convolution import Convolution
 
 
-def check_spectral_norm(weight: Tensor, u: Tensor, v: Tensor, rows: int, columns: int) -> None:
+def vector_sizes(weight: Tensor, dim: int, convolution: Convolution | None) -> tuple[int, int]:
+    """The lengths of `u` and `v`."""
+    if weight.numel() == 0:
+        raise RuntimeError(f"expected a weight with values, but got shape {tuple(weight.shape)}")
+    if convolution is not None:
+        return convolution.vector_sizes(weight)
+    return weight.shape[dim], weight.numel() // weight.shape[dim]
+
+
+def check_spectral_norm(
+    weight: Tensor, u: Tensor, v: Tensor, dim: int, convolution: Convolution | None = None
+) -> None:
     if weight.dtype not in FLOATS and not weight.is_complex():
         raise NotImplementedError(f"expected a floating-point weight, but got {weight.dtype}")
-    dtype, device = weight.dtype, weight.device
-    _check("u", u, (rows,), dtype, device, "weight")
-    _check("v", v, (columns,), dtype, device, "weight")
+    rows, columns = vector_sizes(weight, dim, convolution)
+    if u is None or v is None:
+        raise RuntimeError("expected u and v to be tensors, but got None")
+    _check("u", u, (rows,), weight, "weight")
+    _check("v", v, (columns,), weight, "weight")
+
+
+def check_batch_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    mean: Tensor | None,
+    var: Tensor | None,
+    batches: Tensor | None,
+    per_sample: bool,
+    training: bool,
+    alone: bool,
+    eps: float,
+    grad_enabled: bool,
+) -> None:
+    """`mask` has come through checked_mask(). `alone` says that no other rank adds to the batch."""
+    if training and alone and mask is None:
+        check_batch_size(input)
+    if eps < 0 or (eps == 0 and training and not ALLOWS_ZERO_EPS):
+        raise ValueError(f"expected eps to be positive, but got {eps}")
+    if input.dtype not in FLOATS:
+        raise NotImplementedError(f"expected a floating-point input, but got {input.dtype}")
+    if input.layout != torch.strided:
+        raise NotImplementedError(f"expected a dense input, but got {input.layout}")
+
+    channels = (input.shape[1],)
+    for name, buffer in (("running_mean", mean), ("running_var", var)):
+        _check(name, buffer, channels, input, "input")
+        if buffer is not None and buffer.requires_grad and grad_enabled:
+            raise RuntimeError(f"expected {name} not to require grad")
+    if batches is not None and (
+        batches.numel() != 1 or batches.dtype != torch.int64 or batches.device != input.device
+    ):
+        raise RuntimeError(
+            f"expected num_batches_tracked to be one torch.int64 on {input.device}, "
+            f"but got {tuple(batches.shape)}, {batches.dtype} on {batches.device}"
+        )
+    affine = input.shape[:2] if per_sample else channels
+    _check("weight", weight, affine, input, "input")
+    _check("bias", bias, affine, input, "input")
+    _check("residual", residual, input.shape, input, "input")
 
 
 def check_batch_size(input: Tensor) -> None:
@@ -23,61 +83,33 @@ def check_batch_size(input: Tensor) -> None:
         )
 
 
-def check_batch(input: Tensor, running: Running | None, training: bool, eps: float) -> None:
-    if eps < 0 or (eps == 0 and training and not ALLOWS_ZERO_EPS):
-        raise ValueError(f"expected eps to be positive, but got {eps}")
-    shape, dtype, device = input.shape, input.dtype, input.device
-    if dtype not in FLOATS:
-        raise NotImplementedError(f"expected a floating-point input, but got {dtype}")
-    if input.layout != torch.strided:
-        raise NotImplementedError(f"expected a dense input, but got {input.layout}")
-
-    if running is not None:
-        channels = (shape[1],)
-        mean, var, batches, _ = running
-        _check("running_mean", mean, channels, dtype, device, "input")
-        _check("running_var", var, channels, dtype, device, "input")
-        if (mean.requires_grad or var.requires_grad) and torch.is_grad_enabled():
-            raise RuntimeError("expected running_mean and running_var not to require grad")
-        if batches is not None and (
-            batches.numel() != 1 or batches.dtype != torch.int64 or batches.device != device
-        ):
-            raise RuntimeError(
-                f"expected num_batches_tracked to be one torch.int64 on {device}, "
-                f"but got {tuple(batches.shape)}, {batches.dtype} on {batches.device}"
-            )
+# A saved-tensor hook, or an assignment to `.data`, can change what a backward is given.
 
 
-def check_transform(input: Tensor, transform: Transform) -> None:
-    shape, dtype, device = input.shape, input.dtype, input.device
-    weight, bias, residual, _, _, _, per_sample = transform
-    affine = shape[:2] if per_sample else (shape[1],)
-    if weight is not None:
-        _check("weight", weight, affine, dtype, device, "input")
-    if bias is not None:
-        _check("bias", bias, affine, dtype, device, "input")
-    if residual is not None:
-        _check("residual", residual, shape, dtype, device, "input")
+def check_spectral_norm_backward(grad: Tensor, weight: Tensor, saved: Tensor, dim: int) -> None:
+    _check_saved("weight", weight, grad.shape, grad.dtype, grad)
+    size = sum(vector_sizes(weight, dim, None)) + 2
+    _check_saved("state", saved, (size,), accumulation_dtype(grad.dtype), grad)
 
 
-def _check(
-    name: str,
-    tensor: Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    other: str,
+def check_batch_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mask: Tensor | None,
+    per_sample: bool,
 ) -> None:
-    """`tensor` must have the dtype of the `other` tensor, or float32 if that has 16 bits."""
-    if tensor.shape != shape:
-        wanted, got = f"have shape {tuple(shape)}", str(tuple(tensor.shape))
-    elif tensor.dtype != dtype and tensor.dtype != accumulation_dtype(dtype):
-        wanted, got = f"have dtype {dtype}", str(tensor.dtype)
-    elif tensor.device != device:
-        wanted, got = f"be on device {device}", str(tensor.device)
-    else:
-        return
-    raise RuntimeError(f"expected {name} to {wanted}, to match the {other}, but got {got}")
+    shape = grad.shape
+    affine = shape[:2] if per_sample else (shape[1],)
+    _check_saved("input", input, shape, grad.dtype, grad)
+    _check_saved("statistics", statistics, (2 * shape[1] + 1,), torch.float64, grad)
+    _check_saved("weight", weight, affine, None, grad)
+    _check_saved("bias", bias, affine, None, grad)
+    _check_saved("residual", residual, shape, grad.dtype, grad)
+    _check_saved("mask", mask, (shape[0], 1, *shape[2:]), torch.bool, grad)
 
 
 def checked_mask(mask: Tensor, input: Tensor) -> Tensor:
@@ -113,3 +145,33 @@ def check_condition(cond: Tensor, input: Tensor, channels: int, features: int) -
         )
     if input.shape[1] != channels:
         raise RuntimeError(f"expected input to have {channels} channels, but got {input.shape[1]}")
+
+
+def _check(name: str, tensor: Tensor | None, shape: tuple[int, ...], main: Tensor, of: str) -> None:
+    """`tensor` must have the dtype of `main`, or float32 if that has 16 bits."""
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        wanted, got = f"have shape {tuple(shape)}", str(tuple(tensor.shape))
+    elif tensor.dtype not in (main.dtype, accumulation_dtype(main.dtype)):
+        wanted, got = f"have dtype {main.dtype}", str(tensor.dtype)
+    elif tensor.device != main.device:
+        wanted, got = f"be on device {main.device}", str(tensor.device)
+    else:
+        return
+    raise RuntimeError(f"expected {name} to {wanted}, to match the {of}, but got {got}")
+
+
+def _check_saved(
+    name: str, saved: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype | None, grad: Tensor
+) -> None:
+    """A `dtype` of None stands for any floating type."""
+    if saved is None:
+        return
+    typed = saved.dtype in FLOATS if dtype is None else saved.dtype == dtype
+    if not typed or saved.shape != shape or saved.device != grad.device:
+        raise RuntimeError(
+            f"the saved {name} changed between forward and backward: expected {tuple(shape)}, "
+            f"{dtype or 'floating point'} on {grad.device}, "
+            f"but got {tuple(saved.shape)}, {saved.dtype} on {saved.device}"
+        )
