@@ -26,7 +26,7 @@ WRAPPERS = {
     "torch again": nn.parallel.DistributedDataParallel,
     "ddpnorm": ddpnorm.DistributedDataParallel,
 }
-WARM_UP_STEPS = 5
+WARM_UP_ROUNDS = 3
 
 
 def mlp() -> nn.Module:
@@ -83,15 +83,16 @@ def measure(name: str, device: torch.device, seconds: float, rounds: int) -> lis
 
     times: dict[str, list[float]] = {contender: [] for contender in steps}
     shuffler = random.Random(0)  # The same order on every rank.
-    for _ in range(WARM_UP_STEPS + rounds):
+    for _ in range(WARM_UP_ROUNDS + rounds):
         for contender in shuffler.sample(list(steps), len(steps)):
+            steps[contender](batch)  # Untimed, to warm the caches as a training loop does.
             times[contender].append(steps[contender](batch))
 
     model = build()
     counts = f"{len(list(model.parameters()))} parameters, {len(list(model.buffers()))} buffers"
     lines = [f"{name}: {counts}, batch {len(batch)}"]
     for contender, taken in times.items():
-        pairs = list(zip(taken, times["torch"], strict=True))[WARM_UP_STEPS:]
+        pairs = list(zip(taken, times["torch"], strict=True))[WARM_UP_ROUNDS:]
         low, middle, high = statistics.quantiles([mine / stock - 1 for mine, stock in pairs])
         line = f"  {contender:12} {1e3 * statistics.median(mine for mine, _ in pairs):6.1f} ms"
         if contender != "torch":
@@ -103,7 +104,7 @@ def measure(name: str, device: torch.device, seconds: float, rounds: int) -> lis
 def main() -> None:
     parser = argparse.ArgumentParser(description="ddpnorm's DDP beside torch's. Use torchrun.")
     parser.add_argument("--step-ms", type=float, default=50, help="the length of a step")
-    parser.add_argument("--rounds", type=int, default=200, help="steps for each contender")
+    parser.add_argument("--rounds", type=int, default=200, help="timed steps for each contender")
     arguments = parser.parse_args()
     if arguments.step_ms <= 0 or arguments.rounds < 2:
         parser.error("expected a positive --step-ms and at least 2 --rounds")

@@ -27,8 +27,7 @@ from .groups import rank_local_ids
 
 _averagers: weakref.WeakSet[Averager] = weakref.WeakSet()
 _serial_numbers = itertools.count()
-# Gradients go to the reducer in batches of about this size, the size of its first bucket.
-_BATCH_BYTES = 1 << 20
+_FIRST_BUCKET_BYTES = 1 << 20  # The reducer's default, small so that the traffic starts early.
 
 
 def averagers_of(parameters: list[nn.Parameter]) -> list[Averager]:
@@ -169,7 +168,11 @@ class Averager:
             return (None,)
         round_.reach_parameter(index)
         self._task, self._arrivals = compat.current_task(), round_.arrivals
-        self._allowance = min(_BATCH_BYTES, self.wrapper.bucket_bytes_cap) - self._sizes[index]
+        # Sending in batches is cheaper, and delays a bucket by at most a quarter of its size.
+        batch_bytes = self.wrapper.bucket_bytes_cap // 4
+        if not self.sent:
+            batch_bytes = min(batch_bytes, _FIRST_BUCKET_BYTES)
+        self._allowance = batch_bytes - self._sizes[index]
         return None
 
     def _retire(self) -> None:

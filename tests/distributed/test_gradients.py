@@ -28,7 +28,8 @@ from .oracle import (
 # The first backward sends one bucket at its end. With this cap, later ones send many, early.
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
 BUCKET_VIEWS = {**SMALL_BUCKETS, "gradient_as_bucket_view": True}
-NEEDLESS_FLAGS = {**SMALL_BUCKETS, "find_unused_parameters": True, "static_graph": True}
+# With this cap, gradients go to the reducer a few at a time.
+NEEDLESS_FLAGS = {"bucket_cap_mb": 9e-4, "find_unused_parameters": True, "static_graph": True}
 OPTIONS = {2: [{}, SMALL_BUCKETS, BUCKET_VIEWS], 3: [NEEDLESS_FLAGS]}
 STEPS = 4
 

@@ -212,6 +212,32 @@ def test_hooks_views_and_overlap_keep_working():
     run_ranks(2, hooks_views_and_overlap)
 
 
+def overlap_by_default(rank):
+    def scenario(net, x, rank, step):
+        loss(net(x.repeat(1, 64))).backward()
+
+    def hook(group, bucket):
+        events.append("bucket")
+        return allreduce_hook(group, bucket)
+
+    events = []
+    model, twin = build(lambda: nn.Sequential(*(nn.Linear(256, 256) for _ in range(5))))
+    net = DistributedDataParallel(model)
+    net.register_comm_hook(None, hook)
+    model[0].weight.register_hook(lambda _: events.append("first layer"))
+    for step in range(2):
+        events.clear()
+        net.zero_grad()
+        scenario(net, shard(rank, step), rank, step)
+        run_every_rank(scenario, twin, step)
+        assert_same_gradients(model, twin)
+    assert events == ["bucket", "first layer", "bucket"]
+
+
+def test_default_buckets_overlap_with_the_backward():
+    run_ranks(2, overlap_by_default)
+
+
 def lossy_hooks(rank):
     """These round or approximate, so the reference is stock DDP with the same hook."""
     for state, hook in [
