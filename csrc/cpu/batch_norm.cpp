@@ -103,13 +103,15 @@ class Backward {
     }
   }
 
-  void reduce(const Tile& tile) const {
+  // Also writes g to `kept`, if given, so that apply() needn't go through the activation again.
+  void reduce(const Tile& tile, T* kept = nullptr) const {
     const T *input = as<T>(p_.input), *grad_output = as<T>(p_.grad_output);
     const A* invstds = narrow_invstd_;
     const auto bind = [=, variant = variant_, constants = affine_.view()](auto channels) {
       return [=, k = constants.load(channels), invstd = channels.load(invstds)](auto at) {
         const auto deviation = variant.keep(at, at.load(input) - k.centre);
         const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
+        if (Variant::kind != Kind::kPlain && kept) at.store(kept, g);
         return Pair{g, g * (deviation * invstd)};
       };
     };
@@ -150,29 +152,33 @@ class Backward {
     offset_[c] = factor * (sums.first + sums.second * xhat_of_centre(c));
   }
 
-  void apply(const BatchNormInputGradient& p, const Tile& tile) const {
-    const T *input = as<T>(p.input), *grad_output = as<T>(p.grad_output);
-    T *grad_input = as<T>(p.grad_input), *grad_residual = as<T>(p.grad_residual);
+  void apply(const BatchNormInputGradient& p, const Tile& tile, const T* kept) const {
+    const T *input = as<T>(p.input), *grad_output = kept ? kept : as<T>(p.grad_output);
+    T *grad_input = as<T>(p.grad_input), *grad_residual = kept ? nullptr : as<T>(p.grad_residual);
+    if (!grad_input && !grad_residual) return;
     const A *invstds = narrow_invstd_, *slopes = slope_, *offsets = offset_;
-    const auto pass = [&](auto training) {
-      map<A>(tiling, tile, [=, variant = variant_, constants = affine_.view()](auto channels) {
+    const auto pass = [&](auto variant, auto training) {
+      constexpr bool kPlain = decltype(variant)::kind == Kind::kPlain;
+      map<A>(tiling, tile, [=, constants = affine_.view()](auto channels) {
         return [=, k = constants.load(channels), invstd = channels.load(invstds),
                 slope = channels.load(slopes), offset = channels.load(offsets)](auto at) {
           const auto deviation = at.load(input) - k.centre;
           const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
-          if (Variant::present && grad_residual) at.store(grad_residual, g);
-          if (Variant::present && !grad_input) return;
-          const auto result = training ? g * k.scale + (deviation * invstd * slope + offset)  //
-                                       : g * k.scale;
+          if (!kPlain && grad_residual) at.store(grad_residual, g);
+          if (!kPlain && !grad_input) return;
+          const auto direct = g * k.scale;
+          const auto result = training ? direct + (deviation * invstd * slope + offset) : direct;
           at.store(grad_input, variant.keep(at, result));
         };
       });
     };
-    if constexpr (Variant::present) {
-      pass(p.training);
-    } else {  // decided at compile time, so that eval doesn't read the input
-      p.training ? pass(std::true_type{}) : pass(std::false_type{});
+    if constexpr (Variant::kind != Kind::kPlain) {
+      if (!kept) return pass(variant_, p.training);
+      if (variant_.mask) return pass(Variant{variant_.mask}, p.training);
     }
+    // Decided at compile time, so that eval doesn't read the input.
+    const DDPNORM_ISA::Variant<T, Kind::kPlain> plain{};
+    p.training ? pass(plain, std::true_type{}) : pass(plain, std::false_type{});
   }
 
   const Tiling tiling;
@@ -196,7 +202,11 @@ class Backward {
 template <class Variant>
 void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Variant variant) {
   const Backward<Variant> backward(p, variant);
-  const bool elementwise = p.grad_input.data || p.grad_residual.data;
+  const bool sums_here = !p.ranks && (p.training || p.grad_weight.data || p.grad_bias.data);
+  auto* kept = as<typename Variant::Element>(p.grad_residual.data ? p.grad_residual : p.grad_input);
+  // Keeping g costs a write, unless it is wanted anyway. Only SiLU's is dearer to compute again.
+  if (!sums_here || !(p.grad_residual.data || p.activation == Activation::kSilu)) kept = nullptr;
+
   Steps steps;
   steps.prepare = [&](Range channels) {
     backward.prepare(channels);
@@ -210,14 +220,14 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
       backward.set_sums(c, total);
     }
   };
-  if (elementwise) steps.apply = [&](const Tile& tile) { backward.apply(p, tile); };
+  steps.apply = [&](const Tile& tile) { backward.apply(p, tile, kept); };
 
-  if (!p.ranks && (p.training || p.grad_weight.data || p.grad_bias.data)) {
+  if (sums_here) {
     // In eval no element waits for the sums, so one trip through memory does both.
     if (!p.training) steps.apply = nullptr;
     steps.reduce = [&](const Tile& tile) {
-      backward.reduce(tile);
-      if (elementwise && !p.training) backward.apply(p, tile);
+      backward.reduce(tile, kept);
+      if (!p.training) backward.apply(p, tile, kept);
     };
     steps.finish = [&](Range channels) {
       backward.total(channels, [&](int64_t c, Pair<double> sums) { backward.set_sums(c, sums); });
@@ -246,7 +256,7 @@ void run(const BatchNormStatistics& p, const Launch& launch) {
 }
 
 void run(const BatchNormNormalise& p, const Launch& launch) {
-  with_variant(p, false, [&](auto variant) { normalise(p, launch, variant); });
+  with_variant(p, p.residual.data, [&](auto variant) { normalise(p, launch, variant); });
 }
 
 void run(const BatchNormGradientSums& p, const Launch& launch) {

@@ -108,6 +108,7 @@ class Tiling {
 // W neighbouring channels of one sample.
 template <int W>
 struct Channels {
+  static constexpr int width = W;
   int64_t sample, first;
 
   // `stride` is that of the samples, and 0 for an array that all samples share.
@@ -145,51 +146,61 @@ struct Elements {
   }
 };
 
-// Channels-last rows go in bands, which share one load of their channels' constants.
+// Both layouts go in bands of `band` positions or samples, which share one load of their channels'
+// constants. Each walk calls visit(Channels, each), and each(body) then covers the band.
+
+// Calls body(Elements).
 template <class A, class Visit>
-void for_bands(const Tiling& tiling, const Tile& tile, Visit visit) {
-  constexpr int kBand = 8;
+void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, Visit visit) {
   const int64_t sample = tile.samples.begin, channels = tiling.channels;
-  const auto band = [&](int64_t row, auto rows) {
-    const int64_t position = sample * tiling.spatial + row;
+  for (int64_t row = tile.spatial.begin; row < tile.spatial.end; row += band) {
+    const int64_t first = sample * tiling.spatial + row;
+    const int64_t last = first + std::min(band, tile.spatial.end - row);
     for_lanes<A>(tile.channels.size(), [&](auto width, int64_t i) {
       const int64_t channel = tile.channels.begin + i;
-      visit(Channels<width>{sample, channel}, i, [&](auto body) {
-#pragma GCC unroll 2
-        for (int64_t p = position; p < position + rows; ++p) {
-          body(Elements<A, width, true>{p * channels + channel, p});
+      visit(Channels<width>{sample, channel}, [&](auto body) {
+        for (int64_t position = first; position < last; ++position) {
+          body(Elements<A, width, true>{position * channels + channel, position});
         }
       });
     });
-  };
-  for (int64_t row = tile.spatial.begin; row < tile.spatial.end; row += kBand) {
-    band(row, std::min<int64_t>(kBand, tile.spatial.end - row));
   }
 }
 
-// Contiguous runs of one channel. visit() gets a function from (width, i) to Elements.
+// Calls body(at) for each contiguous run, where at(width, i) gives the run's Elements.
 template <class A, class Visit>
-void for_runs(const Tiling& tiling, const Tile& tile, Visit visit) {
-  for (int64_t sample = tile.samples.begin; sample < tile.samples.end; ++sample) {
-    const int64_t position = sample * tiling.spatial + tile.spatial.begin;
-    int64_t offset = tiling.offset(sample, tile.channels.begin, tile.spatial.begin);
-    for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c, offset += tiling.spatial) {
-      visit(Channels<1>{sample, c}, [=](auto width, int64_t i) {
-        return Elements<A, width, false>{offset + i, position + i};
+void walk_planar(const Tiling& tiling, const Tile& tile, int64_t band, Visit visit) {
+  for (int64_t first = tile.samples.begin; first < tile.samples.end; first += band) {
+    const int64_t last = std::min(first + band, tile.samples.end);
+    for (int64_t channel = tile.channels.begin; channel < tile.channels.end; ++channel) {
+      visit(Channels<1>{first, channel}, [&](auto body) {
+        for (int64_t sample = first; sample < last; ++sample) {
+          const int64_t position = sample * tiling.spatial + tile.spatial.begin;
+          const int64_t offset =
+              (sample * tiling.channels + channel) * tiling.spatial + tile.spatial.begin;
+          body([=](auto width, int64_t i) {
+            return Elements<A, width, false>{offset + i, position + i};
+          });
+        }
       });
     }
   }
 }
 
+// A band's rows are often a power of two apart, so more of them would evict each other from L1.
+constexpr int64_t kMapBand = 4, kReduceBand = 8;
+
 // bind(channels) loads their constants, and returns the function to call on their Elements.
 template <class A, class Bind>
 [[gnu::flatten]] void map(const Tiling tiling, const Tile tile, const Bind bind) {
   if (tiling.channels_last) {
-    for_bands<A>(tiling, tile, [&](auto channels, int64_t, auto rows) { rows(bind(channels)); });
+    walk_channels_last<A>(tiling, tile, kMapBand,
+                          [&](auto channels, auto each) { each(bind(channels)); });
   } else {
-    for_runs<A>(tiling, tile, [&](auto channel, auto at) {
-      const auto body = bind(channel);
-      for_lanes<A>(tile.spatial.size(), [&](auto width, int64_t i) { body(at(width, i)); });
+    walk_planar<A>(tiling, tile, kMapBand, [&](auto channel, auto each) {
+      each([&, body = bind(channel)](auto at) {
+        for_lanes<A>(tile.spatial.size(), [&](auto width, int64_t i) { body(at(width, i)); });
+      });
     });
   }
 }
@@ -203,27 +214,26 @@ template <class A, class Bind>
     alignas(kVectorBytes) A firsts[Tiling::kMaxStrip], seconds[Tiling::kMaxStrip];
     std::fill_n(firsts, count, 0);
     std::fill_n(seconds, count, 0);
-    for_bands<A>(tiling, tile, [&](auto channels, int64_t i, auto rows) {
-      const auto term = bind(channels);
-      decltype(channels.load(firsts)) a{}, b{};
-      rows([&](auto at) {
-        const auto terms = term(at);
-        a += terms.first;
-        b += terms.second;
-      });
-      constexpr int W = sizeof a / sizeof(A);
-      store<W>(firsts + i, load<A, W>(firsts + i) + a);
-      store<W>(seconds + i, load<A, W>(seconds + i) + b);
+    walk_channels_last<A>(tiling, tile, kReduceBand, [&](auto channels, auto each) {
+      constexpr int W = channels.width;
+      Pair<Vec<A, W>> band{};
+      each([&, term = bind(channels)](auto at) { band += term(at); });
+      const int64_t i = channels.first - first;
+      store<W>(firsts + i, load<A, W>(firsts + i) + band.first);
+      store<W>(seconds + i, load<A, W>(seconds + i) + band.second);
     });
     std::copy_n(firsts, count, result.first + first);
     std::copy_n(seconds, count, result.second + first);
   } else {
     Pair<Sum<A>> sums[Tiling::kMaxPlanarStrip];
     std::fill_n(sums, count, Pair<Sum<A>>{});
-    for_runs<A>(tiling, tile, [&](auto channel, auto at) {
-      const auto term = bind(channel);
-      accumulate(sums[channel.first - first], tile.spatial.size(),
-                 [&](auto width, int64_t i) { return term(at(width, i)); });
+    walk_planar<A>(tiling, tile, kReduceBand, [&](auto channel, auto each) {
+      Pair<Sum<A>> band = sums[channel.first - first];
+      each([&, term = bind(channel)](auto at) {
+        accumulate(band, tile.spatial.size(),
+                   [&](auto width, int64_t i) { return term(at(width, i)); });
+      });
+      sums[channel.first - first] = band;
     });
     for (int64_t i = 0; i < count; ++i) {
       result.first[first + i] = sums[i].first.total();

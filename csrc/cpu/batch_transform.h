@@ -56,11 +56,14 @@ class Affine {
   const Transform& transform_;
 };
 
-// The mask, the residual and the activation. Plain batch norm compiles without them.
-template <class T, bool kPresent>
+// The two commonest cases are compiled without the tests for the others.
+enum class Kind { kPlain, kRelu, kAny };
+
+// The mask, the residual and the activation.
+template <class T, Kind kKind>
 struct Variant {
   using Element = T;
-  static constexpr bool present = kPresent;
+  static constexpr Kind kind = kKind;
   const uint8_t* mask;
   const T* residual;
   Activation activation;
@@ -68,15 +71,15 @@ struct Variant {
 
   template <class At, class V>
   V keep(At at, V value) const {
-    return kPresent && mask ? at.keep(mask, value) : value;
+    return kind == Kind::kAny && mask ? at.keep(mask, value) : value;
   }
 
   template <class At, class V>
   V forward(At at, V affine) const {
-    if constexpr (!kPresent) return affine;
+    if constexpr (kind == Kind::kPlain) return affine;
     V z = residual ? affine + at.load(residual) : affine;
-    if (activation == Activation::kRelu) {
-      z = z < 0 ? V{} : z;
+    if (kind == Kind::kRelu || activation == Activation::kRelu) {
+      z = V{} > z ? V{} : z;  // which keeps a NaN
     } else if (activation == Activation::kLeakyRelu) {
       z = z > 0 ? z : z * negative_slope;
     } else if (activation == Activation::kSilu) {
@@ -88,9 +91,9 @@ struct Variant {
   // The gradient of `affine`, which is computed again rather than stored.
   template <class At, class V>
   V backward(At at, V affine, V grad) const {
-    if constexpr (!kPresent) return grad;
+    if constexpr (kind == Kind::kPlain) return grad;
     const V z = residual ? affine + at.load(residual) : affine;
-    if (activation == Activation::kRelu) {
+    if (kind == Kind::kRelu || activation == Activation::kRelu) {
       grad = z <= 0 ? V{} : grad;
     } else if (activation == Activation::kLeakyRelu) {
       grad = z > 0 ? grad : grad * negative_slope;
@@ -104,14 +107,16 @@ struct Variant {
 
 // Calls body(Variant) for the type of the input.
 template <class Parameters, class Body>
-void with_variant(const Parameters& p, bool force_present, Body body) {
+void with_variant(const Parameters& p, bool has_residual, Body body) {
   with_type(p.input, [&](auto* input) {
     using T = std::remove_pointer_t<decltype(input)>;
     const Wide<T> slope = p.negative_slope;
-    if (force_present || p.mask.data || p.residual.data || p.activation != Activation::kIdentity) {
-      body(Variant<T, true>{as<uint8_t>(p.mask), as<T>(p.residual), p.activation, slope});
+    if (p.activation == Activation::kRelu && !p.mask.data) {
+      body(Variant<T, Kind::kRelu>{nullptr, as<T>(p.residual)});
+    } else if (p.activation != Activation::kIdentity || p.mask.data || has_residual) {
+      body(Variant<T, Kind::kAny>{as<uint8_t>(p.mask), as<T>(p.residual), p.activation, slope});
     } else {
-      body(Variant<T, false>{});
+      body(Variant<T, Kind::kPlain>{});
     }
   });
 }

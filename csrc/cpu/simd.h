@@ -7,7 +7,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 #include <type_traits>
 
 #ifdef __AVX2__
@@ -135,35 +134,30 @@ class Sum {
 template <class V>
 struct Pair {
   V first, second;
+
+  template <class Other>
+  void operator+=(const Pair<Other>& other) {
+    first += other.first;
+    second += other.second;
+  }
 };
 template <class V>
 Pair(V, V) -> Pair<V>;
 
-// Adds both parts of term(Width<W>, i) over [0, count).
+// Adds term(Width<W>, i), a Pair, over [0, count).
 template <class A, class Term>
 void accumulate(Pair<Sum<A>>& sums, int64_t count, Term term) {
-  constexpr int W = kLanes<A>, kChains = 4;  // independent chains hide the latency of an addition
-  const int64_t unrolled = count - count % (kChains * W);
-  Pair<Sum<A>> local = sums;
-  if (unrolled) {
-    Vec<A, W> first[kChains] = {}, second[kChains] = {};
-    for (int64_t i = 0; i < unrolled; i += kChains * W) {
-#pragma GCC unroll 4
-      for (int k = 0; k < kChains; ++k) {
-        const auto terms = term(Width<W>{}, i + k * W);
-        first[k] += terms.first;
-        second[k] += terms.second;
-      }
-    }
-    local.first += (first[0] + first[1]) + (first[2] + first[3]);
-    local.second += (second[0] + second[1]) + (second[2] + second[3]);
+  constexpr int W = kLanes<A>;
+  const int64_t unrolled = count - count % (4 * W);
+  for (int64_t i = 0; i < unrolled; i += 4 * W) {
+    // Four terms to each addition into the sums, which must wait for the one before.
+    auto terms = term(Width<W>{}, i);
+    terms += term(Width<W>{}, i + W);
+    terms += term(Width<W>{}, i + 2 * W);
+    terms += term(Width<W>{}, i + 3 * W);
+    sums += terms;
   }
-  for_lanes<A>(count - unrolled, [&](auto width, int64_t i) {
-    const auto terms = term(width, unrolled + i);
-    local.first += terms.first;
-    local.second += terms.second;
-  });
-  sums = local;
+  for_lanes<A>(count - unrolled, [&](auto width, int64_t i) { sums += term(width, unrolled + i); });
 }
 
 template <class A, int W>
@@ -177,14 +171,15 @@ Vec<A, W> sigmoid(Vec<A, W> x) {
   } else {
     // exp(t) = 2^n * exp(r), where n is whole and |r| <= ln(2) / 2. At n = 128 it is infinite.
     constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
-    V t = x > 80.f ? V{} - 80.f : -x;
-    t = t > 89.f ? V{} + 89.f : t;
+    const V low = V{} - 80.f, high = V{} + 89.f;
+    V t = -x;
+    t = low > t ? low : t;
+    t = high < t ? high : t;
     const V rounded = t * 1.44269504f + kRounder, n = rounded - kRounder;
-    const V r = t - n * kLn2High - n * kLn2Low;
-    V series = r * (1.f / 5040) + 1.f / 720;
-    for (const float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-      series = series * r + coefficient;
-    }
+    const V r = t - n * kLn2High - n * kLn2Low, r2 = r * r;
+    // The minimax quintic, good to 1e-7, in pairs of terms that don't wait for each other.
+    const V series = (r * 0.999999702f + 1.f) + r2 * ((r * 0.166676357f + 0.499991506f) +
+                                                      r2 * (r * 0.00829031505f + 0.0418979302f));
     const V power = bits_as<V>((bits_as<Vec<uint32_t, W>>(rounded) + 127) << 23);
     return 1.f / (1.f + series * power);
   }
