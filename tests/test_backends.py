@@ -136,6 +136,15 @@ def test_a_missing_module_warns_once_with_the_cause(unloaded):
     assert_same(output, stock_network()(input))
 
 
+def test_a_passing_obstacle_is_not_remembered(unloaded):
+    with (
+        mock.patch.object(loader, "open_device", side_effect=loader.NotYet("capturing")),
+        pytest.warns(UserWarning, match="capturing"),
+    ):
+        assert selection.select("auto", torch.ones(1)) is reference
+    assert isinstance(selection.select("auto", torch.ones(1)), Native)
+
+
 def test_a_stale_module_is_noticed(unloaded):
     stale = mock.patch.object(loader.load("cpu"), "fingerprint", "older")
     with stale, pytest.warns(UserWarning, match="is stale"):

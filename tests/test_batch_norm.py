@@ -61,6 +61,7 @@ def test_without_bias(device):
         {"num_batches_tracked": None, "momentum": None},
         {"running_mean": None, "running_var": None},
         {"weight": None},
+        {"num_batches_tracked": torch.tensor(3.0), "momentum": None},  # as after Module.type()
     ],
     ids=" ".join,
 )
@@ -68,7 +69,7 @@ def test_follows_stock_when_attributes_change(device, changes):
     stock = randomise(nn.BatchNorm1d(3).double()).to(device)
     layer = ddpnorm.convert(copy.deepcopy(stock))
     for module, (name, value) in itertools.product((layer, stock), changes.items()):
-        setattr(module, name, value)
+        setattr(module, name, value.to(device, copy=True) if torch.is_tensor(value) else value)
     for training in (True, False):
         input = torch.randn(5, 3, dtype=torch.float64).to(device)
         assert_same(layer.train(training)(input), stock.train(training)(input))

@@ -54,8 +54,17 @@ def test_training_and_eval(compiler):
 @COMPILERS
 def test_dynamic_shapes(compiler):
     wrap = functools.partial(torch.compile, fullgraph=True, backend=compiler, dynamic=True)
+
+    def without_convolutions():  # Inductor fixes their spatial size
+        model = network()
+        model[0] = nn.Identity()
+        model[1] = ddpnorm.BatchNorm2d(3, momentum=None).double()
+        model[3] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2).double())
+        ddpnorm.spectral_norm(model[3][2])
+        return model
+
     with torch._dynamo.config.patch(error_on_recompile=True):
-        assert_eager(network, wrap, sizes=(6, 8))
+        assert_eager(without_convolutions, wrap, sizes=(6, 8))
 
 
 @COMPILERS
@@ -155,6 +164,13 @@ class Variants(nn.Module):
 def test_variants(compiler):
     wrap = functools.partial(torch.compile, fullgraph=True, backend=compiler)
     assert_eager(Variants, wrap, modes=(True, False))
+
+
+def test_a_transform_inside():
+    layer, input = ddpnorm.BatchNorm2d(3, track_running_stats=False).double(), images().detach()
+    per_sample = torch.func.vmap(torch.func.grad(lambda x: layer(x[None]).sin().sum()))
+    compiled = torch.compile(per_sample, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(input), per_sample(input))
 
 
 def test_layers_of_one_kind_share_a_graph():

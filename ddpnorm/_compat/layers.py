@@ -23,7 +23,7 @@ __all__ = [
     "drop_state_dict_hooks",
     "forward_pre_hooks",
     "has_forward_hooks",
-    "is_symbolically_tracing",
+    "is_symbolic",
     "own_parameters",
     "own_tensors",
     "prepend_load_hook",
@@ -80,9 +80,11 @@ def own_tensors(module: nn.Module, parameters: Sequence[str], buffers: Sequence[
     return found
 
 
-def is_symbolically_tracing() -> bool:
-    """torch.fx replaces this method while it traces."""
-    return nn.Module.__getattr__ is not _MODULE_GETATTR
+def is_symbolic(module: nn.Module, name: str) -> bool:
+    """Whether torch.fx stands in for this parameter. It does so by replacing __getattr__."""
+    if torch.compiler.is_compiling() or nn.Module.__getattr__ is _MODULE_GETATTR:
+        return False
+    return isinstance(getattr(module, name), torch.fx.Proxy)
 
 
 def set_weight(module: nn.Module, name: str, weight: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,14 @@ __all__ = [
     "current_stream",
     "first_unusual",
     "is_compiling_to_run",
+    "is_transforming",
     "mark_written",
     "metadata_matcher",
     "overwrite",
     "suggest_memory_format",
 ]
+
+is_transforming = torch._C._are_functorch_transforms_active  # under torch.func
 
 _dispatch_keys = torch._C._dispatch_keys
 _PLAIN_KEY = re.compile(r"ADInplaceOrView|(Autograd|Autocast)?(CPU|CUDA|MPS|XPU)")
@@ -50,7 +54,8 @@ def metadata_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     This is Dynamo's guard, which takes a tenth of the time that reading the attributes does.
     """
-    return torch._C._dynamo.guards.TensorGuards(  # type: ignore[attr-defined]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
@@ -66,7 +71,7 @@ def active_tracer() -> str | None:
     """Name whatever needs to see each operator as it runs, and so can't see a kernel."""
     if torch.compiler.is_compiling():
         return "torch.compile or torch.export"
-    if torch._C._are_functorch_transforms_active():
+    if is_transforming():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
@@ -83,7 +88,7 @@ mark_written = torch._C._increment_version
 
 def overwrite(buffer: Tensor, value: Tensor) -> None:
     """`buffer.copy_(value)`, also where torch.func forbids writing to a tensor that it captured."""
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() and is_transforming():
         functorch = torch._C._functorch
         target, source = buffer, value
         while functorch.is_gradtrackingtensor(target):

@@ -20,7 +20,7 @@ def open_device(index: int) -> Native:
     backend = Native(module, index)
     with torch.cuda.device(index):
         if torch.cuda.is_current_stream_capturing():
-            raise Unavailable(
+            raise loader.NotYet(
                 "the kernels can't be checked while a CUDA graph is being captured; "
                 "run a warm-up step before the capture"
             )

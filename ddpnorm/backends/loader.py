@@ -16,6 +16,10 @@ class Unavailable(Exception):
     """A device has no usable kernels. The message is the cause."""
 
 
+class NotYet(Unavailable):
+    """The cause will pass, so the next call should ask again."""
+
+
 def load(device: str) -> ModuleType:
     """The module for "cpu" or "cuda". It is top-level, so a checkout can't shadow it."""
     name = f"_ddpnorm_{device}"

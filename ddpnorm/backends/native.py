@@ -65,7 +65,8 @@ class Native:
             saved=saved,
         )
         if options.iterations:
-            _publish((u, v), (dense_u, dense_v))
+            _publish(u, dense_u)
+            _publish(v, dense_v)
         return output, saved
 
     def spectral_norm_backward(
@@ -111,14 +112,17 @@ class Native:
         if running is not None:
             mean = fields["running_mean"] = running.mean.contiguous()
             var = fields["running_var"] = running.var.contiguous()
-            if training:
-                fields["batches"], fields["momentum"] = running.batches, running.momentum
-                fields["cumulative"] = running.momentum is None
+            fields["momentum"], fields["cumulative"] = running.momentum, running.momentum is None
+            # Module.type() makes the count a float.
+            batches = fields["batches"] = (
+                None if running.batches is None else running.batches.long()
+            )
         self.module.batch_norm_normalise(self._launch(), **fields)
         if training and running is not None:
-            _publish((running.mean, running.var), (mean, var))
-            if running.batches is not None:
-                mark_written((running.batches,))
+            _publish(running.mean, mean)
+            _publish(running.var, var)
+            if running.batches is not None and batches is not None:
+                _publish(running.batches, batches)
         return output, statistics
 
     def batch_norm_gradient_sums(
@@ -229,9 +233,9 @@ def _parameter_gradients(
     return weight, bias
 
 
-def _publish(buffers: tuple[Tensor, Tensor], written: tuple[Tensor, Tensor]) -> None:
-    """Finish a kernel's write to `buffers`. It wrote a copy of any that isn't contiguous."""
-    for buffer, values in zip(buffers, written, strict=True):
-        if values is not buffer:
-            buffer.copy_(values)
-    mark_written(buffers)
+def _publish(buffer: Tensor, written: Tensor) -> None:
+    """Finish a kernel's write, which went to a copy if it couldn't take the buffer as it is."""
+    if written is buffer:
+        mark_written((buffer,))
+    else:
+        buffer.copy_(written)

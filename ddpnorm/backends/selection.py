@@ -75,8 +75,9 @@ def _open(index: int, warn: bool) -> Native | str:
     try:
         devices[index] = loader.open_device(index)
     except loader.Unavailable as error:
-        if not warn:
-            return str(error)
-        devices[index] = str(error)
-        warnings.warn(f"ddpnorm is using its slower reference backend: {error}", stacklevel=2)
+        if warn:
+            warnings.warn(f"ddpnorm is using its slower reference backend: {error}", stacklevel=2)
+            if not isinstance(error, loader.NotYet):
+                devices[index] = str(error)
+        return str(error)
     return devices[index]

@@ -46,7 +46,7 @@ def _spectral_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor
 
 def _batch_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor | None]]:
     wanted = Wanted(input=True, weight=True, bias=True, residual=False)
-    for shape, in_stages in (((3, 5, 7), False), ((2, 3, 4100), False), ((300, 24), True)):
+    for shape, in_stages in (((3, 5, 7), False), ((2, 3, 9000), False), ((1100, 24), True)):
         input, grad = (_values(like, *shape, phase=phase) for phase in (1, 2))
         weight, bias, mean, var = (_values(like, shape[1], phase=phase) for phase in (3, 4, 5, 6))
         transform, running = Transform(weight, bias), Running(mean, var, None, 0.5)

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from .._compat import layers
@@ -29,7 +28,7 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         layers.set_weight(module, self.name, self.compute_weight(module, module.training))
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        if not torch.compiler.is_compiling() and layers.is_symbolically_tracing():
+        if layers.is_symbolic(module, self.name + "_orig"):
             raise RuntimeError(
                 f"torch.fx can't trace into {type(module).__name__}'s spectral-norm hook. "
                 "Make the module a leaf, or use ddpnorm.parametrizations.spectral_norm."

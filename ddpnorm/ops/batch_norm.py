@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._compat.tensors import bare_apply, suggest_memory_format
+from .._compat.tensors import (
+    bare_apply,
+    is_compiling_to_run,
+    is_transforming,
+    suggest_memory_format,
+)
 from ..backends import reference
 from ..backends.interface import Backend, Running, Transform, Wanted
 from ..backends.reference import batch_norm as formulas
@@ -159,11 +164,12 @@ def _traceable(
     if not training:
         assert running is not None
         return formulas.normalise_running(input, transform, running, eps)
-    if group is None:
+    if group is None and (is_transforming() or not is_compiling_to_run()):
         moments = formulas.batch_norm_statistics(input, transform.mask)
         statistics = batch_statistics(moments, eps, running)
-    else:
-        moments = gather(formulas.batch_norm_statistics(input.detach(), transform.mask), group)
-        statistics = batch_statistics(merge(moments), eps, running)
+    else:  # torch can't differentiate the collective, and compiles this backward to fewer passes
+        moments = formulas.batch_norm_statistics(input.detach(), transform.mask)
+        moments = moments if group is None else merge(gather(moments, group))
+        statistics = batch_statistics(moments, eps, running)
         statistics = _StatisticsOf.apply(input, transform.mask, statistics, group)
     return formulas.normalise(input, transform, statistics)

@@ -63,12 +63,10 @@ def check_batch_norm(
         _check(name, buffer, channels, input, "input")
         if buffer is not None and buffer.requires_grad and grad_enabled:
             raise RuntimeError(f"expected {name} not to require grad")
-    if batches is not None and (
-        batches.numel() != 1 or batches.dtype != torch.int64 or batches.device != input.device
-    ):
+    if batches is not None and (batches.numel() != 1 or batches.device != input.device):
         raise RuntimeError(
-            f"expected num_batches_tracked to be one torch.int64 on {input.device}, "
-            f"but got {tuple(batches.shape)}, {batches.dtype} on {batches.device}"
+            f"expected num_batches_tracked to be one number on {input.device}, "
+            f"but got shape {tuple(batches.shape)} on {batches.device}"
         )
     affine = input.shape[:2] if per_sample else channels
     _check("weight", weight, affine, input, "input")

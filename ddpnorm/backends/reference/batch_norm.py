@@ -15,16 +15,19 @@ def batch_norm_statistics(input: Tensor, mask: Tensor | None) -> Tensor:
         count = torch.full((1,), input[:, :1].numel(), dtype=dtype, device=input.device)
     else:
         count = mask.sum().to(dtype)[None]
-    divisor = count.clamp(min=1)
 
-    # Two passes, the second corrected for the rounding of the first.
-    centre = (values.detach().sum(dims) / divisor).to(values.dtype)
-    deviations = masked(values - _spread(centre, values), mask)
-    drift = deviations.sum(dims).to(dtype)
-    squares = (deviations * deviations).sum(dims) - drift * drift / divisor
+    if mask is None and torch.compiler.is_compiling() and input.numel() > 0:
+        var, mean = torch.var_mean(values, dims, correction=0)  # one pass, but slow in CPU eager
+        mean, squares = mean.to(dtype), var * count
+    else:  # two passes, the second corrected for the rounding of the first
+        divisor = count.clamp(min=1)
+        centre = (values.detach().sum(dims) / divisor).to(values.dtype)
+        deviations = masked(values - _spread(centre, values), mask)
+        drift = deviations.sum(dims).to(dtype)
+        mean = centre + drift / divisor
+        squares = (deviations * deviations).sum(dims) - drift * drift / divisor
     # An infinite variance would give a finite, wrong output.
-    squares = torch.where(squares.isinf(), torch.nan, squares)
-    return torch.cat([centre + drift / divisor, squares, count])
+    return torch.cat([mean, torch.where(squares.isinf(), torch.nan, squares), count])
 
 
 def batch_norm_normalise(
