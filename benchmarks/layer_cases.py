@@ -1,0 +1,203 @@
+"""Single layers, forward plus backward through the modules, at shapes from real models."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timing import COMPILED, FLOOR, OURS, STOCK, Case, Step
+from torch import Tensor, nn
+
+import ddpnorm
+
+WEIGHTS = {
+    "dgmr 24x4": (24, 4, 1, 1),
+    "dgmr 1x768": (1, 768),
+    "dgmr 96x864": (96, 96, 3, 3),
+    "dgmr 384x3456": (384, 384, 3, 3),
+    "dgmr 768x6912": (768, 768, 3, 3),
+    "SNGAN 128x27": (128, 3, 3, 3),
+    "SNGAN 128x1152": (128, 128, 3, 3),
+    "SNGAN 512x4096": (512, 256, 4, 4),
+    "HiFi-GAN 128x1312": (128, 32, 41),
+    "HiFi-GAN 1024x5120": (1024, 1024, 5),
+}
+ACTIVATIONS = {
+    "ResNet-50 stem": (16, 64, 112, 112),
+    "ResNet-50 stage 2": (16, 512, 28, 28),
+    "ResNet-50 stage 3": (16, 256, 14, 14),
+    "ResNet-50 stage 4": (16, 2048, 7, 7),
+    "MobileNet early": (16, 24, 56, 56),
+    "MobileNet late": (16, 160, 7, 7),
+    "DCGAN 4x4": (64, 512, 4, 4),
+    "DCGAN 32x32": (64, 64, 32, 32),
+    "2-D small": (32, 128),
+    "2-D large": (1024, 2048),
+}
+QUICK = {"dgmr 24x4", "dgmr 384x3456", "ResNet-50 stage 4", "DCGAN 32x32", "2-D small"}
+
+
+@dataclass
+class Settings:
+    device: torch.device
+    quick: bool
+    compile: bool
+
+    def shapes(self, shapes: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, shape in shapes.items() if name in QUICK or not self.quick}
+
+
+class Weight(nn.Module):
+    """A layer without its convolution: it only computes its weight."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(shape))
+
+    def forward(self) -> Tensor:
+        return self.weight
+
+
+def both_ways(
+    call: Callable[..., Tensor], module: nn.Module, grad: Tensor, *inputs: Tensor
+) -> Step:
+    wanted = (*inputs, *module.parameters())
+
+    def step() -> tuple[Tensor, ...]:
+        output = call(*inputs)
+        return output, *torch.autograd.grad(output, wanted, grad)
+
+    return step
+
+
+def compiled(module: nn.Module) -> Any:
+    torch.compiler.reset()
+    return torch.compile(module, fullgraph=True, dynamic=False)
+
+
+def contenders(
+    stock: nn.Module, compile: bool, make_step: Callable[[Any, nn.Module], Step]
+) -> dict[str, Step]:
+    ours, twin = ddpnorm.convert(copy.deepcopy(stock)), copy.deepcopy(stock)
+    steps = {OURS: make_step(ours, ours), STOCK: make_step(stock, stock)}
+    if compile:
+        steps[COMPILED] = make_step(compiled(twin), twin)
+    return steps
+
+
+def floor(*tensors: Tensor) -> Step:
+    """Five passes: a read and a write, then two reads and a write, with nothing to compute."""
+    input, grad = (t.detach().as_strided((t.numel(),), (1,)).view(torch.int32) for t in tensors)
+    return lambda: (torch.bitwise_not(input), torch.bitwise_or(input, grad))
+
+
+def spectral_norm(settings: Settings) -> Iterator[Case]:
+    apis = {"hook": nn.utils.spectral_norm, "param.": nn.utils.parametrizations.spectral_norm}
+    for (name, shape), api in itertools.product(settings.shapes(WEIGHTS).items(), apis):
+        stock = apis[api](Weight(shape).to(settings.device))
+        weight, grad = next(stock.parameters()), torch.randn(shape, device=settings.device)
+        steps = contenders(stock, settings.compile, lambda f, m, g=grad: both_ways(f, m, g))
+        steps[FLOOR] = floor(weight, grad)
+        yield Case("spectral norm", f"{name}, {api}", steps, weight.nbytes)
+
+
+def batches(settings: Settings, shapes: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """A name, an input and a gradient, in each type and layout."""
+    for (name, shape), dtype in itertools.product(shapes.items(), ("float32", "bfloat16")):
+        layouts = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
+        for label, layout in layouts.items() if len(shape) == 4 else [("NC", layouts["NCHW"])]:
+            options = {"dtype": getattr(torch, dtype), "memory_format": layout}
+            input, grad = (torch.randn(shape, device=settings.device).to(**options) for _ in "xg")
+            yield f"{name}, {dtype} {label}", input.requires_grad_(), grad
+
+
+def stock_batch_norm(input: Tensor) -> nn.Module:
+    cls = nn.BatchNorm2d if input.dim() == 4 else nn.BatchNorm1d
+    return cls(input.shape[1], device=input.device)
+
+
+def case(group: str, name: str, steps: dict[str, Step], input: Tensor) -> Case:
+    return Case(group, name, steps, input.nbytes, 1e-3 if input.dtype == torch.float32 else 0.1)
+
+
+def batch_norm(settings: Settings) -> Iterator[Case]:
+    for name, input, grad in batches(settings, settings.shapes(ACTIVATIONS)):
+        steps = contenders(
+            stock_batch_norm(input),
+            settings.compile,
+            lambda f, m, g=grad, x=input: both_ways(f, m, g, x),
+        )
+        yield case("batch norm", name, {**steps, FLOOR: floor(input, grad)}, input)
+
+
+def batch_norm_eval(settings: Settings) -> Iterator[Case]:
+    for name, input, grad in batches(settings, settings.shapes(ACTIVATIONS)):
+        stock = stock_batch_norm(input).eval()
+        steps = contenders(stock, False, lambda f, m, g=grad, x=input: both_ways(f, m, g, x))
+        yield case("eval with grad", name, steps, input)
+        steps = contenders(stock, False, lambda f, m, x=input: torch.no_grad()(lambda: (f(x),)))
+        yield case("eval without grad", name, steps, input)
+
+
+def variants(settings: Settings) -> Iterator[Case]:
+    names = ["DCGAN 32x32"] if settings.quick else ["ResNet-50 stage 2", "DCGAN 32x32"]
+    for name, input, grad in batches(settings, {name: ACTIVATIONS[name] for name in names}):
+        for activation, operands in (("relu", 1), ("relu", 2), ("silu", 1)):
+            inputs = (input, torch.randn_like(input).requires_grad_())[:operands]
+            label = f"{name}, {activation}{' + residual' * (operands - 1)}"
+            yield case("fused activation", label, _fused(activation, grad, inputs), input)
+        yield case("conditional", name, _conditional(grad, input), input)
+
+
+def _fused(activation: str, grad: Tensor, inputs: tuple[Tensor, ...]) -> dict[str, Step]:
+    ours = ddpnorm.BatchNormAct2d(grad.shape[1], device=grad.device, activation=activation)
+    stock = stock_batch_norm(grad)
+
+    def sequence(input: Tensor, residual: Tensor | None = None) -> Tensor:
+        output = stock(input)  # in place from here on, as torchvision and timm write it
+        return getattr(F, activation)(output if residual is None else output.add_(residual), True)
+
+    return {
+        OURS: both_ways(ours, ours, grad, *inputs),
+        STOCK: both_ways(sequence, stock, grad, *inputs),
+    }
+
+
+def _conditional(grad: Tensor, input: Tensor) -> dict[str, Step]:
+    ours = ddpnorm.ConditionalBatchNorm2d(input.shape[1], 128, device=input.device)
+    stock = nn.BatchNorm2d(input.shape[1], affine=False, device=input.device)
+    cond = torch.randn(len(input), 128, device=input.device, requires_grad=True)
+
+    def sequence(input: Tensor, cond: Tensor) -> Tensor:
+        gain, shift = (f(cond).to(input.dtype)[..., None, None] for f in (ours.gain, ours.shift))
+        return stock(input) * (1 + gain) + shift
+
+    return {
+        OURS: both_ways(ours, ours, grad, input, cond),
+        STOCK: both_ways(sequence, ours, grad, input, cond),
+    }
+
+
+def scaling(settings: Settings) -> Iterator[Case]:
+    """The largest shapes, and ten times those."""
+    device = settings.device
+    for times in () if settings.quick else (1, 10):
+        layer = ddpnorm.spectral_norm(Weight((768 * times, 6912)).to(device))
+        grad = torch.randn_like(layer.weight)
+        yield Case(
+            "scaling",
+            f"spectral norm, {times}x",
+            {OURS: both_ways(layer, layer, grad)},
+            grad.nbytes,
+        )
+        for label, layout in (("NCHW", torch.contiguous_format), ("NHWC", torch.channels_last)):
+            grad = torch.randn(16 * times, 64, 112, 112, device=device).to(memory_format=layout)
+            norm, input = (
+                ddpnorm.BatchNorm2d(64, device=device),
+                torch.randn_like(grad).requires_grad_(),
+            )
+            steps = {OURS: both_ways(norm, norm, grad, input)}
+            yield Case("scaling", f"batch norm {label}, {times}x", steps, grad.nbytes)

@@ -1,0 +1,116 @@
+"""Turns measurements into tables and a plot."""
+
+import importlib.metadata
+import platform
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+from timing import COMPILED, FLOOR, OURS, STOCK
+
+Row = dict[str, Any]
+LARGE = 16 * 2**20  # bytes, from which a tensor is held to the floor
+
+HEADER = (
+    "| Work | Case | ddpnorm, µs (10% to 90%) | Speed-up: eager | compiled | Times the floor "
+    "| Peak MB: ddpnorm | stock |\n|---|---|--:|--:|--:|--:|--:|--:|"
+)
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    try:
+        version = importlib.metadata.version("ddpnorm")
+    except importlib.metadata.PackageNotFoundError:
+        version = "checkout"
+    return {
+        "cpu": named[1] if named else platform.processor(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "ddpnorm": version,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+    }
+
+
+def speed_up(row: Row, *rivals: str) -> float | None:
+    """Over the fastest of `rivals`, if they all ran."""
+    results = row["results"]
+    if not all(rival in results for rival in rivals):
+        return None
+    return min(results[rival]["median"] for rival in rivals) / results[OURS]["median"]
+
+
+def line(row: Row) -> str:
+    results, floor = row["results"], speed_up(row, FLOOR)
+    median, low, high = (results[OURS][key] * 1e6 for key in ("median", "p10", "p90"))
+    ratios = (speed_up(row, STOCK), speed_up(row, COMPILED), floor and 1 / floor)
+    cells = [row["group"], row["name"], f"{median:.0f} ({low:.0f} to {high:.0f})"]
+    cells += [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
+    cells += [
+        f"{results[n]['peak_bytes'] / 2**20:.1f}" if n in results else "" for n in (OURS, STOCK)
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def summary(rows: list[Row]) -> str:
+    lines = ["| Work | Measure | Cases | Geometric mean | Worst |", "|---|---|--:|--:|--:|"]
+    measures = {
+        "speed-up over stock": (STOCK,),
+        "over compiled stock": (COMPILED,),
+        "over the faster stock": (STOCK, COMPILED),
+    }
+    for group, members in _by_group(rows).items():
+        for measure, rivals in measures.items():
+            if ratios := [ratio for row in members if (ratio := speed_up(row, *rivals))]:
+                lines.append(_summary_line(group, measure, ratios, min(ratios)))
+        large = [row for row in members if row["bytes"] >= LARGE]
+        if ratios := [1 / ratio for row in large if (ratio := speed_up(row, FLOOR))]:
+            lines.append(_summary_line(group, "times the floor, from 16 MB", ratios, max(ratios)))
+    return "\n".join(lines)
+
+
+def plot(rows: list[Row], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = _by_group([row for row in rows if STOCK in row["results"]])
+    figure = Figure(figsize=(8, 1.4 + 0.42 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    for rival, label, shift in (
+        (STOCK, "over stock", -0.13),
+        (COMPILED, "over compiled stock", 0.13),
+    ):
+        points = [
+            (ratio, height + shift)
+            for height, members in enumerate(groups.values())
+            for row in members
+            if (ratio := speed_up(row, rival))
+        ]
+        if points:
+            axes.scatter(*zip(*points, strict=True), s=18, alpha=0.65, label=label)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
+    axes.minorticks_off()
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.invert_yaxis()
+    axes.set(xlabel="ddpnorm's speed-up, a dot for each case", title=title)
+    axes.grid(axis="x", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _by_group(rows: list[Row]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["group"]].append(row)
+    return groups
+
+
+def _summary_line(group: str, measure: str, ratios: list[float], worst: float) -> str:
+    return f"| {group} | {measure} | {len(ratios)} | {geometric_mean(ratios):.2f} | {worst:.2f} |"

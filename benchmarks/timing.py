@@ -1,0 +1,96 @@
+"""Checks and times the contenders of one case, side by side."""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+
+OURS, STOCK, COMPILED, FLOOR = "ddpnorm", "stock", "compiled", "floor"
+Step = Callable[[], Sequence[Tensor]]
+
+
+@dataclass
+class Case:
+    group: str
+    name: str
+    contenders: dict[str, Step]  # each starts from the same state
+    size: int = 0  # bytes in the main tensor
+    tolerance: float = 1e-3
+
+
+def keep_freed_memory() -> bool:
+    """Stop glibc from giving memory back, since page faults would dominate large tensors."""
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL("libc.so.6")
+    return bool(libc.mallopt(trim_threshold, 2**31 - 1) and libc.mallopt(mmap_max, 0))
+
+
+def measure(
+    case: Case, device: torch.device, seconds: float, agree: Callable[[int], int] = lambda n: n
+) -> dict[str, Any]:
+    """`agree` makes ranks settle on one number of calls."""
+    _check(case)
+    steps = case.contenders
+    slowest = max(min(_time(step, 1, device) for _ in range(3)) for step in steps.values())
+    # Several calls to a sample, so that none pays for the cache that the last contender left.
+    calls = agree(min(max(int(0.004 / slowest), 2), 200))
+    rounds = agree(min(max(int(seconds / (len(steps) * calls * slowest)), 7), 200))
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(rounds):
+        for name in list(steps)[:: 1 if turn % 2 else -1]:
+            steps[name]()
+            samples[name].append(_time(steps[name], calls, device))
+
+    results = {}
+    for name, times in samples.items():
+        low, median, high = torch.tensor(times).quantile(torch.tensor([0.1, 0.5, 0.9])).tolist()
+        peak = _peak_memory(steps[name], device)
+        results[name] = {"median": median, "p10": low, "p90": high, "peak_bytes": peak}
+    return {"group": case.group, "name": case.name, "bytes": case.size, "results": results}
+
+
+def _check(case: Case) -> None:
+    results = {name: step() for name, step in case.contenders.items() if name != FLOOR}
+    expected = results.pop(STOCK, None)
+    for name, actual in results.items() if expected is not None else ():
+        for got, wanted in zip(actual, expected or (), strict=True):
+            error = (got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm()
+            if not error <= case.tolerance:
+                raise AssertionError(f"{case.group}, {case.name}: {name} is off by {error:.2g}")
+
+
+def _time(step: Step, calls: int, device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def _peak_memory(step: Step, device: torch.device) -> int:
+    """The most that one step holds from torch's allocator, beyond what it started with."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
