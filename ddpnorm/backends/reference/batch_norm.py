@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..interface import Gradients, Running, Transform, Wanted, accumulation_dtype
-from .moments import batch_statistics, merge, record_dtype, running_statistics, unpack
+from .moments import batch_statistics, merge, publish, record_dtype, running_statistics, unpack
 
 
 def batch_norm_statistics(input: Tensor, mask: Tensor | None) -> Tensor:
@@ -41,6 +41,8 @@ def batch_norm_normalise(
     if not training:
         assert running is not None
         statistics = running_statistics(running, eps)
+    elif moments is None and _can_fuse(input, transform) and _torch_statistics_are_exact(input):
+        return _train_fused(input, transform, running, eps)
     elif moments is None:
         statistics = batch_statistics(batch_norm_statistics(input, transform.mask), eps, running)
     else:
@@ -190,7 +192,29 @@ def _can_fuse(input: Tensor, transform: Transform) -> bool:
         and transform.mask is None
         and not transform.per_sample
         and input.numel() > 0
+        and (input.is_cpu or input.is_cuda)  # others may keep the variance where these keep invstd
     )
+
+
+def _torch_statistics_are_exact(input: Tensor) -> bool:
+    """On the CPU they round the mean to float32, and some add up long runs in float32 too."""
+    if input.is_cuda:
+        return True
+    count = input.numel() // input.shape[1]
+    return input.dtype == torch.bfloat16 and input.is_contiguous() and len(input) < count <= 2**16
+
+
+def _train_fused(
+    input: Tensor, transform: Transform, running: Running | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    dtype = accumulation_dtype(input.dtype)
+    weight, bias = _cast(transform.weight, dtype), _cast(transform.bias, dtype)
+    unused, var = input.new_zeros(2, input.shape[1], dtype=dtype)  # private running statistics
+    output, mean, invstd = torch.native_batch_norm(input, weight, bias, unused, var, True, 1.0, eps)
+    count = input.new_full((1,), input.numel() // input.shape[1], dtype=record_dtype(input))
+    if running is not None:
+        publish(running, mean, var, count)
+    return output, torch.cat([mean, invstd, count])
 
 
 def _fused_arguments(

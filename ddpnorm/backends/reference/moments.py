@@ -31,9 +31,9 @@ def merge(moments: Tensor) -> Tensor:
 
 def batch_statistics(moments: Tensor, eps: float, running: Running | None) -> Tensor:
     """`statistics` from `moments`, which are also published to `running`."""
-    if running is not None:
-        _publish(moments.detach(), running)
     mean, squares, count = unpack(moments)
+    if running is not None:
+        publish(running, mean.detach(), (squares / (count - 1)).detach(), count.detach())
     return torch.cat([mean, _inverse_std(squares / count.clamp(min=1), eps), count])
 
 
@@ -47,15 +47,14 @@ def _inverse_std(var: Tensor, eps: float) -> Tensor:
     return (var + eps).rsqrt() if eps > 0 else torch.where(var == 0, 0.0, var.rsqrt())
 
 
-def _publish(moments: Tensor, running: Running) -> None:
-    mean, squares, count = unpack(moments)
+def publish(running: Running, mean: Tensor, var: Tensor, count: Tensor) -> None:
+    """Move `running` toward a batch's mean and unbiased variance."""
     counted = count[0] >= 2
     factor: Any = running.momentum
     if running.batches is not None:
         batches = running.batches + counted
         overwrite(running.batches, batches)
         factor = batches.to(mean.dtype).reciprocal() if factor is None else factor
-    var = squares / (count - 1)
     mean = torch.lerp(running.mean.to(mean.dtype), mean, factor).to(running.mean.dtype)
     var = torch.lerp(running.var.to(var.dtype), var, factor).to(running.var.dtype)
     accepted = counted & (mean - mean == var - var)  # both are finite
