@@ -127,6 +127,13 @@ def test_a_hooked_module_pickles_after_a_forward():
     assert_identical(copy.deepcopy(loaded)(input), module(input))
 
 
+def test_a_hooked_container_can_be_copied():
+    module = nn.Sequential()  # it has a length, which a half-built copy can't give
+    module.weight = nn.Parameter(torch.randn(3, 3))
+    ddpnorm.spectral_norm(module)(None)
+    assert_identical(copy.deepcopy(module).weight, module.weight)
+
+
 def test_a_hooked_module_is_freed_without_the_garbage_collector():
     gc.disable()
     try:

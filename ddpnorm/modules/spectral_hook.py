@@ -66,8 +66,8 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         return {**self.__dict__, "_owner": self._owner()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The owner may be gone, if a shallow copy of it has kept this hook.
-        self.__dict__.update(state, _owner=weakref.ref(state["_owner"] or self))
+        owner = state["_owner"]  # None if only a shallow copy of it has kept this hook
+        self.__dict__.update(state, _owner=weakref.ref(self if owner is None else owner))
 
 
 def spectral_norm(

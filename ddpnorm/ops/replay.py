@@ -45,7 +45,8 @@ def read(key: Tensor, buffers: Sequence[Tensor | None], training: bool, write_on
     state = State(buffers, training, settings.mode)
     if not checkpoints.may_be_in_checkpoint():
         return state
-    _check_detection()
+    if not torch.is_inference_mode_enabled():  # which needs no backward, nor the wait for this
+        _check_detection()
     recording, replaying, run = checkpoints.find_regions()
     if replaying is None and not recording:
         return state
