@@ -40,7 +40,7 @@ def read(
 
 
 def write(buffers: Sequence[Tensor | None], state: State) -> None:
-    if state.buffers is not buffers and state.training and is_compiling_to_run():
+    if state.training and is_compiling_to_run():
         for buffer, value in zip(buffers, state.buffers):  # noqa: B905, Dynamo in 2.6 lacks strict
             if buffer is not None:
                 _never_recomputed(_traced_write, buffer, value)

@@ -12,7 +12,8 @@ def batch_norm_statistics(input: Tensor, mask: Tensor | None) -> Tensor:
     values = masked(input, mask).to(accumulation_dtype(input.dtype))
     dims, dtype = _batch_dims(input), record_dtype(input)
     if mask is None:
-        count = torch.full((1,), input[:, :1].numel(), dtype=dtype, device=input.device)
+        # Not torch.full(), for which Inductor in 2.6 fixes a dynamic size.
+        count = torch.ones(1, dtype=dtype, device=input.device) * input[:, :1].numel()
     else:
         count = mask.sum().to(dtype)[None]
 
