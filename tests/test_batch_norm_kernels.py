@@ -231,3 +231,26 @@ def test_any_argument_may_be_frozen(device, training, frozen):
         layer(tensors["input"]).backward(grad)
         results.append([tensor.grad for tensor in tensors.values()])
     assert_same(*results)
+
+
+@backends.on(backends.CPU_KERNELS)
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_outputs_that_bypass_the_cache(device, layout, dtype):
+    """From 16 MB, as these are. In eval, each half of the batch gives the same bits by itself."""
+    layer = randomise(ddpnorm.BatchNormAct2d(32))
+    shape = (32 // dtype.itemsize, 32, 128, 128)
+    input, grad = (layout(torch.randn(shape, dtype=dtype)) for _ in range(2))
+    stock = nn.BatchNorm2d(32)
+    stock.load_state_dict(layer.state_dict())
+    actual, expected = (
+        step(ours(stock, device), input, grad),
+        step(stock, input.float().contiguous(), grad.float().contiguous()),
+    )
+    for name in ("output", "grad_input"):
+        assert error(actual[name], expected[name]) < 4 * torch.finfo(dtype).eps
+
+    whole = step(layer.eval(), input, grad)
+    parts = [step(layer, *part) for part in zip(input.chunk(2), grad.chunk(2), strict=True)]
+    for name in ("output", "grad_input"):
+        assert_identical(whole[name], torch.cat([part[name] for part in parts]))

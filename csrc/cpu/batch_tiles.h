@@ -47,6 +47,9 @@ class Tiling {
       spatial_block_ = ceil_div(ceil_div(length, ceil_div(length, 8192)), 64) * 64;
       if (!per_sample) sample_block_ = std::clamp<int64_t>(8192 / length, 1, 64);
     }
+    const int64_t bytes = with_type(batch.input, [](auto* data) { return sizeof *data; });
+    streams = samples * channels * spatial * bytes >= 16 << 20 &&
+              (channels_last ? channels : spatial) * bytes % 64 == 0;
     pieces_per_sample = ceil_div(spatial, spatial_block_);
     pieces = ceil_div(samples, sample_block_) * pieces_per_sample;
   }
@@ -77,6 +80,7 @@ class Tiling {
 
   int64_t samples, channels, spatial;
   bool channels_last;
+  bool streams;  // outputs are too large for the cache, and are written in whole lines of it
   int64_t pieces_per_sample, pieces;
 
  private:
@@ -124,15 +128,19 @@ struct Elements {
   using Vector = Vec<A, W>;
   static constexpr int width = W;
   int64_t offset, position;
+  bool stream;
+  int64_t next_band = 0;  // how far on the same elements of the next band are
 
   template <class T>
   Vector load(const T* array) const {
+    // A band's rows are too short, and too many, for the processor to prefetch by itself.
+    if constexpr (kOnePosition && W > 1) __builtin_prefetch(array + offset + next_band, 0, 2);
     return DDPNORM_ISA::load<A, W>(array + offset);
   }
 
   template <class T>
   void store(T* array, Vector value) const {
-    DDPNORM_ISA::store<W>(array + offset, value);
+    DDPNORM_ISA::store<W>(array + offset, value, stream);
   }
 
   // `value` where the mask is set, and 0 elsewhere.
@@ -151,8 +159,10 @@ struct Elements {
 
 // Calls body(Elements).
 template <class A, class Visit>
-void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, Visit visit) {
+void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, bool stream,
+                        Visit visit) {
   const int64_t sample = tile.samples.begin, channels = tiling.channels;
+  if (stream) band = 2;  // few lines may be part-written at once
   for (int64_t row = tile.spatial.begin; row < tile.spatial.end; row += band) {
     const int64_t first = sample * tiling.spatial + row;
     const int64_t last = first + std::min(band, tile.spatial.end - row);
@@ -160,7 +170,8 @@ void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, Vi
       const int64_t channel = tile.channels.begin + i;
       visit(Channels<width>{sample, channel}, [&](auto body) {
         for (int64_t position = first; position < last; ++position) {
-          body(Elements<A, width, true>{position * channels + channel, position});
+          body(Elements<A, width, true>{position * channels + channel, position, stream,
+                                        band * channels});
         }
       });
     });
@@ -169,7 +180,9 @@ void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, Vi
 
 // Calls body(at) for each contiguous run, where at(width, i) gives the run's Elements.
 template <class A, class Visit>
-void walk_planar(const Tiling& tiling, const Tile& tile, int64_t band, Visit visit) {
+void walk_planar(const Tiling& tiling, const Tile& tile, int64_t band, bool stream, Visit visit) {
+  if (tile.spatial.size() >= 512)
+    band = 1;  // a long run has nothing to gain, and prefetches better alone
   for (int64_t first = tile.samples.begin; first < tile.samples.end; first += band) {
     const int64_t last = std::min(first + band, tile.samples.end);
     for (int64_t channel = tile.channels.begin; channel < tile.channels.end; ++channel) {
@@ -179,7 +192,7 @@ void walk_planar(const Tiling& tiling, const Tile& tile, int64_t band, Visit vis
           const int64_t offset =
               (sample * tiling.channels + channel) * tiling.spatial + tile.spatial.begin;
           body([=](auto width, int64_t i) {
-            return Elements<A, width, false>{offset + i, position + i};
+            return Elements<A, width, false>{offset + i, position + i, stream};
           });
         }
       });
@@ -194,15 +207,16 @@ constexpr int64_t kMapBand = 4, kReduceBand = 8;
 template <class A, class Bind>
 [[gnu::flatten]] void map(const Tiling tiling, const Tile tile, const Bind bind) {
   if (tiling.channels_last) {
-    walk_channels_last<A>(tiling, tile, kMapBand,
+    walk_channels_last<A>(tiling, tile, kMapBand, tiling.streams,
                           [&](auto channels, auto each) { each(bind(channels)); });
   } else {
-    walk_planar<A>(tiling, tile, kMapBand, [&](auto channel, auto each) {
+    walk_planar<A>(tiling, tile, kMapBand, tiling.streams, [&](auto channel, auto each) {
       each([&, body = bind(channel)](auto at) {
         for_lanes<A>(tile.spatial.size(), [&](auto width, int64_t i) { body(at(width, i)); });
       });
     });
   }
+  if (tiling.streams) finish_streaming();
 }
 
 // Like map(), for a function that returns a Pair. Writes the tile's two sums for each channel.
@@ -214,7 +228,7 @@ template <class A, class Bind>
     alignas(kVectorBytes) A firsts[Tiling::kMaxStrip], seconds[Tiling::kMaxStrip];
     std::fill_n(firsts, count, 0);
     std::fill_n(seconds, count, 0);
-    walk_channels_last<A>(tiling, tile, kReduceBand, [&](auto channels, auto each) {
+    walk_channels_last<A>(tiling, tile, kReduceBand, false, [&](auto channels, auto each) {
       constexpr int W = channels.width;
       Pair<Vec<A, W>> band{};
       each([&, term = bind(channels)](auto at) { band += term(at); });
@@ -227,7 +241,7 @@ template <class A, class Bind>
   } else {
     Pair<Sum<A>> sums[Tiling::kMaxPlanarStrip];
     std::fill_n(sums, count, Pair<Sum<A>>{});
-    walk_planar<A>(tiling, tile, kReduceBand, [&](auto channel, auto each) {
+    walk_planar<A>(tiling, tile, kReduceBand, false, [&](auto channel, auto each) {
       Pair<Sum<A>> band = sums[channel.first - first];
       each([&, term = bind(channel)](auto at) {
         accumulate(band, tile.spatial.size(),

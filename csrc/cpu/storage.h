@@ -86,13 +86,43 @@ Vec<A, W> load(const T* source) {
   }
 }
 
+// With `stream`, a whole aligned vector bypasses the cache, which saves reading the line first.
+template <class Raw>
+void write(void* target, Raw raw, [[maybe_unused]] bool stream) {
+#ifdef __AVX2__
+  if constexpr (sizeof raw % 16 == 0) {
+    if (stream && reinterpret_cast<uintptr_t>(target) % sizeof raw == 0) {
+      using Part = Vec<long long, sizeof raw == 16 ? 2 : 4>;
+      for (size_t i = 0; i < sizeof raw / sizeof(Part); ++i) {
+        Part part;
+        std::memcpy(&part, reinterpret_cast<char*>(&raw) + i * sizeof part, sizeof part);
+        if constexpr (sizeof part == 16) {
+          _mm_stream_si128(static_cast<__m128i*>(target), part);
+        } else {
+          _mm256_stream_si256(static_cast<__m256i*>(target) + i, part);
+        }
+      }
+      return;
+    }
+  }
+#endif
+  std::memcpy(target, &raw, sizeof raw);
+}
+
+// Streamed writes are unordered, so other threads may miss them until this.
+inline void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 template <int W, class T>
-void store(T* target, Vec<Wide<T>, W> value) {
+void store(T* target, Vec<Wide<T>, W> value, bool stream = false) {
   if constexpr (std::is_enum_v<T>) {
-    const auto raw = std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value);
-    std::memcpy(target, &raw, sizeof raw);
+    write(target, std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value),
+          stream);
   } else {
-    std::memcpy(target, &value, sizeof value);
+    write(target, value, stream);
   }
 }
 
