@@ -148,7 +148,10 @@ def variants(settings: Settings) -> Iterator[Case]:
         for activation, operands in (("relu", 1), ("relu", 2), ("silu", 1)):
             inputs = (input, torch.randn_like(input).requires_grad_())[:operands]
             label = f"{name}, {activation}{' + residual' * (operands - 1)}"
-            yield case("fused activation", label, _fused(activation, grad, inputs), input)
+            fused = case("fused activation", label, _fused(activation, grad, inputs), input)
+            if activation == "relu":  # each sign that rounding flips moves a gradient by about 1e-3
+                fused.tolerance = max(fused.tolerance, 0.01)
+            yield fused
         yield case("conditional", name, _conditional(grad, input), input)
 
 

@@ -150,7 +150,7 @@ def join_ranks() -> torch.device:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a conditional GAN on 8x8 digits.")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--out", type=Path, default=Path("out"), metavar="DIR")
     args = parser.parse_args()
     device = join_ranks()
