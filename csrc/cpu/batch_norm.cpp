@@ -157,9 +157,11 @@ class Backward {
     T *grad_input = as<T>(p.grad_input), *grad_residual = kept ? nullptr : as<T>(p.grad_residual);
     if (!grad_input && !grad_residual) return;
     const A *invstds = narrow_invstd_, *slopes = slope_, *offsets = offset_;
+    Tiling tiles = tiling;
+    tiles.streams &= kept != grad_input;  // lines that have just been read are in the cache already
     const auto pass = [&](auto variant, auto training) {
       constexpr bool kPlain = decltype(variant)::kind == Kind::kPlain;
-      map<A>(tiling, tile, [=, constants = affine_.view()](auto channels) {
+      map<A>(tiles, tile, [=, constants = affine_.view()](auto channels) {
         return [=, k = constants.load(channels), invstd = channels.load(invstds),
                 slope = channels.load(slopes), offset = channels.load(offsets)](auto at) {
           const auto deviation = at.load(input) - k.centre;

@@ -129,12 +129,12 @@ struct Elements {
   static constexpr int width = W;
   int64_t offset, position;
   bool stream;
-  int64_t next_band = 0;  // how far on the same elements of the next band are
+  int64_t next_band = 0;  // the distance to prefetch at, if any
 
   template <class T>
   Vector load(const T* array) const {
     // A band's rows are too short, and too many, for the processor to prefetch by itself.
-    if constexpr (kOnePosition && W > 1) __builtin_prefetch(array + offset + next_band, 0, 2);
+    if (W > 1 && next_band) __builtin_prefetch(array + offset + next_band, 0, 2);
     return DDPNORM_ISA::load<A, W>(array + offset);
   }
 
@@ -163,6 +163,7 @@ void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, bo
                         Visit visit) {
   const int64_t sample = tile.samples.begin, channels = tiling.channels;
   if (stream) band = 2;  // few lines may be part-written at once
+  const int64_t next_band = tiling.streams ? band * channels : 0;  // in the cache, it only costs
   for (int64_t row = tile.spatial.begin; row < tile.spatial.end; row += band) {
     const int64_t first = sample * tiling.spatial + row;
     const int64_t last = first + std::min(band, tile.spatial.end - row);
@@ -170,8 +171,8 @@ void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, bo
       const int64_t channel = tile.channels.begin + i;
       visit(Channels<width>{sample, channel}, [&](auto body) {
         for (int64_t position = first; position < last; ++position) {
-          body(Elements<A, width, true>{position * channels + channel, position, stream,
-                                        band * channels});
+          body(
+              Elements<A, width, true>{position * channels + channel, position, stream, next_band});
         }
       });
     });
