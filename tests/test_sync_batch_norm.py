@@ -192,8 +192,9 @@ def _count_operators(rank, backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", backends.CPU_KERNELS[-1]])
-def test_one_collective_each_way_none_in_eval_and_no_value_read_by_the_host(backend):
-    assert run_ranks(2, _count_operators, backend) == [[(1, 0), (1, 0), (0, 0)]] * 2
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_one_collective_each_way_none_in_eval_and_no_value_read_by_the_host(backend, ranks):
+    assert run_ranks(ranks, _count_operators, backend) == [[(1, 0), (1, 0), (0, 0)]] * ranks
 
 
 class _Watching(TorchDispatchMode):
