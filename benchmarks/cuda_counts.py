@@ -18,7 +18,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from ddpnorm.backends.interface import Running, SpectralOptions, Transform, Wanted
+from ddpnorm.backends.interface import PLAIN, BatchOptions, SpectralOptions, Variant
 from tests import simulator
 
 # Each operation below is a generator that yields after its forward, and then runs its backward.
@@ -29,9 +29,9 @@ def spectral_norm(weight: torch.Tensor, iterations: int = 1) -> Iterator[None]:
     backend = simulator.backend()
     u, v = (torch.randn(size, dtype=weight.dtype) for size in weight.shape)
     options = SpectralOptions(dim=0, iterations=iterations, u_first=True, eps=1e-12)
-    output, saved = backend.spectral_norm_forward(weight, u, v, options)
+    output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
     yield
-    backend.spectral_norm_backward(output, weight, saved, options)
+    backend.spectral_norm_backward(weight, options)(output, weight, saved)
 
 
 def batch_norm(
@@ -39,16 +39,16 @@ def batch_norm(
 ) -> Iterator[None]:
     backend = simulator.backend()
     weight, bias, mean, var = (torch.ones(input.shape[1]) for _ in range(4))
-    transform = Transform(weight, bias)
-    if fused:
-        transform = transform._replace(residual=input.clone(), activation="relu")
-    running = Running(mean, var, torch.tensor(0), 0.1)
-    moments = backend.batch_norm_statistics(input, None).repeat(ranks, 1) if ranks else None
-    output, stats = backend.batch_norm_normalise(input, transform, running, training, 1e-5, moments)
+    transform = (weight, bias, input.clone() if fused else None, None)
+    options = BatchOptions(training, 1e-5, variant=Variant("relu") if fused else PLAIN)
+    tensors = (input, *transform, mean, var, torch.tensor(0))
+    forward = backend.batch_norm_forward(tensors, options)
+    moments = forward.moments(tensors).repeat(ranks, 1) if ranks else None
+    output, statistics = forward.normalise(tensors, 0.1, moments)
     yield
-    arguments = (output, input, transform, stats, Wanted(True, True, True, fused))
-    sums = backend.batch_norm_gradient_sums(*arguments)[0].repeat(ranks, 1) if ranks else None
-    backend.batch_norm_input_gradient(*arguments, training, sums)
+    saved = (output, input, statistics, *transform)
+    backward = backend.batch_norm_backward(saved, options, (True, True, True, fused))
+    backward.gradients(saved, backward.sums(saved)[0].repeat(ranks, 1) if ranks else None)
 
 
 OPERATIONS: dict[str, Operation] = {

@@ -33,9 +33,9 @@ raise SystemExit(0 if gpus else "no GPU is visible to torch")
 """
 _KERNEL_CASES = """
 import torch
-from ddpnorm.backends import loader
+from ddpnorm.backends import selection
 from tests.cuda.cases import SMALL_CASES, check
-backend = loader.open_device(0)
+backend = selection.open_device(0)
 for case in SMALL_CASES.values():
     for dtype in (torch.float32, torch.bfloat16):
         check(case, backend, dtype, "cuda")

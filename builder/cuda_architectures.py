@@ -38,17 +38,22 @@ _NEWEST_FEATURES = 80
 
 
 def choose(listed: str, gpus: Collection[int], known: Collection[int]) -> list[Target]:
-    """The targets in `listed`, or else the visible `gpus`, or else a default, among `known`."""
-    wanted = set(_parse(listed))
+    """The targets in `listed`, or else the visible `gpus`, or else a default, among `known`.
+
+    Unless they are listed, the newest comes with its PTX, for the generations after it.
+    """
+    wanted = listed_targets = set(_parse(listed))
     if not wanted:
         newest = max(known)
         wanted = {Target(min(gpu, newest), ptx=gpu > newest) for gpu in gpus} or set(_DEFAULT)
-    targets = sorted(target for target in wanted if target.architecture in known)
-    if lacking := ", ".join(map(str, sorted(wanted.difference(targets)))):
+    targets = {target for target in wanted if target.architecture in known}
+    if lacking := ", ".join(map(str, sorted(wanted - targets))):
         if not targets:
             raise BuildError(f"this nvcc can't compile for {lacking}; it knows {sorted(known)}")
         warnings.warn(f"skipping {lacking}, which this nvcc lacks", stacklevel=2)
-    return targets
+    if not listed_targets:
+        targets.add(Target(max(targets).architecture, ptx=True))
+    return sorted(targets)
 
 
 def flags(targets: Collection[Target], known: Collection[int]) -> list[str]:

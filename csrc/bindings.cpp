@@ -1,163 +1,231 @@
-// One Python function per kernel: `kernel(launch, **fields)`, where the keywords are the fields of
-// its parameter struct. ddpnorm/backends/native.py, the only caller, has checked them.
+// One Python function per kernel, which fills in its struct and its Launch once:
+//
+//   call = kernel(**fields)
+//   needed = call(*values)
+//
+// A field may be given as
+//   a constant;
+//   a function, which each call asks for its value;
+//   `...`, or for an array its dtype or None. Such fields are a call's `values`, in their order.
+// A call returns 0, or else does nothing and returns the bytes of scratch that it needs.
+//
+// ddpnorm/backends/native is the only caller, and all that it passes has been checked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
+#include <map>
 #include <type_traits>
 
 #include "kernels.h"
 
 namespace py = pybind11;
 
-// pybind11's own keywords build a string for each argument of each call. Small layers notice.
-#define INTERNED(text)                                              \
-  [] {                                                              \
-    static PyObject* const name = PyUnicode_InternFromString(text); \
-    return name;                                                    \
-  }()
-#define READ(field) fields.read(INTERNED(#field), p.field)
-
 namespace ddpnorm {
 namespace {
 
-py::object checked(PyObject* result) {
+// A call uses Python's own API, since pybind11's conversions cost more than a small kernel does.
+
+template <class T>
+T checked(T result) {
+  if (result == T(-1) && PyErr_Occurred()) throw py::error_already_set();
+  return result;
+}
+
+py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }
 
-DType dtype_of(py::handle tensor) {
-  static std::array<PyObject*, 6> known{};  // torch's dtype objects, in the order of DType
-  const py::object dtype = checked(PyObject_GetAttr(tensor.ptr(), INTERNED("dtype")));
-  if (!known.back()) {
-    const py::module_ torch = py::module_::import("torch");
-    size_t i = 0;
-    for (const char* name : {"float32", "float64", "bfloat16", "float16", "int64", "bool"}) {
-      known[i++] = py::object(torch.attr(name)).release().ptr();
-    }
+// The methods of torch.Tensor, which are looked up when the first kernel is prepared.
+struct {
+  PyObject *data_ptr, *storage_offset, *element_size, *numel;
+} methods;
+
+void find_methods() {
+  const py::object tensor = py::module_::import("torch").attr("Tensor");
+  const auto find = [&](const char* name) { return py::object(tensor.attr(name)).release().ptr(); };
+  methods = {find("data_ptr"), find("storage_offset"), find("element_size"), find("numel")};
+}
+
+int64_t ask(PyObject* tensor, PyObject* method) {
+  return checked(PyLong_AsLong(owned(PyObject_CallOneArg(method, tensor)).ptr()));
+}
+
+void* address_of(PyObject* tensor) {
+  if (tensor == Py_None) return nullptr;
+  const int64_t address = ask(tensor, methods.data_ptr);
+  // Without storage, as between FSDP's uses, the address is just the offset, and so it is low.
+  if (address < (int64_t{1} << 40) &&
+      address == ask(tensor, methods.storage_offset) * ask(tensor, methods.element_size) &&
+      ask(tensor, methods.numel) > 0) {
+    throw std::runtime_error("expected a tensor with data, but its storage has been freed");
   }
-  for (size_t i = 0; i < known.size(); ++i) {
-    if (dtype.ptr() == known[i]) return static_cast<DType>(i);
+  return reinterpret_cast<void*>(address);
+}
+
+DType dtype_of(py::handle dtype) {
+  const py::module_ torch = py::module_::import("torch");
+  int index = 0;
+  for (const char* name : {"float32", "float64", "bfloat16", "float16", "int64", "bool"}) {
+    if (dtype.is(torch.attr(name))) return static_cast<DType>(index);
+    ++index;
   }
   throw py::type_error("no kernel takes " + std::string(py::str(dtype)));
 }
 
-void* address_of(py::handle tensor) {
-  const py::object address = checked(PyObject_CallMethodNoArgs(tensor.ptr(), INTERNED("data_ptr")));
-  void* data = PyLong_AsVoidPtr(address.ptr());
-  // Without storage, as between FSDP's uses, the address is just the offset, and so it is low.
-  const auto is_zero = [](const py::object& method) { return method().cast<uintptr_t>() == 0; };
-  if (reinterpret_cast<uintptr_t>(data) < (1ull << 40) &&
-      is_zero(tensor.attr("untyped_storage")().attr("data_ptr")) &&
-      !is_zero(tensor.attr("numel"))) {
-    throw std::runtime_error("expected a tensor with data, but its storage has been freed");
+// None leaves a number at its default.
+template <class T>
+void assign(T& field, PyObject* value) {
+  if constexpr (std::is_same_v<T, Array>) {
+    field.data = address_of(value);
+  } else if constexpr (std::is_pointer_v<T>) {
+    field = reinterpret_cast<T>(checked(PyLong_AsUnsignedLong(value)));
+  } else if constexpr (std::is_same_v<T, double>) {
+    if (value != Py_None) field = checked(PyFloat_AsDouble(value));
+  } else if constexpr (std::is_same_v<T, bool>) {
+    field = checked(PyObject_IsTrue(value));
+  } else {
+    if (value != Py_None) field = static_cast<T>(checked(PyLong_AsLong(value)));
   }
-  return data;
 }
 
-class Fields {
- public:
-  explicit Fields(const py::kwargs& keywords) : keywords_(keywords), unread_(keywords.size()) {}
-
-  // A field that is missing or None keeps its default.
-  template <class T>
-  void read(PyObject* name, T& field) {
-    const py::handle value = PyDict_GetItem(keywords_.ptr(), name);
-    if (!value) return;
-    --unread_;
-    if (value.is_none()) return;
-    if constexpr (std::is_same_v<T, Array>) {
-      field = {address_of(value), dtype_of(value)};
-    } else if constexpr (std::is_enum_v<T>) {
-      field = static_cast<T>(value.cast<int>());
-    } else {
-      field = value.cast<T>();
-    }
+// Sets `samples` and `spatial` from a tensor's shape. It must come after `channels_last`.
+void assign_shape(Batch& batch, PyObject* shape) {
+  if (!PyTuple_Check(shape) || PyTuple_GET_SIZE(shape) < 2) throw py::type_error("not a shape");
+  assign(batch.samples, PyTuple_GET_ITEM(shape, 0));
+  batch.spatial = 1;
+  for (Py_ssize_t dim = 2; dim < PyTuple_GET_SIZE(shape); ++dim) {
+    batch.spatial *= checked(PyLong_AsLong(PyTuple_GET_ITEM(shape, dim)));
   }
+  batch.channels_last |= batch.spatial == 1;
+}
 
-  void finish() const {
-    if (unread_) throw py::type_error("a keyword is not a field of this kernel");
-  }
-
- private:
-  const py::kwargs& keywords_;
-  size_t unread_;
+template <class P>
+struct Call {
+  P parameters;
+  Launch launch;
 };
 
-void read_matrix(Fields& fields, Matrix& p) {
-  READ(weight), READ(outer), READ(rows), READ(inner), READ(channels);
+template <class P>
+struct Field {
+  void (*assign)(Call<P>&, PyObject*);
+  Array* (*array)(Call<P>&);  // gives null unless the field is one
+};
+
+Array* as_array(Array* field) { return field; }
+Array* as_array(void*) { return nullptr; }
+
+#define MEMBER(part, name)                                                                \
+  fields[#name] = {[](Call<P>& call, PyObject* value) { assign(call.part.name, value); }, \
+                   [](Call<P>& call) { return as_array(&call.part.name); }}
+#define FIELD(name) MEMBER(parameters, name)
+#define LAUNCH(name) MEMBER(launch, name)
+
+template <class P>
+std::map<std::string, Field<P>> fields_of() {
+  std::map<std::string, Field<P>> fields;
+  LAUNCH(threads), LAUNCH(instruction_set);
+  LAUNCH(device), LAUNCH(stream), LAUNCH(scratch_memory), LAUNCH(scratch_bytes);
+
+  if constexpr (std::is_base_of_v<Matrix, P>) {
+    FIELD(weight), FIELD(outer), FIELD(rows), FIELD(inner), FIELD(channels), FIELD(saved);
+  }
+  if constexpr (std::is_same_v<SpectralNormForward, P>) {
+    FIELD(u), FIELD(v), FIELD(iterations), FIELD(u_first), FIELD(eps), FIELD(target), FIELD(clip);
+    FIELD(output);
+  }
+  if constexpr (std::is_same_v<SpectralNormBackward, P>) FIELD(grad_output), FIELD(grad_weight);
+
+  if constexpr (std::is_base_of_v<Batch, P>) {
+    FIELD(input), FIELD(mask), FIELD(channels), FIELD(channels_last);
+    fields["shape"] = {[](Call<P>& call, PyObject* value) { assign_shape(call.parameters, value); },
+                       [](Call<P>& call) { return as_array(&call); }};
+  }
+  if constexpr (std::is_base_of_v<Transform, P>) {
+    FIELD(weight), FIELD(bias), FIELD(per_sample), FIELD(residual);
+    FIELD(activation), FIELD(negative_slope), FIELD(statistics);
+  }
+  if constexpr (std::is_base_of_v<BatchNormGradient, P>) {
+    FIELD(grad_output), FIELD(grad_weight), FIELD(grad_bias), FIELD(sums);
+  }
+  if constexpr (std::is_same_v<BatchNormStatistics, P>) FIELD(moments);
+  if constexpr (std::is_same_v<BatchNormNormalise, P>) {
+    FIELD(training), FIELD(eps), FIELD(moments), FIELD(ranks), FIELD(output);
+    FIELD(running_mean), FIELD(running_var), FIELD(batches), FIELD(momentum), FIELD(cumulative);
+  }
+  if constexpr (std::is_same_v<BatchNormInputGradient, P>) {
+    FIELD(training), FIELD(ranks), FIELD(grad_input), FIELD(grad_residual);
+  }
+  return fields;
 }
 
-void read_batch(Fields& fields, Batch& p) {
-  READ(input), READ(mask), READ(samples), READ(channels), READ(spatial), READ(channels_last);
+// Never changed once it is made, so threads may share it.
+template <class P>
+struct Prepared {
+  using Assign = void (*)(Call<P>&, PyObject*);
+
+  Call<P> constants;
+  std::vector<Assign> given;
+  std::vector<std::pair<Assign, py::object>> asked;
+};
+
+template <class P>
+size_t run_with(const Prepared<P>& prepared, PyObject* const* values, size_t count) {
+  if (count != prepared.given.size()) throw py::type_error("wrong number of values");
+  Call<P> call = prepared.constants;
+  for (size_t i = 0; i < count; ++i) prepared.given[i](call, values[i]);
+  for (const auto& [assign, function] : prepared.asked) {
+    assign(call, owned(PyObject_CallNoArgs(function.ptr())).ptr());
+  }
+
+  try {
+    const py::gil_scoped_release released;
+    run(call.parameters, call.launch);
+  } catch (const NeedsScratch& needs) {
+    return needs.bytes;
+  }
+  return 0;
 }
 
-void read_transform(Fields& fields, Transform& p) {
-  READ(weight), READ(bias), READ(per_sample), READ(residual);
-  READ(activation), READ(negative_slope);
+template <class P>
+PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    const auto* prepared = static_cast<Prepared<P>*>(PyCapsule_GetPointer(capsule, nullptr));
+    return PyLong_FromSize_t(run_with(*prepared, arguments, count));
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
 }
 
-void read_gradient(Fields& fields, BatchNormGradient& p) {
-  read_batch(fields, p);
-  read_transform(fields, p);
-  READ(grad_output), READ(statistics), READ(grad_weight), READ(grad_bias);
-}
-
-void read(Fields& fields, SpectralNormForward& p) {
-  read_matrix(fields, p);
-  READ(u), READ(v), READ(iterations), READ(u_first), READ(eps), READ(target), READ(clip);
-  READ(output), READ(saved);
-}
-
-void read(Fields& fields, SpectralNormBackward& p) {
-  read_matrix(fields, p);
-  READ(grad_output), READ(saved), READ(grad_weight);
-}
-
-void read(Fields& fields, BatchNormStatistics& p) {
-  read_batch(fields, p);
-  READ(moments);
-}
-
-void read(Fields& fields, BatchNormNormalise& p) {
-  read_batch(fields, p);
-  read_transform(fields, p);
-  READ(training), READ(eps), READ(moments), READ(ranks);
-  READ(running_mean), READ(running_var), READ(batches), READ(momentum), READ(cumulative);
-  READ(output), READ(statistics);
-}
-
-void read(Fields& fields, BatchNormGradientSums& p) {
-  read_gradient(fields, p);
-  READ(sums);
-}
-
-void read(Fields& fields, BatchNormInputGradient& p) {
-  read_gradient(fields, p);
-  READ(training), READ(sums), READ(ranks), READ(grad_input), READ(grad_residual);
-}
-
-// `where` is (threads, instruction set, device, stream, allocate), and allocate(bytes) is a tensor.
-template <class Parameters>
-void call(const py::tuple& where, const py::kwargs& keywords) {
-  Parameters parameters;
-  Fields fields(keywords);
-  read(fields, parameters);
-  fields.finish();
-
-  std::vector<py::object> scratch;
-  Launch launch;
-  launch.threads = where[0].cast<int>();
-  launch.instruction_set = where[1].cast<int>();
-  launch.device = where[2].cast<int>();
-  launch.stream = reinterpret_cast<void*>(where[3].cast<uintptr_t>());
-  launch.scratch = [&](size_t bytes) {
-    const py::gil_scoped_acquire gil;
-    return address_of(scratch.emplace_back(where[4](bytes)));
-  };
-
-  const py::gil_scoped_release released;
-  run(parameters, launch);
+template <class P>
+py::object prepare(const py::kwargs& keywords) {
+  if (!methods.data_ptr) find_methods();
+  static const auto fields = fields_of<P>();
+  auto* prepared = new Prepared<P>;
+  const py::capsule owner(prepared, [](void* dead) { delete static_cast<Prepared<P>*>(dead); });
+  for (const auto [name, value] : keywords) {
+    const auto found = fields.find(py::str(name));
+    if (found == fields.end()) throw py::type_error("no field " + std::string(py::str(name)));
+    const Field<P>& field = found->second;
+    Array* const array = field.array(prepared->constants);
+    if (array && !value.is_none()) array->dtype = dtype_of(value);
+    if (array || value.ptr() == Py_Ellipsis) {
+      prepared->given.push_back(field.assign);
+    } else if (PyCallable_Check(value.ptr())) {
+      prepared->asked.emplace_back(field.assign, py::reinterpret_borrow<py::object>(value));
+    } else {
+      field.assign(prepared->constants, value.ptr());
+    }
+  }
+  static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(call<P>), METH_FASTCALL, nullptr};
+  return owned(PyCFunction_New(&method, owner.ptr()));
 }
 
 }  // namespace
@@ -167,10 +235,10 @@ PYBIND11_MODULE(DDPNORM_MODULE, module) {
   using namespace ddpnorm;
   module.attr("fingerprint") = DDPNORM_FINGERPRINT;
   module.def("targets", targets);
-  module.def("spectral_norm_forward", call<SpectralNormForward>);
-  module.def("spectral_norm_backward", call<SpectralNormBackward>);
-  module.def("batch_norm_statistics", call<BatchNormStatistics>);
-  module.def("batch_norm_normalise", call<BatchNormNormalise>);
-  module.def("batch_norm_gradient_sums", call<BatchNormGradientSums>);
-  module.def("batch_norm_input_gradient", call<BatchNormInputGradient>);
+  module.def("spectral_norm_forward", prepare<SpectralNormForward>);
+  module.def("spectral_norm_backward", prepare<SpectralNormBackward>);
+  module.def("batch_norm_statistics", prepare<BatchNormStatistics>);
+  module.def("batch_norm_normalise", prepare<BatchNormNormalise>);
+  module.def("batch_norm_gradient_sums", prepare<BatchNormGradientSums>);
+  module.def("batch_norm_input_gradient", prepare<BatchNormInputGradient>);
 }

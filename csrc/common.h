@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 
 namespace ddpnorm {
 
@@ -15,7 +14,17 @@ struct Array {
   DType dtype = DType::kFloat32;
 };
 
+struct NeedsScratch {
+  size_t bytes;
+};
+
 struct Launch {
+  // A kernel may ask once, and before it starts anything: if there is too little, it is run again.
+  void* scratch(size_t bytes) const {
+    if (bytes > scratch_bytes) throw NeedsScratch{bytes};
+    return scratch_memory.data;
+  }
+
   // CPU
   int threads = 1;
   int instruction_set = 0;  // an index into targets()
@@ -24,7 +33,8 @@ struct Launch {
   int device = 0;
   void* stream = nullptr;
   // Uninitialised device memory from torch's allocator, which orders its reuse on `stream`.
-  std::function<void*(size_t bytes)> scratch;
+  Array scratch_memory;
+  size_t scratch_bytes = 0;
 };
 
 }  // namespace ddpnorm

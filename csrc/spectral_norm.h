@@ -25,8 +25,9 @@ struct Matrix {
 // norm of the last product, or u^T W v when there is no iteration. Norms neither overflow nor
 // vanish while the product itself is representable.
 //
-// If a product's norm is zero or not finite, `u` and `v` are not written and `saved` holds their
-// old values. Sigma is then 0 or NaN, respectively.
+// So that an iteration can restart, unit(0) is the vector whose entry i, of 1 to n, is
+// sqrt(2 i / (n (n + 1))). If the last product is zero, or any is not finite, `u` and `v` are not
+// written and `saved` holds their old values. Sigma is then 0 or NaN, respectively.
 //
 //   sigma                            scale            coupling
 //   0, or (clip and <= target)       1                0

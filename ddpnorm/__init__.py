@@ -11,10 +11,12 @@ from .distributed.multitask import multitask_backward
 from .distributed.parallel import DistributedDataParallel
 from .distributed.replicas import check_replicas
 from .modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
-from .modules.convert import convert, revert
-from .modules.recalibrate import recalibrate
 from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
+from .tools.convert import convert, revert
+from .tools.recalibrate import recalibrate
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "BatchNorm1d",

@@ -1,19 +1,19 @@
 """`python -m ddpnorm`: prints the build and the devices, and checks each against the reference."""
 
-import importlib.metadata
 import platform
 import sys
 
 import torch
 
+from . import __version__
 from .backends import loader, self_check
 from .backends.native import Native
-from .backends.selection import settings
+from .backends.selection import open_device, settings
 
 
 def main() -> int:
     """Returns 1 if the CPU or a visible GPU would fall back to the reference."""
-    print(f"ddpnorm {_version()}, torch {torch.__version__}, Python {platform.python_version()}")
+    print(f"ddpnorm {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     print(f"backend: {settings.mode}")
     for kind in ("cpu", "cuda"):
         try:
@@ -36,20 +36,13 @@ def main() -> int:
 
 
 def _check(index: int) -> str:
-    backend = loader.open_device(index)
+    backend = open_device(index)
     if index >= 0:
         return "the kernels match the reference"  # opening a GPU checks it
     names = backend.module.targets()
     for instruction_set in range(len(names)):
         self_check.check(Native(backend.module, instruction_set=instruction_set), "cpu")
     return f"the kernels match the reference, using {names[backend.instruction_set]}"
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("ddpnorm")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 if __name__ == "__main__":

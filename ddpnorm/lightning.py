@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from .distributed.parallel import DistributedDataParallel
-from .modules.convert import convert
 from .modules.norm_base import NormBase
+from .tools.convert import convert
 
 try:
     from lightning.pytorch import Trainer, strategies

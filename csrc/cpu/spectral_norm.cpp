@@ -54,6 +54,10 @@ double to_unit(const double* values, int64_t size, A* unit) {
   return std::isfinite(length / factor) ? length / factor : NAN;
 }
 
+double restart_entry(double index, double length) {
+  return std::sqrt(2 * (index + 1) / (length * (length + 1)));
+}
+
 template <class T>
 void forward(const SpectralNormForward& p, const Launch& launch) {
   using A = Wide<T>;
@@ -84,7 +88,12 @@ void forward(const SpectralNormForward& p, const Launch& launch) {
     const bool for_u = (step % 2 == 0) == p.u_first;
     multiply(for_u);
     sigma = for_u ? to_unit<A>(product, rows, u) : to_unit<A>(product, columns, v);
-    if (!(sigma > 0)) break;
+    if (std::isnan(sigma)) break;
+    if (sigma == 0 && for_u) {
+      for (int64_t row = 0; row < rows; ++row) u[row] = restart_entry(row, rows);
+    } else if (sigma == 0) {
+      for_columns(p, [&](int64_t j, int64_t index) { v[j] = restart_entry(index, columns); });
+    }
   }
   if (p.iterations > 0 && sigma > 0) {
     std::copy_n(+u, rows, saved_u);

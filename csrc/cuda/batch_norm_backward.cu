@@ -313,12 +313,14 @@ void input_gradient(const BatchNormInputGradient& p, const Tiling& tiling, const
 }  // namespace cuda
 
 void run(const BatchNormGradientSums& p, const Launch& launch) {
+  const cuda::DeviceGuard guard(launch.device);
   cuda::with_tiling(p, p.per_sample, true, [&](const cuda::Tiling& tiling, auto tag) {
     cuda::gradient_sums<typename decltype(tag)::type>(p, tiling, launch);
   });
 }
 
 void run(const BatchNormInputGradient& p, const Launch& launch) {
+  const cuda::DeviceGuard guard(launch.device);
   const bool merges = cuda::needs_own_sums(p);
   cuda::with_tiling(p, p.per_sample, merges, [&](const cuda::Tiling& tiling, auto tag) {
     cuda::input_gradient<typename decltype(tag)::type>(p, tiling, launch);

@@ -279,12 +279,14 @@ void normalise(const BatchNormNormalise& p, const Tiling& tiling, const Launch& 
 }  // namespace cuda
 
 void run(const BatchNormStatistics& p, const Launch& launch) {
+  const cuda::DeviceGuard guard(launch.device);
   cuda::with_tiling(p, false, true, [&](const cuda::Tiling& tiling, auto tag) {
     cuda::statistics<typename decltype(tag)::type>(p, tiling, launch);
   });
 }
 
 void run(const BatchNormNormalise& p, const Launch& launch) {
+  const cuda::DeviceGuard guard(launch.device);
   const bool merges = p.training && !p.ranks;
   cuda::with_tiling(p, p.per_sample, merges, [&](const cuda::Tiling& tiling, auto tag) {
     cuda::normalise<typename decltype(tag)::type>(p, tiling, launch);

@@ -1,4 +1,4 @@
-// Starts a kernel on the caller's device and stream.
+// Starts a kernel on the caller's stream. Each run() first makes the caller's device current.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -29,7 +29,6 @@ constexpr int kResidentBlocks = 2;
 
 template <class Plan>
 void start(void (*kernel)(Plan), dim3 grid, size_t shared_bytes, Plan plan, const Launch& launch) {
-  const DeviceGuard guard(launch.device);
   void* arguments[] = {&plan};
   check(cudaLaunchKernel(kernel, grid, dim3(kThreads), arguments, shared_bytes,
                          static_cast<cudaStream_t>(launch.stream)));

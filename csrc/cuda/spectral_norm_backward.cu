@@ -93,6 +93,7 @@ void backward(const SpectralNormBackward& b, const Launch& launch) {
 }  // namespace cuda
 
 void run(const SpectralNormBackward& p, const Launch& launch) {
+  const cuda::DeviceGuard guard(launch.device);
   cuda::dispatch(p.weight.dtype,
                  [&](auto element) { cuda::backward<decltype(element)>(p, launch); });
 }

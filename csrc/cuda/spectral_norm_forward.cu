@@ -79,16 +79,20 @@ class Product {
     }
     const double norm = all_reduce(squares).root();
     norm_ = is_finite(norm) ? norm : NAN;
-    inverse_ = norm_ == 0 ? 0 : 1 / norm_;
+    inverse_ = 1 / norm_;
   }
 
   __device__ double norm() const { return norm_; }
 
-  // A norm of 0 or NaN gives entries of 0 or NaN, and so carries through to the last product.
-  __device__ Real unit(int64_t position) const {
+  // A norm of NaN gives entries of NaN, and so carries through to the last product.
+  __device__ Real unit(const Vector& vector, int64_t position) const {
+    if (norm_ == 0) {
+      const Real length = Real(vector.length);
+      return sqrt(2 * Real(vector.index(position) + 1) / (length * (length + 1)));
+    }
     // The inverse of a float32's norm is always a normal float64.
     if (std::is_same_v<Real, float>) return Real(entries_[position] * inverse_);
-    return Real(norm_ == 0 ? 0 : entries_[position] / norm_);
+    return Real(entries_[position] / norm_);
   }
 
  private:
@@ -165,7 +169,7 @@ __device__ void multiply(const Plan& p, const Side& from, const Side& to, bool f
   Product<Real> previous;
   if (!from_buffer) previous = Product<Real>(from);
   const auto operand = [&](int64_t position) {
-    if (!from_buffer) return previous.unit(position);
+    if (!from_buffer) return previous.unit(from.vector, position);
     return Real(read(from.vector.buffer, from.vector.index(position)));
   };
 
@@ -195,7 +199,7 @@ __device__ void finish_vector(const Plan& p, const Vector& vector, bool replaced
                               const Product<Real>& product) {
   for (int64_t i = block_start() + threadIdx.x; i < vector.length; i += gridDim.y * kThreads) {
     const int64_t index = vector.index(i);
-    const Real value = replaced ? product.unit(i) : Real(read(vector.buffer, index));
+    const Real value = replaced ? product.unit(vector, i) : Real(read(vector.buffer, index));
     elements<Real>(p.saved)[vector.saved_offset + index] = value;
     if (replaced) write(vector.buffer, index, value);
   }
@@ -307,6 +311,7 @@ void forward(const SpectralNormForward& f, const Launch& launch) {
 }  // namespace cuda
 
 void run(const SpectralNormForward& p, const Launch& launch) {
+  const cuda::DeviceGuard guard(launch.device);
   cuda::dispatch(p.weight.dtype,
                  [&](auto element) { cuda::forward<decltype(element)>(p, launch); });
 }

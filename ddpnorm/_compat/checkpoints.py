@@ -1,7 +1,7 @@
 """Finds the activation checkpoints around the running code, which torch has no way to ask.
 
 A checkpoint is recognised by its frame on the Python stack, and stands for itself by an object
-that lives as long as its graph. ops/replay.py checks that this works before it relies on it.
+that lives as long as its graph. checkpoint_probe.py checks that this works.
 """
 
 import sys
@@ -9,17 +9,23 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction
 
-# Work done inside is invisible to selective checkpointing, which counts operators.
-hidden_from_dispatch_modes = torch._C._DisableTorchDispatch
+from . import engine
+from .engine import NO_TASK, current_task
+from .private import find, found
 
-_autograd: Any = torch._C._autograd
-_backward_id = torch._C._current_graph_task_id
-_forward_grad_enabled = torch._C._is_fwd_grad_enabled
-_top_hooks = getattr(_autograd, "_top_saved_tensors_default_hooks", None)
+_forward_grad_enabled = find("torch._C._is_fwd_grad_enabled")
+_top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # 2.6 has only these:
+_hooks_allowed = find("torch._C._autograd._saved_tensors_hooks_is_enabled")
+_forbid_hooks = find("torch._C._autograd._saved_tensors_hooks_disable")
+_allow_hooks = find("torch._C._autograd._saved_tensors_hooks_enable")
+_can_rule_out = bool(
+    found[engine.TASK_ID]
+    and _forward_grad_enabled
+    and (_top_hooks or (_hooks_allowed and _forbid_hooks and _allow_hooks))
+)
 
 
 class Regions(NamedTuple):
@@ -30,13 +36,34 @@ class Regions(NamedTuple):
 
 def may_be_in_checkpoint() -> bool:
     """A cheap test with no false negatives. An autograd Function turns forward grad off."""
-    return _has_saved_tensor_hooks() or not _forward_grad_enabled() or _backward_id() != -1
+    if not _can_rule_out or not _forward_grad_enabled() or current_task() != NO_TASK:
+        return True
+    return _top_hooks(True) is not None if _top_hooks else _hooks_are_installed()
 
 
 def find_regions() -> Regions:
-    recording: list[Any] = []
-    if hooked := _innermost_hooked_region():
-        recording.append(hooked)
+    pack: Any = ((_top_hooks and _top_hooks(True)) or (None,))[0]
+    kind = getattr(pack, "__qualname__", "").partition(".")[0]
+    if kind not in ("_checkpoint_hook", "_recomputation_hook"):
+        return _walk_stack(None)
+
+    # Those hooks serve one run of one checkpoint. While they are the innermost, only a Function or
+    # a backward can start another, so the last answer stands.
+    task, in_function = current_task(), not (_can_rule_out and _forward_grad_enabled())
+    known = getattr(pack, "_ddpnorm", None)
+    if known is not None and known[0] == task and not in_function:
+        return known[1]
+    hooked = None
+    if kind == "_checkpoint_hook":  # the composable checkpoint has no frame on the stack
+        hooked = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+    regions = _walk_stack(hooked)
+    if not in_function:
+        pack._ddpnorm = task, regions
+    return regions
+
+
+def _walk_stack(hooked: Any) -> Regions:
+    recording = [] if hooked is None else [hooked]
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -56,27 +83,17 @@ def is_torch_checkpoint(region: Any) -> bool:
     return getattr(region, "_forward_cls", CheckpointFunction) is CheckpointFunction
 
 
-def _has_saved_tensor_hooks() -> bool:
-    if _top_hooks is not None:
-        return _top_hooks(True) is not None
-    # Older torch can't say, but refuses to disable hooks while any are installed.
-    if not _autograd._saved_tensors_hooks_is_enabled():
+def _hooks_are_installed() -> bool:
+    """Older torch can't say, but refuses to forbid saved-tensor hooks while any are installed."""
+    if not _hooks_allowed():
         return False
     try:
-        _autograd._saved_tensors_hooks_disable("")
+        _forbid_hooks("")
     except RuntimeError:
         return True
     finally:
-        _autograd._saved_tensors_hooks_enable()
+        _allow_hooks()
     return False
-
-
-def _innermost_hooked_region() -> Any:
-    """The composable `checkpoint` works from module hooks, so it has no frame on the stack."""
-    pack: Any = ((_top_hooks and _top_hooks(True)) or (None,))[0]
-    if not getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
-        return None
-    return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
 
 
 # A reader gives a frame's region, and the id of its recomputation or None for a first run.
@@ -121,4 +138,5 @@ def _function_forward(frame: FrameType) -> tuple[Any, object]:
 
 
 def _function_backward(frame: FrameType) -> tuple[Any, object]:
-    return _first_argument(frame), _backward_id()
+    task = current_task()
+    return _first_argument(frame), frame if task == NO_TASK else task

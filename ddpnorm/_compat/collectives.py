@@ -6,17 +6,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .private import find
+
 # Newer releases deprecate the older name.
 _NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_start_gather = find("torch.ops._c10d_functional.all_gather_into_tensor")
+_wait = find("torch.ops._c10d_functional.wait_tensor")
 
 
 def all_gather_flat(record: Tensor, ranks: int, group: dist.ProcessGroup) -> Tensor:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and _start_gather is not None and _wait is not None:
         # What Dynamo turns the call below into, but can't inside a backward on 2.6.
-        functional = torch.ops._c10d_functional
-        return functional.wait_tensor(
-            functional.all_gather_into_tensor(record, ranks, group.group_name)
-        )
+        return _wait(_start_gather(record, ranks, group.group_name))
     records = record.new_empty(ranks * record.numel())
     getattr(dist, _NAME)(records, record, group=group)
     return records

@@ -4,50 +4,50 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import CheckpointFunction
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from . import engine
+from .compiler import not_compiled
+from .private import describe_missing, find
 
-# The autograd engine has no public way to ask about the backward that is running.
+# Without any one of these, the wrapper would leave gradients unaveraged.
+_NEEDED = [
+    *engine.NAMES,
+    *(
+        f"torch.distributed.Reducer.{name}"
+        for name in ("_remove_autograd_hooks", "_autograd_hook", "_rebuild_buckets")
+    ),
+    *(
+        f"torch.nn.parallel.DistributedDataParallel.{name}"
+        for name in (
+            "_pre_forward",
+            "_post_forward",
+            "_build_params_for_reducer",
+            "_ddp_init_helper",
+        )
+    ),
+]
+_missing = [name for name in _NEEDED if find(name) is None]
 
-current_task: Callable[[], int] = torch._C._current_graph_task_id
-NO_TASK = -1
-
-
-def call_when_task_ends(callback: Callable[[], None]) -> None:
-    """Callbacks run in order, and one may queue another. A task that raises drops them."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def enclosing_node() -> Node | None:
-    """In an end-of-task callback: the node that started this task, if it is a reentrant one."""
-    return torch._C._current_autograd_node()
-
-
-def task_accumulates_into(accumulators: Iterable[Node]) -> bool:
-    """Whether this is a plain `backward()`, or one whose `inputs=` has one of these leaves."""
-    if torch.autograd._is_checkpoint_valid():
-        return True
-    try:
-        return any(map(torch._C._will_engine_execute_node, accumulators))
-    except RuntimeError:  # How torch answers for a leaf that `autograd.grad` is capturing.
-        return False
+_count_storage_users = find("torch._C._storage_Use_Count")  # 2.6: CUDA builds only.
+_count_users = find("torch.Tensor._use_count")
+_flatten = find("torch._utils._flatten_dense_tensors")
+_unflatten = find("torch._utils._unflatten_dense_tensors")
+_copy_all = find("torch._foreach_copy_")
 
 
 def in_compiled_autograd() -> bool:
-    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+    return getattr(_compiled_autograd(), "in_compiled_autograd_region", False)
 
 
-def is_reentrant_checkpoint(node: Node) -> bool:
-    """A custom Function's nodes are instances of a class that torch generates."""
-    return isinstance(node, CheckpointFunction._backward_cls)
+@functools.cache
+def _compiled_autograd() -> Any:
+    return find("torch._dynamo.compiled_autograd")
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -56,27 +56,31 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def may_be_saved(tensor: Tensor) -> bool:
     """False only if nothing else, and so no autograd graph, holds the tensor or its memory."""
-    count_storage_users = getattr(torch._C, "_storage_Use_Count", None)  # 2.6: CUDA builds only.
-    if count_storage_users is None or tensor._use_count() > 1:  # type: ignore[attr-defined]
+    if _count_storage_users is None or _count_users is None or _count_users(tensor) > 1:
         return True
     storage = tensor.untyped_storage()
-    return bool(count_storage_users(storage._cdata) > 2)  # `tensor` and `storage` are two.
+    return bool(_count_storage_users(storage._cdata) > 2)  # `tensor` and `storage` are two.
 
 
 # One call for a whole list: a Python loop over a model's buffers would show in every step.
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch._utils._flatten_dense_tensors(tensors)
+    return _flatten(tensors) if _flatten else torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._utils._unflatten_dense_tensors(flat, like)
+    if _unflatten:
+        return _unflatten(flat, like)
+    return list(map(Tensor.view_as, flat.split([tensor.numel() for tensor in like]), like))
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    if targets and _copy_all:
+        _copy_all(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
@@ -107,21 +111,6 @@ def ignored_names(module: nn.Module) -> Iterable[str]:
 
 def has_python_comm_hook(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._comm_hooks)
-
-
-def not_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without importing the compiler, which takes seconds.
-
-    Hooks need it too: the compiler traces whatever runs while a compiled step calls `backward`.
-    """
-    return cast(_Function, torch._disable_dynamo(function))
-
-
-def leave_frame_uncompiled(function: Callable[..., Any]) -> None:
-    """Like `not_compiled` at no cost per call, but it doesn't cover the function's callees."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
 
 
 class Buckets:
@@ -239,16 +228,17 @@ def refuse(
 
 
 def _refuse_unsupported(module: nn.Module, options: dict[str, Any]) -> None:
+    if _missing:
+        refuse("this release of torch", describe_missing(_missing[0]))
     for name in ("mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce"):
         if options.get(name) is not None:
             refuse(name, "it reduces gradients from hooks of its own")
     if any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters()):
         refuse("_apply_optimizer_in_backward", "it would step on gradients that are incomplete")
 
-    from torch._dynamo import config
-
-    if str(config.optimize_ddp).startswith("python_reducer"):
-        refuse(f"optimize_ddp={config.optimize_ddp!r}", "it reduces from hooks of its own")
+    optimize_ddp = getattr(find("torch._dynamo.config"), "optimize_ddp", None)
+    if str(optimize_ddp).startswith("python_reducer"):
+        refuse(f"optimize_ddp={optimize_ddp!r}", "it reduces from hooks of its own")
 
 
 def _canonical_alias(parameter: Tensor) -> Tensor:

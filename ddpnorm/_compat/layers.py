@@ -1,40 +1,64 @@
 """The private classes behind torch's layers. Other code finds layers by testing for these."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as StockBatchNorm
-from torch.nn.modules.batchnorm import _NormBase as StockNormBase
-from torch.nn.utils.parametrizations import _SpectralNorm as StockParametrization
-from torch.nn.utils.spectral_norm import SpectralNorm as StockHook
-from torch.nn.utils.spectral_norm import SpectralNormLoadStateDictPreHook as StockLoadHook
-from torch.nn.utils.spectral_norm import SpectralNormStateDictHook as StockSaveHook
 
-__all__ = [
-    "ALLOWS_ZERO_EPS",
-    "StockBatchNorm",
-    "StockHook",
-    "StockLoadHook",
-    "StockNormBase",
-    "StockParametrization",
-    "StockSaveHook",
-    "drop_state_dict_hooks",
-    "forward_pre_hooks",
-    "has_forward_hooks",
-    "is_symbolic",
-    "own_parameters",
-    "own_tensors",
-    "prepend_load_hook",
-    "register_stock_state_dict_hooks",
-    "set_weight",
-]
+from .private import find, found, warn_missing
 
-_MODULE_GETATTR = nn.Module.__getattr__
+_PARAMETRIZATION = "torch.nn.utils.parametrizations._SpectralNorm"
+_HOOK = "torch.nn.utils.spectral_norm.SpectralNorm"
+_FOR_OLD_FORMATS = (
+    "torch.nn.utils.spectral_norm.SpectralNormStateDictHook",
+    "torch.nn.utils.spectral_norm.SpectralNormLoadStateDictPreHook",
+    "torch.nn.Module._register_state_dict_hook",
+    "torch.nn.Module._register_load_state_dict_pre_hook",
+)
+_SaveHook, _LoadHook, _register_save_hook, _register_load_hook = map(find, _FOR_OLD_FORMATS)
 
-# Newer torch refuses to train a batch norm with eps=0. The refusal's wording gives it away.
-ALLOWS_ZERO_EPS = "eps must be positive" not in str(nn.functional.batch_norm.__code__.co_consts)
+
+class _AbsentParametrization(nn.Module):
+    pass
+
+
+class _AbsentHook:
+    pass
+
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as StockBatchNorm
+    from torch.nn.modules.batchnorm import _NormBase as StockNormBase
+    from torch.nn.utils.parametrizations import _SpectralNorm as StockParametrization
+    from torch.nn.utils.spectral_norm import SpectralNorm as StockHook
+else:
+    # What the public classes have in common, whatever torch calls it.
+    StockBatchNorm = next(c for c in nn.BatchNorm1d.__mro__ if issubclass(nn.BatchNorm2d, c))
+    StockNormBase = next(c for c in nn.BatchNorm1d.__mro__ if issubclass(nn.InstanceNorm1d, c))
+    StockParametrization = find(_PARAMETRIZATION) or _AbsentParametrization
+    StockHook = find(_HOOK) or _AbsentHook
+
+_MODULE_GETATTR, _MODULE_SETATTR = nn.Module.__getattr__, nn.Module.__setattr__
+_USUAL_NAMES = ("weight_orig", "weight_u", "weight_v")
+
+
+def _allows_zero_eps() -> bool:
+    """Newer torch refuses to train a batch norm with it."""
+    try:
+        nn.functional.batch_norm(torch.empty(0, 1, device="cpu"), None, None, training=True, eps=0)
+    except ValueError:
+        return False
+    return True
+
+
+ALLOWS_ZERO_EPS = _allows_zero_eps()
+
+
+def warn_if_spectral_norms_are_hidden() -> None:
+    for name in (_PARAMETRIZATION, _HOOK):
+        if not found[name]:
+            warn_missing(name, "it can't find torch's spectral norms of that kind in a model")
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
@@ -48,7 +72,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def prepend_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
     """Run `hook(module, state_dict, prefix, ...)` before the load hooks that `module` has."""
-    handle = module._register_load_state_dict_pre_hook(hook, with_module=True)
+    handle = module.register_load_state_dict_pre_hook(hook)
     module._load_state_dict_pre_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
 
 
@@ -62,8 +86,22 @@ def drop_state_dict_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) ->
 
 def register_stock_state_dict_hooks(module: nn.Module, hook: StockHook) -> None:
     """These write the hook's format version, and migrate checkpoints from before it."""
-    module._register_state_dict_hook(StockSaveHook(hook))
-    module._register_load_state_dict_pre_hook(StockLoadHook(hook))
+    for name in _FOR_OLD_FORMATS:
+        if not found[name]:
+            return warn_missing(name, "spectral_norm's checkpoints carry no format version")
+    _register_save_hook(module, _SaveHook(hook))
+    _register_load_hook(module, _LoadHook(hook))
+
+
+def drop_stock_state_dict_hooks(module: nn.Module, hook: StockHook) -> None:
+    drop_state_dict_hooks(
+        module, lambda other: type(other) in (_SaveHook, _LoadHook) and other.fn is hook
+    )
+
+
+def forget_compiled_call(module: nn.Module) -> None:
+    """Undo `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -71,25 +109,48 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def own_tensors(module: nn.Module, parameters: Sequence[str], buffers: Sequence[str]) -> list[Any]:
-    """These attributes of `module`, in a fraction of the time that Module.__getattr__ takes."""
-    found = []
-    for store, names in ((module._parameters, parameters), (module._buffers, buffers)):
-        for name in names:  # pruning, a parametrization or FSDP may keep one elsewhere
-            found.append(store[name] if name in store else getattr(module, name))
-    return found
+# Module.__getattr__ takes a microsecond for each name. But it is needed where pruning, a
+# parametrization or FSDP keeps a tensor elsewhere.
+
+
+def batch_norm_tensors(module: Any, input: Tensor, residual: Any, mask: Any) -> tuple[Any, ...]:
+    """The input, weight, bias, residual, mask, running mean and variance, and count of batches."""
+    parameters, buffers = module._parameters, module._buffers
+    try:
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        weight, bias = parameters["weight"], parameters["bias"]
+        return input, weight, bias, residual, mask, mean, var, buffers["num_batches_tracked"]
+    except KeyError:
+        state = module.running_mean, module.running_var, module.num_batches_tracked
+        return input, module.weight, module.bias, residual, mask, *state
+
+
+def hooked_tensors(module: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The weight, `u` and `v` of the spectral-norm hook on the tensor `name`."""
+    weight, u, v = _USUAL_NAMES if name == "weight" else (f"{name}_orig", f"{name}_u", f"{name}_v")
+    buffers = module._buffers
+    try:
+        return module._parameters[weight], buffers[u], buffers[v]
+    except KeyError:
+        return getattr(module, weight), getattr(module, u), getattr(module, v)
+
+
+def parametrization_vectors(norm: Any) -> tuple[Tensor, Tensor] | None:
+    """`u` and `v`. The spectral norm of a 1-D weight has none."""
+    own = norm._buffers
+    return (own["_u"], own["_v"]) if "_u" in own else None
 
 
 def is_symbolic(module: nn.Module, name: str) -> bool:
-    """Whether torch.fx stands in for this parameter. It does so by replacing __getattr__."""
-    if torch.compiler.is_compiling() or nn.Module.__getattr__ is _MODULE_GETATTR:
+    """Whether torch.fx stands in for the hooked tensor. It does so by replacing __getattr__."""
+    if nn.Module.__getattr__ is _MODULE_GETATTR:
         return False
-    return isinstance(getattr(module, name), torch.fx.Proxy)
+    return isinstance(getattr(module, name + "_orig"), torch.fx.Proxy)
 
 
 def set_weight(module: nn.Module, name: str, weight: Tensor) -> None:
     """Set a plain attribute. Module.__setattr__ takes microseconds to find that it is one."""
-    if torch.compiler.is_compiling() or type(module).__setattr__ is not nn.Module.__setattr__:
+    if type(module).__setattr__ is not _MODULE_SETATTR:
         setattr(module, name, weight)
     else:
         module.__dict__[name] = weight

@@ -1,123 +1,112 @@
-"""What kind of tensor this is, and who is watching it. Torch has no public way to ask either."""
+"""What kind of tensor this is, and the cheap ways to use one."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
-from torch.autograd import forward_ad
 
-__all__ = [
-    "active_tracer",
-    "bare_apply",
-    "current_stream",
-    "first_unusual",
-    "is_compiling_to_run",
-    "is_transforming",
-    "mark_written",
-    "metadata_matcher",
-    "overwrite",
-    "suggest_memory_format",
-]
+from .private import find, find_or_warn, warn_missing
 
-is_transforming = torch._C._are_functorch_transforms_active  # under torch.func
+_DISPATCH_KEYS = "torch._C._dispatch_keys"
+_dispatch_keys = find(_DISPATCH_KEYS)
+_TensorGuards = find("torch._C._dynamo.guards.TensorGuards")
+_empty_strided_cpu = find("torch._C._dynamo.guards._empty_strided_cpu")
 
-_dispatch_keys = torch._C._dispatch_keys
 _PLAIN_KEY = re.compile(r"ADInplaceOrView|(Autograd|Autocast)?(CPU|CUDA|MPS|XPU)")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_plain_key_sets: set[int] = set()
+
+# A tensor's sizes or its strides, with None where any will do.
+Pattern = Sequence[int | None]
+
+suggest_memory_format: Callable[[Tensor], torch.memory_format] = find_or_warn(
+    "torch._prims_common.suggest_memory_format",
+    lambda tensor: torch.contiguous_format,
+    "a slice of a channels-last batch gives a contiguous output",
+)
+
+# The public forms of these two are several times slower.
+mark_written: Callable[[Sequence[Tensor]], None] = (
+    find("torch._C._increment_version") or torch.autograd.graph.increment_version
+)
+current_stream: Callable[[int], int] = find("torch._C._cuda_getCurrentRawStream") or (
+    lambda device: torch.cuda.current_stream(device).cuda_stream
+)
 
 
-def first_unusual(tensors: Iterable[Tensor | None]) -> str | None:
+def first_unusual(tensors: Iterable[Tensor]) -> str | None:
     """Describe the first tensor whose memory isn't simply its values, if there is one.
 
     The dispatch keys tell of everything at once: sparse, meta, batched, negated, zero and so on.
     """
+    if _dispatch_keys is None:
+        warn_missing(_DISPATCH_KEYS, "its layers run on torch's operators, more slowly")
+        return f"a torch without {_DISPATCH_KEYS}"
     for tensor in tensors:
-        if tensor is None:
-            continue
         if type(tensor) not in _PLAIN_TYPES:
             return f"a {type(tensor).__name__}"
-        keys = _dispatch_keys(tensor)
-        if keys.raw_repr() not in _plain_key_sets:
-            names = re.findall(r"\w+", str(keys))[1:]
-            if unusual := [name for name in names if not _PLAIN_KEY.fullmatch(name)]:
-                return f"a {unusual[0]} tensor"
-            _plain_key_sets.add(keys.raw_repr())
+        for key in re.findall(r"\w+", str(_dispatch_keys(tensor)))[1:]:
+            if not _PLAIN_KEY.fullmatch(key):
+                return f"a {key} tensor"
     return None
 
 
-def metadata_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that its arguments match `tensors` in all but their values and addresses.
+def matcher(
+    tensors: Sequence[Tensor], sizes: Sequence[Pattern], strides: Sequence[Pattern]
+) -> Callable[..., bool]:
+    """A test that its arguments are the same kinds of tensor as `tensors`, and fit the patterns.
 
-    This is Dynamo's guard, which takes a tenth of the time that reading the attributes does.
+    Dynamo's guard does that in a tenth of the time that reading the attributes takes.
     """
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    ).check
+    try:
+        return _TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[list(pattern) for pattern in sizes],
+            dynamic_dims_strides=[list(pattern) for pattern in strides],
+        ).check
+    except (TypeError, AttributeError):  # it has gone, or has changed
+        kinds = list(map(_kind, tensors))
+        return lambda *others: (
+            list(map(_kind, others)) == kinds
+            and all(map(_fits, (other.shape for other in others), sizes))
+            and all(map(_fits, (other.stride() for other in others), strides))
+        )
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply` for plain tensors, without the Python that prepares for torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    keys = _dispatch_keys(tensor)
+    return type(tensor), keys, tensor.dtype, tensor.device, tensor.requires_grad, tensor.dim()
 
 
-def active_tracer() -> str | None:
-    """Name whatever needs to see each operator as it runs, and so can't see a kernel."""
-    if torch.compiler.is_compiling():
-        return "torch.compile or torch.export"
-    if is_transforming():
-        return "a torch.func transform"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation"
-    if torch._C._len_torch_dispatch_stack() or torch._C._dispatch_tls_is_dispatch_key_included(
-        torch._C.DispatchKey.PreDispatch
-    ):
-        return "a dispatch mode"
-    return "torch.jit.trace" if torch._C._is_tracing() else None
+def _fits(numbers: Sequence[int], pattern: Pattern) -> bool:
+    return all(wanted in (None, number) for number, wanted in zip(numbers, pattern, strict=True))
 
 
-# The public increment_version() is a Python wrapper round this.
-mark_written = torch._C._increment_version
+def allocator(
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    layout: torch.memory_format = torch.contiguous_format,
+) -> Callable[[], Tensor]:
+    """A function that makes an uninitialised tensor, by Inductor's short cut where that is safe."""
+    sizes, strides = tuple(sizes), torch.empty(sizes, device="meta", memory_format=layout).stride()
+    if device.type == "cpu" and _empty_strided_cpu is not None:
+        return functools.partial(_empty_strided_cpu, sizes, strides, dtype)
+    return functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
 
 
-def overwrite(buffer: Tensor, value: Tensor) -> None:
-    """`buffer.copy_(value)`, also where torch.func forbids writing to a tensor that it captured."""
-    if not torch.compiler.is_compiling() and is_transforming():
-        functorch = torch._C._functorch
-        target, source = buffer, value
-        while functorch.is_gradtrackingtensor(target):
-            target = functorch.get_unwrapped(target)
-        while functorch.is_gradtrackingtensor(source) or functorch.is_functionaltensor(source):
-            source = functorch.get_unwrapped(source)
-        if not any(map(functorch.is_functorch_wrapped_tensor, (target, source))):
-            with torch._C._DisableFuncTorch():
-                target.copy_(source)
-            return
-    buffer.copy_(value)
+def version(tensor: Tensor) -> int | None:
+    """How often the tensor has been written, if it keeps count."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
-def current_stream(device: int) -> int:
-    """The raw handle. torch.cuda.current_stream() builds an object, which takes microseconds."""
-    return torch._C._cuda_getCurrentRawStream(device)
+def bare_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` for plain tensors, without the Python that prepares for torch.func.
 
-
-def is_compiling_to_run() -> bool:
-    """True under torch.compile, and False under export, whose graphs must run without us."""
-    return torch.compiler.is_dynamo_compiling() and not _dynamo_is_exporting()
-
-
-def _dynamo_is_exporting() -> bool:
-    # torch.compiler.is_exporting() is missing from 2.6.
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().export
-
-
-# What torch.compiler.assume_constant_result() does, without its slow import of Dynamo.
-_dynamo_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    Its nodes also stop choosing between `backward` and `vjp` in each backward.
+    """
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)

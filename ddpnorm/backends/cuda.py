@@ -7,17 +7,17 @@ import torch
 
 from . import loader, self_check
 from .loader import Unavailable
-from .native import Native
+from .native import NativeCuda
 
 
-def open_device(index: int) -> Native:
+def open_device(index: int) -> NativeCuda:
     """The backend of a GPU, once it has agreed with the reference there."""
     if torch.version.hip is not None:
         raise Unavailable("the kernels are for NVIDIA GPUs, and this torch is built for ROCm")
     module = loader.load("cuda")
     _check_architecture(module.targets(), *torch.cuda.get_device_capability(index))
 
-    backend = Native(module, index)
+    backend = NativeCuda(module, index)
     with torch.cuda.device(index):
         if torch.cuda.is_current_stream_capturing():
             raise loader.NotYet(

@@ -1,99 +1,107 @@
-"""What a backend does. csrc/spectral_norm.h and csrc/batch_norm.h define each result exactly."""
+"""What a backend does. csrc/spectral_norm.h and csrc/batch_norm.h define each result exactly.
 
+A backend prepares once for a kind of call, from an example, and is then given each call's tensors
+as one plain tuple. Results are fresh tensors. Only `u`, `v` and the running statistics are written.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "silu")
+FLOATS = frozenset((torch.float32, torch.float64, torch.bfloat16, torch.float16))
+
+Maybe = Tensor | None
+# input, weight, bias, residual, mask, running mean, running variance, number of batches
+BatchTensors = tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]
+# the output's gradient, input, statistics, weight, bias, residual, mask
+GradientTensors = tuple[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe, Maybe]
+# For the input, weight, bias and residual. A wanted bias that is not given is like the weight.
+Gradients = tuple[Maybe, Maybe, Maybe, Maybe]
+Wanted = tuple[bool, bool, bool, bool]
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
 
+class Operator(Protocol):
+    """A linear map that a weight stands for, acting on flat vectors."""
+
+    def vector_sizes(self, weight: Tensor) -> tuple[int, int]: ...
+
+    def apply(self, weight: Tensor, v: Tensor) -> Tensor: ...
+
+    def adjoint(self, weight: Tensor, u: Tensor) -> Tensor: ...
+
+
 class SpectralOptions(NamedTuple):
-    dim: int
     iterations: int
+    dim: int
     u_first: bool
     eps: float
     target: float = 1.0
     clip: bool = False
+    operator: Operator | None = None  # in place of the weight as a matrix
 
 
-class Transform(NamedTuple):
-    """What batch norm does after standardising: `activation(xhat * weight + bias + residual)`."""
+class Variant(NamedTuple):
+    """Batch norm gives `activation(xhat * weight + bias + residual)`, and 0 where masked out."""
 
-    weight: Tensor | None = None  # [channels], or [samples, channels] if per_sample
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    mask: Tensor | None = None  # like the input, with one channel
     activation: str = "identity"
     negative_slope: float = 0.0
-    per_sample: bool = False
+    per_sample: bool = False  # weight and bias are [samples, channels]
 
 
-class Running(NamedTuple):
-    mean: Tensor
-    var: Tensor
-    batches: Tensor | None
-    momentum: float | None
+PLAIN = Variant()
 
 
-class Gradients(NamedTuple):
-    input: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    residual: Tensor | None = None
+class BatchOptions(NamedTuple):
+    training: bool
+    eps: float
+    cumulative: bool = False  # the momentum will be None
+    variant: Variant = PLAIN
+    has_backward: bool = True
 
 
-class Wanted(NamedTuple):
-    input: bool
-    weight: bool
-    bias: bool
-    residual: bool
+class BatchNormForward(NamedTuple):
+    """The input is dense, and in the example's layout."""
+
+    # This rank's `moments`.
+    moments: Callable[[BatchTensors], Tensor]
+    # From the momentum too, and unless alone a row of `moments` for each rank: the output, and
+    # `statistics` if a backward follows.
+    normalise: Callable[[BatchTensors, float | None, Maybe], tuple[Tensor, Maybe]]
+
+
+class BatchNormBackward(NamedTuple):
+    # This rank's `sums`, and the gradients of the weight and bias.
+    sums: Callable[[GradientTensors], tuple[Tensor, Maybe, Maybe]]
+    # Given a row of `sums` for each rank, the gradients of the input and residual. Otherwise, all.
+    gradients: Callable[[GradientTensors, Maybe], Gradients]
+
+
+# From the weight, u and v: the normalised weight, and `saved`.
+SpectralNormForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# From the output's gradient, the weight and `saved`: the weight's gradient.
+SpectralNormBackward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Backend(Protocol):
-    """Results are fresh tensors. The only arguments ever written are `u`, `v` and `running`."""
+    def batch_norm_forward(
+        self, tensors: BatchTensors, options: BatchOptions
+    ) -> BatchNormForward: ...
+
+    def batch_norm_backward(
+        self, tensors: GradientTensors, options: BatchOptions, wanted: Wanted
+    ) -> BatchNormBackward: ...
 
     def spectral_norm_forward(
         self, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
-    ) -> tuple[Tensor, Tensor]:
-        """The normalised weight, and `saved`."""
+    ) -> SpectralNormForward: ...
 
     def spectral_norm_backward(
-        self, grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions
-    ) -> Tensor:
-        """The gradient of the weight."""
-
-    def batch_norm_statistics(self, input: Tensor, mask: Tensor | None) -> Tensor:
-        """This rank's `moments`."""
-
-    def batch_norm_normalise(
-        self,
-        input: Tensor,
-        transform: Transform,
-        running: Running | None,
-        training: bool,
-        eps: float,
-        moments: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The output and `statistics`. `moments` has a row per rank; None means this batch's."""
-
-    def batch_norm_gradient_sums(
-        self, grad: Tensor, input: Tensor, transform: Transform, statistics: Tensor, wanted: Wanted
-    ) -> tuple[Tensor, Gradients]:
-        """This rank's `sums`, and the gradients of the weight and bias."""
-
-    def batch_norm_input_gradient(
-        self,
-        grad: Tensor,
-        input: Tensor,
-        transform: Transform,
-        statistics: Tensor,
-        wanted: Wanted,
-        training: bool,
-        sums: Tensor | None,
-    ) -> Gradients:
-        """The gradients of the input and residual. With no `sums`, those of the other two also."""
+        self, weight: Tensor, options: SpectralOptions
+    ) -> SpectralNormBackward: ...

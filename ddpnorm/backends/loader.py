@@ -4,10 +4,7 @@ import importlib
 from pathlib import Path
 from types import ModuleType
 
-import torch
-
 from .fingerprint import fingerprint
-from .native import Native
 
 _CHECKOUT_SOURCES = Path(__file__).parents[2] / "csrc"
 
@@ -31,18 +28,6 @@ def load(device: str) -> ModuleType:
     if in_checkout and module.fingerprint != fingerprint(_CHECKOUT_SOURCES, device):
         raise Unavailable(f"{module.__file__} is stale: csrc has changed, so run `pip install .`")
     return module
-
-
-def open_device(index: int) -> Native:
-    """The backend of a CUDA device, or of the CPU for -1."""
-    if index >= 0:
-        from . import cuda  # imported late, since it imports this module
-
-        return cuda.open_device(index)
-    module = load("cpu")
-    # Go no further than torch's own kernels, which obey ATEN_CPU_CAPABILITY.
-    limit = {"DEFAULT": 0, "NO AVX": 0, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 2)
-    return Native(module, instruction_set=min(limit, len(module.targets()) - 1))
 
 
 def _build_failure(name: str) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import loader, reference
+from . import cuda, loader, reference
 from .interface import Backend
 from .native import Native
 
@@ -55,7 +55,7 @@ def select(mode: str, main: Tensor) -> Backend:
     """The backend for plain tensors on the device of `main`."""
     if mode == "reference":
         return reference
-    if not (main.is_cpu or (main.is_cuda and torch.version.hip is None)):
+    if not _may_have_kernels(main):
         fall_back(mode, "ROCm" if main.is_cuda else f"a {main.device.type} tensor")
         return reference
     index = main.get_device()
@@ -66,14 +66,33 @@ def select(mode: str, main: Tensor) -> Backend:
     return backend
 
 
+def is_settled(mode: str, main: Tensor) -> bool:
+    """Whether select(), having answered once, will always give the same answer."""
+    return mode == "reference" or not _may_have_kernels(main) or main.get_device() in devices
+
+
+def open_device(index: int) -> Native:
+    """The kernels for a CUDA device, or for the CPU at -1."""
+    if index >= 0:
+        return cuda.open_device(index)
+    module = loader.load("cpu")
+    # Go no further than torch's own kernels, which obey ATEN_CPU_CAPABILITY.
+    limit = {"DEFAULT": 0, "NO AVX": 0, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 2)
+    return Native(module, min(limit, len(module.targets()) - 1))
+
+
 def fall_back(mode: str, obstacle: str) -> None:
     if mode == "native":
         raise RuntimeError(f'the backend is "native", but no kernel can run for {obstacle}')
 
 
+def _may_have_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None)
+
+
 def _open(index: int, warn: bool) -> Native | str:
     try:
-        devices[index] = loader.open_device(index)
+        devices[index] = open_device(index)
     except loader.Unavailable as error:
         if warn:
             warnings.warn(f"ddpnorm is using its slower reference backend: {error}", stacklevel=2)

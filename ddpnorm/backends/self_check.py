@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .interface import Backend, Running, SpectralOptions, Transform, Wanted
+from .interface import Backend, BatchOptions, SpectralOptions
 from .loader import Unavailable
 
 _TOLERANCE = 1e-4
@@ -37,28 +37,31 @@ def _spectral_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor
         weight, grad = (_values(like, rows, columns, phase=phase) for phase in (1, 2))
         u, v = _values(like, rows, phase=3), _values(like, columns, phase=4)
         options = SpectralOptions(dim=0, iterations=1, u_first=u_first, eps=1e-12)
-        output, saved = backend.spectral_norm_forward(weight, u, v, options)
+        output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
         yield "spectral norm's output", output
         yield "spectral norm's state", torch.cat([u, v])
-        grad_weight = backend.spectral_norm_backward(grad, weight, saved, options)
+        grad_weight = backend.spectral_norm_backward(weight, options)(grad, weight, saved)
         yield "spectral norm's gradient", grad_weight
 
 
 def _batch_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor | None]]:
-    wanted = Wanted(input=True, weight=True, bias=True, residual=False)
+    options, wanted = BatchOptions(training=True, eps=1e-5), (True, True, True, False)
     for shape, in_stages in (((3, 5, 7), False), ((2, 3, 9000), False), ((1100, 24), True)):
         input, grad = (_values(like, *shape, phase=phase) for phase in (1, 2))
         weight, bias, mean, var = (_values(like, shape[1], phase=phase) for phase in (3, 4, 5, 6))
-        transform, running = Transform(weight, bias), Running(mean, var, None, 0.5)
 
-        moments = backend.batch_norm_statistics(input, None)[None] if in_stages else None
-        output, stats = backend.batch_norm_normalise(input, transform, running, True, 1e-5, moments)
+        tensors = (input, weight, bias, None, None, mean, var, None)
+        forward = backend.batch_norm_forward(tensors, options)
+        moments = forward.moments(tensors)[None] if in_stages else None
+        output, statistics = forward.normalise(tensors, 0.5, moments)
         yield "batch norm's output", output
         yield "batch norm's state", torch.cat([mean, var])
 
-        arguments = (grad, input, transform, stats, wanted)
-        sums = backend.batch_norm_gradient_sums(*arguments)[0][None] if in_stages else None
-        gradients = backend.batch_norm_input_gradient(*arguments, True, sums)
-        yield "batch norm's input gradient", gradients.input
+        assert statistics is not None
+        saved = (grad, input, statistics, weight, bias, None, None)
+        backward = backend.batch_norm_backward(saved, options, wanted)
+        sums = backward.sums(saved)[0][None] if in_stages else None
+        grad_input, grad_weight, _, _ = backward.gradients(saved, sums)
+        yield "batch norm's input gradient", grad_input
         if not in_stages:
-            yield "batch norm's weight gradient", gradients.weight
+            yield "batch norm's weight gradient", grad_weight

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from .._compat import compiler, engine
 from .._compat import ddp as compat
 from .backward import running_backward
 from .buffers import Buffers
@@ -68,10 +69,10 @@ class Averager:
         _averagers.add(self)
 
         # What `_reach_parameter` may note, and where, before the round has to attend to it.
-        self._task, self._allowance = compat.NO_TASK, 0
+        self._task, self._allowance = engine.NO_TASK, 0
         self._arrivals: list[int] = []
         self._sizes = [parameter.nbytes for parameter in self.parameters]
-        compat.leave_frame_uncompiled(Averager._reach_parameter)
+        compiler.leave_frame_uncompiled(Averager._reach_parameter)
 
         # A parameter only has a weak reference to its accumulator, where the hooks live.
         self.accumulators = [get_gradient_edge(p).node for p in self.parameters]
@@ -152,13 +153,13 @@ class Averager:
 
     def _reach_parameter(self, index: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
         """Runs just before each accumulation, with cold caches, so most calls only take a note."""
-        if self._allowance > 0 and self._task == compat.current_task() and index not in self.sent:
+        if self._allowance > 0 and self._task == engine.current_task() and index not in self.sent:
             self._allowance -= self._sizes[index]
             self._arrivals.append(index)
             return None
         return self._attend_to(index, grads[0])
 
-    @compat.not_compiled
+    @compiler.not_compiled
     def _attend_to(self, index: int, grad: Tensor | None) -> tuple[None] | None:
         round_ = self.current_round()
         if round_ is None:
@@ -167,7 +168,7 @@ class Averager:
             round_.set_aside(index, grad)
             return (None,)
         round_.reach_parameter(index)
-        self._task, self._arrivals = compat.current_task(), round_.arrivals
+        self._task, self._arrivals = engine.current_task(), round_.arrivals
         # Sending in batches is cheaper, and delays a bucket by at most a quarter of its size.
         batch_bytes = self.wrapper.bucket_bytes_cap // 4
         if not self.sent:
@@ -181,7 +182,7 @@ class Averager:
             hook.remove()
 
 
-@compat.not_compiled
+@compiler.not_compiled
 def _reach_output(averager_ref: weakref.ref[Averager], syncing: bool, _grads: object) -> None:
     if (averager := averager_ref()) and (round_ := averager.current_round()):
         round_.reach_output(syncing)
@@ -198,7 +199,7 @@ class _Round:
             )
         self.averager = averager
         self.priority = averager.priority
-        self.task = compat.current_task()
+        self.task = engine.current_task()
         self.accumulates = False  # Stays False in `autograd.grad`.
         self.reentrant = False
         self.forwards_syncing: set[bool] = set()
@@ -209,13 +210,13 @@ class _Round:
     def reach_output(self, syncing: bool) -> None:
         self.forwards_syncing.add(syncing)
         if not self.accumulates:
-            self.accumulates = compat.task_accumulates_into(self.averager.accumulators)
+            self.accumulates = engine.task_accumulates_into(self.averager.accumulators)
 
     def reach_parameter(self, index: int) -> None:
         """Note a gradient that is about to be accumulated, and send those that have been."""
         averager = self.averager
         self.accumulates = True
-        self.reentrant |= compat.current_task() != self.task
+        self.reentrant |= engine.current_task() != self.task
         if index in self.arrivals or (self.reentrant and not averager.expects_late):
             averager.reuses_gradients = True
         # Until an output says otherwise, this may be the backward of a forward under `no_sync`.
@@ -269,8 +270,7 @@ class _Round:
         if compat.has_python_comm_hook(averager.wrapper):
             yield
         device = averager.wrapper.device
-        flags = torch.tensor([*has_grad, bool(self.late), self.reentrant], dtype=torch.float64)
-        flags = flags.to(device, non_blocking=True)
+        flags = _flags_on(device, has_grad, bool(self.late), self.reentrant)
         averager.sync_buffers(flags)
         yield  # The reducer waits for its buckets and writes the means.
         averager.sent.clear()
@@ -310,6 +310,16 @@ class _Round:
         self._send_the_rest()
         yield
         self.averager.sent.clear()
+
+
+def _flags_on(device: torch.device, has_grad: list[bool], *others: bool) -> Tensor:
+    """The usual flags are written by the device itself, so that a CUDA graph can capture them."""
+    if all(has_grad) and not any(others):
+        flags = torch.ones(len(has_grad) + len(others), dtype=torch.float64, device=device)
+        flags[len(has_grad) :].zero_()
+        return flags
+    flags = torch.tensor([*has_grad, *others], dtype=torch.float64, device="cpu")
+    return flags.to(device, non_blocking=True)
 
 
 def _has_synchronised_layer(model: nn.Module) -> bool:

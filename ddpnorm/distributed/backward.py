@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from torch.utils.hooks import RemovableHandle
 
-from .._compat import ddp as compat
+from .._compat import compiler, engine
 
 
 class Job(Protocol):
@@ -38,9 +38,9 @@ class Backward:
         if task not in self._callbacks:
             # Unlike a Python function, a `partial` leaves no frame for a traceback to hold.
             self._callbacks[task] = callback = partial(self._task_ended, task)
-            compat.call_when_task_ends(callback)
+            engine.call_when_task_ends(callback)
 
-    @compat.not_compiled
+    @compiler.not_compiled
     def _task_ended(self, task: int) -> None:
         del self._callbacks[task]
         if self._callbacks or self._bridge_to_enclosing_task():
@@ -51,20 +51,20 @@ class Backward:
 
     def _bridge_to_enclosing_task(self) -> bool:
         """A callback can only be queued from within its task, so hook a node it has yet to run."""
-        node = compat.enclosing_node()
+        node = engine.enclosing_node()
         nodes = [] if node is None else [n for n, _ in node.next_functions if n is not None]
         if nodes:
-            self._callbacks[compat.NO_TASK] = cross = partial(self._cross_bridge)
+            self._callbacks[engine.NO_TASK] = cross = partial(self._cross_bridge)
             self._bridges = [n.register_prehook(cross) for n in nodes]
         return bool(nodes)
 
-    @compat.not_compiled
+    @compiler.not_compiled
     def _cross_bridge(self, _grads: object) -> None:
         self._remove_bridges()
-        self._follow(compat.current_task())
+        self._follow(engine.current_task())
 
     def _remove_bridges(self) -> None:
-        self._callbacks.pop(compat.NO_TASK, None)
+        self._callbacks.pop(engine.NO_TASK, None)
         while self._bridges:
             self._bridges.pop().remove()
 
@@ -74,7 +74,7 @@ _running = Backward()
 
 def running_backward() -> Backward:
     """The backward whose hook is calling."""
-    task = compat.current_task()
+    task = engine.current_task()
     if task not in _running._callbacks:
         if not _running._callbacks:
             _start_afresh()
@@ -84,7 +84,7 @@ def running_backward() -> Backward:
 
 def forget_failed_backward() -> None:
     """A backward that raised before it crossed a bridge looks alive for as long as its graph is."""
-    if _running._bridges and compat.current_task() == compat.NO_TASK:
+    if _running._bridges and engine.current_task() == engine.NO_TASK:
         _running._remove_bridges()
 
 
@@ -93,8 +93,8 @@ def _start_afresh() -> None:
     _running = Backward()
 
 
-@compat.not_compiled
+@compiler.not_compiled
 def _run_steps(steps: Iterator[None]) -> None:
     for _ in steps:
-        compat.call_when_task_ends(partial(_run_steps, steps))
+        engine.call_when_task_ends(partial(_run_steps, steps))
         return

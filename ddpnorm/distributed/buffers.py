@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._compat import compiler
 from .._compat import ddp as compat
 from .collectives import gather
 from .groups import message_device, rank_local_ids, replica_group
 
 
-@compat.not_compiled
+@compiler.not_compiled
 def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
     """Make every rank's buffers equal, in at most three collectives.
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat.ddp import is_reentrant_checkpoint, not_compiled
+from .._compat.compiler import not_compiled
+from .._compat.engine import is_reentrant_checkpoint
 from .aggregators import pcgrad
 from .averaging import averagers_of
 from .collectives import gather

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat.ddp import not_compiled
+from .._compat.compiler import not_compiled
 from .groups import gather_json, message_device, rank_local_ids, replica_group
 
 _LINES_PER_SECTION = 12

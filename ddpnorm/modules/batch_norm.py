@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
-from .._compat.layers import StockBatchNorm, own_tensors
-from ..backends.interface import Transform
+from .._compat.layers import StockBatchNorm, batch_norm_tensors
+from .._compat.tracers import is_jit_tracing
+from ..backends.interface import PLAIN
 from ..ops.checks import checked_mask
+from . import classes
 from .norm_base import NormBase
 from .symbolic import record_call
 
@@ -30,8 +32,7 @@ class DropIn(NormBase):
         self._check_input_dim(input)
         if mask is not None:
             mask = checked_mask(mask, input)
-        weight, bias = own_tensors(self, ("weight", "bias"), ())
-        return self._normalise(input, Transform(weight, bias, None, mask))
+        return self._normalise(batch_norm_tensors(self, input, None, mask), PLAIN)
 
 
 class BatchNorm1d(DropIn, nn.BatchNorm1d):
@@ -70,7 +71,7 @@ class SyncBatchNorm(DropIn, StockBatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
-        if not torch.jit.is_tracing() and input.shape[1] == 0:
+        if not is_jit_tracing(input) and input.shape[1] == 0:
             raise ValueError("SyncBatchNorm number of input channels should be non-zero")
 
     @classmethod
@@ -78,9 +79,12 @@ class SyncBatchNorm(DropIn, StockBatchNorm):
         cls, module: ModuleT, process_group: ProcessGroup | None = None
     ) -> ModuleT:
         """Synchronise every batch norm in `module`, in place, and return it."""
-        from .convert import synchronise  # imported late, since it imports this module
-
-        return synchronise(module, process_group)
+        left = classes.convert_batch_norms(module, TWINS, True, process_group)
+        for layer in module.modules():
+            if classes.plain_class(layer, TWINS) in (BatchNorm1d, BatchNorm2d, BatchNorm3d):
+                classes.become(layer, SyncBatchNorm)
+        classes.warn("these are not synchronised, since they have behaviour of their own", left)
+        return module
 
 
 # What convert() makes of a lazy layer. Its first call runs this class's forward, so stock's lazy
@@ -98,3 +102,15 @@ class LazyBatchNorm2d(DropIn, nn.LazyBatchNorm2d):
 class LazyBatchNorm3d(DropIn, nn.LazyBatchNorm3d):
     cls_to_become = BatchNorm3d
     reset_parameters = nn.LazyBatchNorm3d.reset_parameters
+
+
+# Ours for each of torch's.
+TWINS: dict[type, type] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.LazyBatchNorm1d: LazyBatchNorm1d,
+    nn.LazyBatchNorm2d: LazyBatchNorm2d,
+    nn.LazyBatchNorm3d: LazyBatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}

@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._compat.layers import StockNormBase, own_tensors
-from ..backends.interface import Running, Transform
+from .._compat.layers import StockNormBase, forget_compiled_call
+from ..backends.interface import Variant
 from ..distributed.collectives import group_to_sync
-from ..ops import state
 from ..ops.batch_norm import batch_norm
 from ..ops.replay import new_key
-
-_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class NormBase(StockNormBase):
@@ -67,30 +64,23 @@ class NormBase(StockNormBase):
         memo[id(self.process_group)] = self.process_group  # a group can be shared, but not copied
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
-        clone._compiled_call_impl = None  # it is bound to the original
+        forget_compiled_call(clone)  # it is bound to the original
         return clone
 
-    def _normalise(self, input: Tensor, transform: Transform) -> Tensor:
-        buffers = own_tensors(self, (), _BUFFERS)
-        now = state.read(self._key, buffers, self.training, write_only=True)
-        (mean, var, batches), training, mode = now
+    def _normalise(self, tensors: Any, variant: Variant) -> Tensor:
+        """`tensors` are from batch_norm_tensors()."""
+        training, momentum, group = self.training, self.momentum, None
+        mean, var, batches = tensors[5:]
         if (mean is None) != (var is None):
             raise (ValueError if training else RuntimeError)(
                 "expected running_mean and running_var both to be None, or neither"
             )
-        tracking = training and self.track_running_stats
-        use_batch = training or mean is None
-        group = group_to_sync(self.process_group) if self.sync and training else None
-        running = None
-        if mean is not None and var is not None and (tracking or not use_batch):
-            momentum = 0.0 if self.momentum is None and batches is None else self.momentum
-            running = Running(mean, var, batches if tracking else None, momentum)
-
-        output = batch_norm(input, transform, running, use_batch, self.eps, group, mode)
-        if tracking and batches is not None:
-            # Stock counts a batch even if it has nothing to update, or nothing to update with.
-            whole = group is None and transform.mask is None
-            if mean is None or (whole and not torch.jit.is_tracing() and input.numel() == 0):
-                batches.add_(1)
-        state.write(buffers, now)
-        return output
+        if not training:
+            tensors, training = (*tensors[:7], None), mean is None
+        elif not self.track_running_stats:
+            tensors = (*tensors[:5], None, None, None)
+        elif batches is None:
+            momentum = momentum or 0.0
+        if self.sync and self.training:
+            group = group_to_sync(self.process_group)
+        return batch_norm(tensors, (training, momentum, self.eps, variant, group), self._key)

@@ -10,10 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backends.interface import SpectralOptions
 from ..backends.reference.convolution import Convolution
-from ..backends.selection import settings
-from ..ops import state
 from ..ops.checks import vector_sizes
 from ..ops.replay import new_key
 from ..ops.spectral_norm import spectral_norm
@@ -27,6 +24,15 @@ class PowerIteration:
     dim: int
     n_power_iterations: int
     eps: float
+
+    def _set_iteration(self, n_power_iterations: int, dim: int, eps: float) -> None:
+        if n_power_iterations <= 0:
+            raise ValueError(
+                f"expected n_power_iterations to be positive, got {n_power_iterations}"
+            )
+        self.n_power_iterations = n_power_iterations
+        self.dim = dim
+        self.eps = eps
 
     def _set_up(
         self, target: float = 1.0, clip: bool = False, convolution: Convolution | None = None
@@ -50,29 +56,32 @@ class PowerIteration:
         u, v = weight.new_empty(rows).normal_(), weight.new_empty(columns).normal_()
         return F.normalize(u, dim=0, eps=self.eps), F.normalize(v, dim=0, eps=self.eps)
 
-    def step(self, weight: Tensor, u: Tensor, v: Tensor, training: bool) -> Tensor:
-        """A layer's call: the normalised weight, after iterating if in training."""
-        buffers = (u, v)
-        now = state.read(self._key, buffers, training)
-        iterations = self.n_power_iterations if now.training else 0
-        output = self._normalise(weight, now.buffers, iterations, now.mode)
-        state.write(buffers, now)
-        return output
+    def options(self, iterations: int) -> tuple[Any, ...]:
+        return (
+            iterations,
+            self.dim,
+            self.u_first,
+            self.eps,
+            self.target,
+            self.clip,
+            self.convolution,
+        )
 
     def iterate(self, weight: Tensor, u: Tensor, v: Tensor, iterations: int) -> Tensor:
         """Advance `u` and `v` outside any call, and give the normalised weight."""
         with torch.no_grad():
-            return self._normalise(weight, (u, v), iterations, settings.mode)
-
-    def _normalise(self, weight: Tensor, vectors: Any, iterations: int, mode: str) -> Tensor:
-        options = SpectralOptions(
-            self.dim, iterations, self.u_first, self.eps, self.target, self.clip
-        )
-        return spectral_norm(weight, vectors[0], vectors[1], options, self.convolution, mode)
+            return spectral_norm((weight, u, v), self.options(iterations), None)
 
 
 def default_dim(module: nn.Module) -> int:
     return 1 if isinstance(module, _TRANSPOSED) else 0
+
+
+def require_initialised(weight: Tensor | None, name: str, error: type[Exception]) -> None:
+    if weight is None or nn.parameter.is_lazy(weight):
+        raise error(
+            f"expected {name} to be an initialised parameter, but got {type(weight).__name__}"
+        )
 
 
 def describe_convolution(

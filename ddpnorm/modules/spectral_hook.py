@@ -8,9 +8,13 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._compat import layers
-from .power_iteration import PowerIteration, default_dim, describe_convolution
+from .._compat.engine import NO_TASK, current_task
+from ..ops.recomputed_weights import restore_after_backward
+from ..ops.spectral_norm import spectral_norm as normalise
+from .power_iteration import PowerIteration, default_dim, describe_convolution, require_initialised
 from .spectral_keys import AcceptOtherKeys, drop_key_hooks
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -19,38 +23,40 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 class SpectralNorm(PowerIteration, layers.StockHook):
     u_first = False
 
+    def __init__(self, name: str, n_power_iterations: int, dim: int, eps: float) -> None:
+        self.name = name
+        self._set_iteration(n_power_iterations, dim, eps)
+
     def attach(self, module: nn.Module) -> None:
         """Finish joining a module that has the weight, the vectors and this hook."""
         self._owner = weakref.ref(module)
         layers.prepend_load_hook(module, AcceptOtherKeys(self.name))
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
-        layers.set_weight(module, self.name, self.compute_weight(module, module.training))
+        weight = self.compute_weight(module, module.training)
+        if is_dynamo_compiling():
+            return setattr(module, self.name, weight)
+        if current_task() != NO_TASK:
+            restore_after_backward(module, self.name, weight)
+        layers.set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        if layers.is_symbolic(module, self.name + "_orig"):
+        if not is_dynamo_compiling() and layers.is_symbolic(module, self.name):
             raise RuntimeError(
                 f"torch.fx can't trace into {type(module).__name__}'s spectral-norm hook. "
                 "Make the module a leaf, or use ddpnorm.parametrizations.spectral_norm."
             )
-        weight, u, v = self.tensors(module)
-        return self.step(weight, u, v, do_power_iteration)
-
-    def tensors(self, module: nn.Module) -> list[Tensor]:
-        name = self.name
-        return layers.own_tensors(module, (name + "_orig",), (name + "_u", name + "_v"))
+        options = self.options(self.n_power_iterations if do_power_iteration else 0)
+        return normalise(layers.hooked_tensors(module, self.name), options, self._key)
 
     def remove(self, module: nn.Module) -> None:
-        original, u, v = self.tensors(module)
+        original, u, v = layers.hooked_tensors(module, self.name)
         weight = nn.Parameter(self.iterate(original, u, v, 0), original.requires_grad)
         for suffix in ("", "_u", "_v", "_orig"):
             delattr(module, self.name + suffix)
         setattr(module, self.name, weight)
         drop_key_hooks(module, self.name)
-        stock = (layers.StockLoadHook, layers.StockSaveHook)
-        layers.drop_state_dict_hooks(
-            module, lambda hook: isinstance(hook, stock) and hook.fn is self
-        )
+        layers.drop_stock_state_dict_hooks(module, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SpectralNorm:
         # After a forward the module's weight has a graph, and such a tensor can't be copied. A
@@ -95,8 +101,7 @@ def spectral_norm(
     weight = layers.own_parameters(module).get(name, KeyError)
     if weight is KeyError:
         raise KeyError(f"expected {type(module).__name__} to have a parameter {name!r}")
-    if weight is None or nn.parameter.is_lazy(weight):
-        raise ValueError(f"expected {name} to be an initialised parameter, but got {weight}")
+    require_initialised(weight, name, ValueError)
     if not -weight.dim() <= hook.dim < weight.dim():
         raise RuntimeError(
             f"expected a dim of {name}, which has {weight.dim()}, but got {hook.dim}"

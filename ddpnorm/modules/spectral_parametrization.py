@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._compat.layers import StockParametrization, own_tensors, prepend_load_hook
+from .._compat.layers import StockParametrization, parametrization_vectors, prepend_load_hook
 from ..backends.reference.convolution import Convolution
-from .power_iteration import PowerIteration, default_dim, describe_convolution
+from ..ops.spectral_norm import spectral_norm as normalise
+from .power_iteration import PowerIteration, default_dim, describe_convolution, require_initialised
 from .spectral_keys import AcceptOtherKeys
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -36,13 +37,7 @@ class _SpectralNorm(PowerIteration, StockParametrization):
         nn.Module.__init__(self)  # stock's constructor would lose the vectors of a zero weight
         if not -weight.ndim <= dim < weight.ndim:
             raise IndexError(f"expected a dim of the weight, which has {weight.ndim}, got {dim}")
-        if n_power_iterations <= 0:
-            raise ValueError(
-                f"expected n_power_iterations to be positive, got {n_power_iterations}"
-            )
-        self.dim = dim % weight.ndim
-        self.n_power_iterations = n_power_iterations
-        self.eps = eps
+        self._set_iteration(n_power_iterations, dim % weight.ndim, eps)
         self._set_up(target, clip, convolution)
         if weight.ndim > 1:
             u, v = self.draw_vectors(weight)
@@ -51,9 +46,10 @@ class _SpectralNorm(PowerIteration, StockParametrization):
             self.iterate(weight, u, v, _WARM_UP_ITERATIONS)
 
     def forward(self, weight: Tensor) -> Tensor:
-        if weight.ndim > 1:
-            u, v = own_tensors(self, (), ("_u", "_v"))
-            return self.step(weight, u, v, self.training)
+        vectors = parametrization_vectors(self)
+        if vectors is not None:
+            options = self.options(self.n_power_iterations if self.training else 0)
+            return normalise((weight, *vectors), options, self._key)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target
@@ -74,6 +70,7 @@ def spectral_norm(
     weight = getattr(module, name, None)
     if not isinstance(weight, Tensor):
         raise ValueError(f"expected {module} to have a parameter or buffer {name!r}")
+    require_initialised(weight, name, RuntimeError)
     convolution = describe_convolution(module, weight, input_size)
     dim = default_dim(module) if dim is None else dim
     norm = _SpectralNorm(weight, n_power_iterations, dim, eps, target, clip, convolution)

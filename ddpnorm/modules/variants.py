@@ -13,13 +13,16 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
-from ..backends.interface import ACTIVATIONS, Running, Transform, accumulation_dtype
-from ..ops import state
-from ..ops.batch_norm import batch_norm
+from .._compat.layers import batch_norm_tensors
+from .._compat.tracers import is_jit_tracing
+from ..backends.interface import ACTIVATIONS, Variant, accumulation_dtype
+from ..ops.batch_norm import frozen_batch_norm
 from ..ops.checks import check_batch_size, check_condition
 from ..ops.replay import new_key
 from .norm_base import NormBase
 from .symbolic import record_call
+
+_PER_SAMPLE = Variant(per_sample=True)
 
 
 def _check_images(input: Tensor) -> None:
@@ -69,10 +72,8 @@ class BatchNormAct2d(NormBase):
             dtype = accumulation_dtype(input.dtype)
             if accumulation_dtype(residual.dtype) == dtype:
                 input, residual = input.to(dtype), residual.to(dtype)
-        activation = (self.activation, self.negative_slope)
-        return self._normalise(
-            input, Transform(self.weight, self.bias, residual, None, *activation)
-        )
+        variant = Variant(self.activation, self.negative_slope)
+        return self._normalise(batch_norm_tensors(self, input, residual, None), variant)
 
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
@@ -110,13 +111,14 @@ class ConditionalBatchNorm2d(NormBase):
         if isinstance(input, Proxy):
             return record_call(self, input, cond)
         _check_images(input)
-        if not torch.jit.is_tracing():  # before the linear layers, which may have state too
+        if not is_jit_tracing(input):  # before the linear layers, which may have state too
             check_condition(cond, input, self.num_features, self.cond_features)
             if self.training and not self.sync:
                 check_batch_size(input)
         dtype = accumulation_dtype(input.dtype)  # 16 bits would round a small gain away
         weight, bias = 1 + self.gain(cond).to(dtype), self.shift(cond).to(dtype)
-        return self._normalise(input, Transform(weight, bias, per_sample=True))
+        others = batch_norm_tensors(self, input, None, None)[3:]
+        return self._normalise((input, weight, bias, *others), _PER_SAMPLE)
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -148,15 +150,9 @@ class FrozenBatchNorm2d(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             return record_call(self, input)
-        buffers = (self.weight, self.bias, self.running_mean, self.running_var)
-        now = state.read(self._key, buffers, training=False)
-        weight, bias, mean, var = now.buffers
-        assert weight is not None and bias is not None and mean is not None and var is not None
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            weight, bias = weight.clone(), bias.clone()  # autograd saves these two
-        transform, running = Transform(weight, bias), Running(mean, var, None, 0.0)
         _check_images(input)
-        return batch_norm(input, transform, running, False, self.eps, None, now.mode)
+        buffers = (self.weight, self.bias, self.running_mean, self.running_var)
+        return frozen_batch_norm(input, buffers, self.eps, self._key)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(prefix + "num_batches_tracked", None)  # from an ordinary batch norm

@@ -1,1 +1,1 @@
-"""Stateless functions: argument checks, autograd and operator registration."""
+"""A layer's call as a function of tensors: checks, autograd, and the state that it may see."""

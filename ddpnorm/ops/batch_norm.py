@@ -2,174 +2,182 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.distributed import ProcessGroup
 
-from .._compat.tensors import (
-    bare_apply,
-    is_compiling_to_run,
-    is_transforming,
-    suggest_memory_format,
-)
+from .._compat.checkpoints import may_be_in_checkpoint
+from .._compat.tensors import bare_apply
+from .._compat.tracers import is_exporting, is_jit_tracing, is_watched, without_function_modes
 from ..backends import reference
-from ..backends.interface import Backend, Running, Transform, Wanted
-from ..backends.reference import batch_norm as formulas
-from ..backends.reference.moments import batch_statistics, merge, unpack
-from ..backends.selection import select
+from ..backends.interface import (
+    PLAIN,
+    Backend,
+    BatchNormBackward,
+    BatchOptions,
+    BatchTensors,
+    Gradients,
+)
+from ..backends.selection import settings
 from ..distributed.collectives import gather, sum_over_ranks
-from .checks import check_batch_norm, check_batch_norm_backward
-from .gate import Gate
-
-# Training, eps, the group, the backend, and the mode that chose it.
-_Call = tuple[bool, float, "ProcessGroup | None", Backend, str]
-
-_FORWARD, _BACKWARD = Gate(check_batch_norm), Gate(check_batch_norm_backward)
-_NOT_RUNNING = (None, None, None, None)
+from . import checks, layout, state, traced
+from .plans import Plans, go_without, obstacle
 
 
-def batch_norm(
-    input: Tensor,
-    transform: Transform,
-    running: Running | None,
-    training: bool,
-    eps: float,
-    group: ProcessGroup | None,
-    mode: str,
-) -> Tensor:
-    """In training, normalise by the batch of all of `group`, and update `running` if given."""
-    weight, bias, residual, mask, _, _, per_sample = transform
-    mean, var, batches, _ = _NOT_RUNNING if running is None else running
-    grad_enabled = torch.is_grad_enabled()
-    tensors = (input, weight, bias, residual, mask, mean, var, batches)
-    options = (per_sample, training, group is None, eps, grad_enabled)
-    if not _FORWARD.admits(mode, tensors, options) or input.shape[1] == 0:
-        return _traceable(input, transform, running, training, eps, group)
+def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor) -> Tensor:
+    """In training, normalise by the batch of all of a group, and update any running statistics.
 
-    if not input.is_contiguous():
-        input = _in_output_layout(input)
-    call = (training, eps, group, select(mode, input), mode)
-    if grad_enabled:
-        return _apply(input, weight, bias, residual, (transform, running, call))
-    return _forward(input, transform, running, call)[0]
+    Args:
+        tensors: The input, weight, bias, residual, mask, running mean and variance, and count.
+        options: Whether it is training, the momentum, eps, the Variant, and the group or None.
+        key: The layer's identity in checkpoints.
+    """
+    if is_watched() or may_be_in_checkpoint():
+        return state.call(_OP, tensors, options, key, needed=0 if options[0] else 2)
+    return _planned(tensors, options, settings.mode)
 
 
-def moments(input: Tensor, mask: Tensor | None, mode: str) -> Tensor:
-    """The mean, sum of squared deviations and count of a batch, with no gradient."""
-    tensors = (input, None, None, None, mask, None, None, None)
-    admitted = _FORWARD.admits(mode, tensors, (False, False, True, 1.0, False))
-    backend: Backend = select(mode, input) if admitted else reference
-    return backend.batch_norm_statistics(input.detach(), mask)
+def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> Tensor:
+    """Eval, where the weight and bias are `buffers` too, before the mean and variance."""
+    return state.call(_FROZEN_OP, (input, *buffers), (False, 0.0, eps, PLAIN, None), key, needed=4)
 
 
-def _in_output_layout(input: Tensor) -> Tensor:
-    """Stock's output is contiguous or channels-last, whichever the input's strides resemble."""
-    if input.is_contiguous(memory_format=torch.channels_last):
-        return input
-    return input.contiguous(memory_format=suggest_memory_format(input))
+def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tensor:
+    input, weight, bias, residual, mask, mean, _, batches = tensors
+    training, momentum, eps, variant, group = options
+    contiguous, channels = input.is_contiguous(), input.shape[1]
+    if not contiguous and layout.is_unusual(input) and not is_jit_tracing(input):
+        dense, restore = layout.as_stock(tensors, variant)
+        return restore(_planned(dense, options, mode))
+    key = (
+        mode, training, eps, momentum is None, variant, group is None, is_grad_enabled(),
+        contiguous, channels,
+        weight is None, bias is None, residual is None, mask is None, mean is None, batches is None,
+    )  # fmt: skip
+    plan = _PLANS.find(mode, tensors, key)
+    if plan is None:
+        return traced.batch_norm(tensors, options, mode)
+
+    if plan.checks_each_call or input.numel() <= channels:
+        checks.check_batch_sizes(tensors, variant.per_sample, training and group is None)
+        traced.count_if_idle(tensors, group)
+    moments = None if group is None else gather(plan.moments(tensors), group)
+    if plan.has_backward:
+        return _apply(input, weight, bias, residual, (plan, tensors, momentum, moments, group))
+    return plan.normalise(tensors, momentum, moments)[0]
 
 
-def _forward(
-    input: Tensor, transform: Transform, running: Running | None, call: _Call
-) -> tuple[Tensor, Tensor]:
-    training, eps, group, backend, _ = call
-    moments = None
-    if group is not None:
-        moments = gather(backend.batch_norm_statistics(input, transform.mask), group)
-    return backend.batch_norm_normalise(input, transform, running, training, eps, moments)
+def _frozen(run: state.Run, tensors: Any, options: traced.Options, mode: str) -> Tensor:
+    input, weight, bias, mean, var = tensors
+    if not is_exporting(input) and is_grad_enabled():
+        weight, bias = weight.clone(), bias.clone()  # autograd may save these two
+    return run((input, weight, bias, None, None, mean, var, None), options, mode)
+
+
+_OP = state.Op(_planned, traced.batch_norm, first_buffer=5)
+_FROZEN_OP = state.Op(partial(_frozen, _planned), partial(_frozen, traced.batch_norm), 1)
+
+
+class _Plan:
+    def __init__(self, backend: Backend, tensors: Any, key: Any) -> None:
+        self.mode, training, eps, no_momentum, variant, _, grad_enabled = key[:7]
+        _, weight, bias, residual, mask, mean, _, batches = tensors
+        cumulative = no_momentum and mean is not None and batches is not None
+        self.wanted: Any = tuple(t is not None and t.requires_grad for t in tensors[:4])
+        self.has_backward = grad_enabled and any(self.wanted)
+        self.backend = backend
+        self.options = BatchOptions(training, eps, cumulative, variant, self.has_backward)
+        self.moments, self.normalise = backend.batch_norm_forward(tensors, self.options)
+        has_other_batches = residual is not None or mask is not None or variant.per_sample
+        self.checks_each_call = has_other_batches or (mean is None and batches is not None)
+        # Only an activation's slope depends on these two. But the bias's gradient needs a model.
+        self.saves_residual = variant.activation != "identity"
+        is_like_weight = bias is None or (weight is not None and weight.dtype == bias.dtype)
+        self.saves_bias = self.saves_residual or not is_like_weight
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        rest: tuple[Transform, Running | None, _Call],
+        ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, rest: Any
     ) -> Tensor:
-        transform, running, ctx.call = rest
-        output, statistics = _forward(input, transform, running, ctx.call)
-        ctx.options = transform[4:]
-        if transform.activation == "identity":
-            residual = None  # only an activation's slope depends on it
-        ctx.save_for_backward(input, statistics, weight, bias, residual, transform.mask)
+        plan, tensors, momentum, moments, group = rest
+        output, statistics = plan.normalise(tensors, momentum, moments)
+        bias = bias if plan.saves_bias else None
+        residual = residual if plan.saves_residual else None
+        ctx.save_for_backward(input, statistics, weight, bias, residual, tensors[4])
+        ctx.call = plan, group
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        input, statistics = saved[:2]
-        transform, wanted = Transform(*saved[2:], *ctx.options), Wanted(*ctx.needs_input_grad[:4])
-        training, _, group, backend, mode = ctx.call
-        differentiable = torch.is_grad_enabled()
-        if (
-            backend is reference
-            or differentiable
-            or not _BACKWARD.admits(mode, (grad, *saved), (transform.per_sample,))
-        ):
-            backend = reference
-        if differentiable and training:
-            statistics = _StatisticsOf.apply(input, transform.mask, statistics, group)
-
-        arguments = (grad, input, transform, statistics, wanted)
-        if group is None or not wanted.input:
-            return *backend.batch_norm_input_gradient(*arguments, training, None), None
-        sums, local = backend.batch_norm_gradient_sums(*arguments)
-        sums = sum_over_ranks(sums, group)[None] if differentiable else gather(sums, group)
-        shared = backend.batch_norm_input_gradient(*arguments, training, sums)
-        return shared.input, local.weight, local.bias, shared.residual, None
+        plan, group = ctx.call
+        tensors = (grad, *ctx.saved_tensors)
+        backward = None
+        if not (is_grad_enabled() or is_watched()):
+            backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan)
+        if backward is None:
+            return *_unplanned_backward(plan, tensors, group), None
+        if plan.checks_each_call or grad.shape != tensors[1].shape:
+            _check_backward(tensors, plan)
+        if group is None:
+            return *backward.gradients(tensors, None), None
+        return *_gradients(backward, plan, tensors, group), None
 
 
 _apply = bare_apply(_BatchNorm)
 
 
-class _StatisticsOf(torch.autograd.Function):
-    """Turns statistics that are already known back into a function of the input.
-
-    Its collective carries the same `sums` as _BatchNorm's, so ranks may take different paths.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, mask: Tensor | None, statistics: Tensor, group: ProcessGroup | None
-    ) -> Tensor:
-        statistics = statistics.clone()
-        ctx.save_for_backward(input, mask, statistics)
-        ctx.group = group
-        return statistics
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, mask, statistics = ctx.saved_tensors
-        (grad_mean, grad_invstd, _), invstd = unpack(grad), unpack(statistics)[1]
-        sums = sum_over_ranks(torch.cat([-grad_mean / invstd, grad_invstd * invstd]), ctx.group)
-        xhat = formulas.standardise(input, mask, statistics)
-        grad_input = formulas.masked(formulas.through_statistics(xhat, statistics, sums), mask)
-        return grad_input.to(input.dtype), None, None, None
+def _gradients(
+    backward: BatchNormBackward, plan: _Plan, tensors: Any, group: ProcessGroup | None
+) -> Gradients:
+    if group is None or not plan.wanted[0]:
+        return backward.gradients(tensors, None)
+    sums, grad_weight, grad_bias = backward.sums(tensors)
+    sums = sum_over_ranks(sums, group)[None] if is_grad_enabled() else gather(sums, group)
+    grad_input, _, _, grad_residual = backward.gradients(tensors, sums)
+    return grad_input, grad_weight, grad_bias, grad_residual
 
 
-def _traceable(
-    input: Tensor,
-    transform: Transform,
-    running: Running | None,
-    training: bool,
-    eps: float,
-    group: ProcessGroup | None,
-) -> Tensor:
-    """The same function from torch's own operators, differentiated by torch."""
-    if not training:
-        assert running is not None
-        return formulas.normalise_running(input, transform, running, eps)
-    if group is None and (is_transforming() or not is_compiling_to_run()):
-        moments = formulas.batch_norm_statistics(input, transform.mask)
-        statistics = batch_statistics(moments, eps, running)
-    else:  # torch can't differentiate the collective, and compiles this backward to fewer passes
-        moments = formulas.batch_norm_statistics(input.detach(), transform.mask)
-        moments = moments if group is None else merge(gather(moments, group))
-        statistics = batch_statistics(moments, eps, running)
-        statistics = _StatisticsOf.apply(input, transform.mask, statistics, group)
-    return formulas.normalise(input, transform, statistics)
+def _unplanned_backward(plan: _Plan, tensors: Any, group: ProcessGroup | None) -> Gradients:
+    grad, input, statistics, *transform = tensors
+    if is_grad_enabled() and plan.options.training:
+        statistics = traced.as_function_of(input, transform[-1], statistics, group)
+    tensors = (grad.to_dense() if grad.is_sparse else grad, input, statistics, *transform)
+    if not is_grad_enabled():  # with it, only the reference is differentiable
+        _check_backward(tensors, plan)
+        go_without(plan.mode, tensors)
+        if not obstacle(tensors):
+            with without_function_modes():
+                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan):
+                    return _gradients(backward, plan, tensors, group)
+    backward = reference.batch_norm_backward(tensors, plan.options, plan.wanted)
+    return _gradients(backward, plan, tensors, group)
+
+
+def _check(tensors: Any, key: Any) -> None:
+    _, training, eps, _, variant, alone, grad_enabled = key[:7]
+    checks.check_batch_norm(tensors, variant.per_sample, training, alone, eps, grad_enabled)
+
+
+def _check_backward(tensors: Any, plan: _Plan) -> None:
+    checks.check_batch_norm_backward(tensors, plan.options.variant.per_sample)
+
+
+def _plan(backend: Backend, tensors: Any, key: Any) -> _Plan | None:
+    return _Plan(backend, tensors, key) if tensors[0].shape[1] else None  # kernels need a channel
+
+
+def _plan_backward(_: Backend, tensors: Any, plan: _Plan) -> BatchNormBackward:
+    return plan.backend.batch_norm_backward(tensors, plan.options, plan.wanted)
+
+
+_PLANS = Plans(_check, _plan, lambda key: (0, 1, 2, 3, 4) if key[4].per_sample else (0, 3, 4))
+_BACKWARD_PLANS = Plans(
+    _check_backward,
+    _plan_backward,
+    lambda plan: (0, 1, 3, 4, 5, 6) if plan.options.variant.per_sample else (0, 1, 5, 6),
+)

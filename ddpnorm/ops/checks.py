@@ -7,26 +7,25 @@ import torch
 from torch import Tensor
 
 from .._compat.layers import ALLOWS_ZERO_EPS
-from ..backends.interface import accumulation_dtype
-from ..backends.native import FLOATS
-from ..backends.reference.convolution import Convolution
+from .._compat.tracers import is_jit_tracing
+from ..backends.interface import FLOATS, BatchTensors, GradientTensors, Operator, accumulation_dtype
 
 
-def vector_sizes(weight: Tensor, dim: int, convolution: Convolution | None) -> tuple[int, int]:
+def vector_sizes(weight: Tensor, dim: int, operator: Operator | None) -> tuple[int, int]:
     """The lengths of `u` and `v`."""
     if weight.numel() == 0:
         raise RuntimeError(f"expected a weight with values, but got shape {tuple(weight.shape)}")
-    if convolution is not None:
-        return convolution.vector_sizes(weight)
+    if operator is not None:
+        return operator.vector_sizes(weight)
     return weight.shape[dim], weight.numel() // weight.shape[dim]
 
 
 def check_spectral_norm(
-    weight: Tensor, u: Tensor, v: Tensor, dim: int, convolution: Convolution | None = None
+    weight: Tensor, u: Tensor, v: Tensor, dim: int, operator: Operator | None = None
 ) -> None:
     if weight.dtype not in FLOATS and not weight.is_complex():
         raise NotImplementedError(f"expected a floating-point weight, but got {weight.dtype}")
-    rows, columns = vector_sizes(weight, dim, convolution)
+    rows, columns = vector_sizes(weight, dim, operator)
     if u is None or v is None:
         raise RuntimeError("expected u and v to be tensors, but got None")
     _check("u", u, (rows,), weight, "weight")
@@ -34,21 +33,15 @@ def check_spectral_norm(
 
 
 def check_batch_norm(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    mean: Tensor | None,
-    var: Tensor | None,
-    batches: Tensor | None,
+    tensors: BatchTensors,
     per_sample: bool,
     training: bool,
     alone: bool,
     eps: float,
     grad_enabled: bool,
 ) -> None:
-    """`mask` has come through checked_mask(). `alone` says that no other rank adds to the batch."""
+    """A mask has come through checked_mask(). `alone` says that no other rank adds to the batch."""
+    input, weight, bias, residual, mask, mean, var, batches = tensors
     if training and alone and mask is None:
         check_batch_size(input)
     if eps < 0 or (eps == 0 and training and not ALLOWS_ZERO_EPS):
@@ -74,6 +67,17 @@ def check_batch_norm(
     _check("residual", residual, input.shape, input, "input")
 
 
+def check_batch_sizes(tensors: BatchTensors, per_sample: bool, needs_variance: bool) -> None:
+    """The part of check_batch_norm() that can differ between calls of one kind."""
+    input, weight, bias, residual, mask = tensors[:5]
+    if needs_variance and mask is None:
+        check_batch_size(input)
+    _check("residual", residual, input.shape, input, "input")
+    if per_sample:
+        _check("weight", weight, input.shape[:2], input, "input")
+        _check("bias", bias, input.shape[:2], input, "input")
+
+
 def check_batch_size(input: Tensor) -> None:
     if input.numel() == input.shape[1] and input.shape[1] > 0:
         raise ValueError(
@@ -90,16 +94,8 @@ def check_spectral_norm_backward(grad: Tensor, weight: Tensor, saved: Tensor, di
     _check_saved("state", saved, (size,), accumulation_dtype(grad.dtype), grad)
 
 
-def check_batch_norm_backward(
-    grad: Tensor,
-    input: Tensor,
-    statistics: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    mask: Tensor | None,
-    per_sample: bool,
-) -> None:
+def check_batch_norm_backward(tensors: GradientTensors, per_sample: bool) -> None:
+    grad, input, statistics, weight, bias, residual, mask = tensors
     shape = grad.shape
     affine = shape[:2] if per_sample else (shape[1],)
     _check_saved("input", input, shape, grad.dtype, grad)
@@ -119,7 +115,7 @@ def checked_mask(mask: Tensor, input: Tensor) -> Tensor:
         raise RuntimeError(f"expected mask to be on device {input.device}, but got {mask.device}")
     samples, sizes = input.shape[0], input.shape[2:]
     shaped = mask.unsqueeze(1) if 0 < mask.dim() < input.dim() else mask
-    if not torch.jit.is_tracing() and shaped.shape != (samples, 1, *sizes):
+    if not is_jit_tracing(input) and shaped.shape != (samples, 1, *sizes):
         raise ValueError(
             f"expected mask to have shape {(samples, *sizes)} or {(samples, 1, *sizes)}, "
             f"but got {tuple(mask.shape)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ddpnorm.backends import reference
-from ddpnorm.backends.interface import Running, SpectralOptions, Transform, Wanted
+from ddpnorm.backends.interface import BatchOptions, SpectralOptions, Variant
 
 
 @dataclass(frozen=True)
@@ -38,37 +38,39 @@ class BatchCase:
         weight, bias = (place(draw(*affine) + 1) if self.affine else None for _ in range(2))
         mask = mask if mask is None else mask.to(input.device)
         residual = residual if self.residual else None
-        transform = Transform(weight, bias, residual, mask, self.activation, 0.2, self.per_sample)
         mean, var = place(draw(channels) + 3), place(draw(channels).abs() + 1)
-        running = Running(mean, var, torch.tensor(3, device=input.device), self.momentum)
-        wanted = Wanted(True, self.affine, self.affine, self.residual)
+        batches = torch.tensor(3, device=input.device)
+        transform = (weight, bias, residual, mask)
+        variant = Variant(self.activation, 0.2, self.per_sample)
+        options = BatchOptions(self.training, 1e-5, self.momentum is None, variant)
 
         # The other ranks are an empty one, and a copy of this one.
         def gathered(record):
             return torch.stack([torch.zeros_like(record), record, record])
 
-        moments = sums = parameters = None
+        tensors = (input, *transform, mean, var, batches)
+        forward = backend.batch_norm_forward(tensors, options)
+        moments = gathered(forward.moments(tensors)) if self.synchronised else None
+        output, statistics = forward.normalise(tensors, self.momentum, moments)
+
+        tensors = (grad, input, statistics, *transform)
+        wanted = (True, self.affine, self.affine, self.residual)
+        backward = backend.batch_norm_backward(tensors, options, wanted)
         if self.synchronised:
-            moments = gathered(backend.batch_norm_statistics(input, mask))
-        output, statistics = backend.batch_norm_normalise(
-            input, transform, running, self.training, 1e-5, moments
-        )
-        arguments = (grad, input, transform, statistics, wanted)
-        if self.synchronised:
-            sums, parameters = backend.batch_norm_gradient_sums(*arguments)
-            sums = gathered(sums)
-        gradients = backend.batch_norm_input_gradient(*arguments, self.training, sums)
-        parameters = parameters or gradients
+            sums, grad_weight, grad_bias = backward.sums(tensors)
+            grad_input, _, _, grad_residual = backward.gradients(tensors, gathered(sums))
+        else:
+            grad_input, grad_weight, grad_bias, grad_residual = backward.gradients(tensors, None)
         return {
             "output": output,
             "running_mean": mean,
             "running_var": var,
-            "batches": running.batches,
+            "batches": batches,
             "count": statistics[-1].long(),
-            "grad_input": gradients.input,
-            "grad_residual": gradients.residual,
-            "grad_weight": parameters.weight,
-            "grad_bias": parameters.bias,
+            "grad_input": grad_input,
+            "grad_residual": grad_residual,
+            "grad_weight": grad_weight,
+            "grad_bias": grad_bias,
         }
 
 
@@ -82,6 +84,7 @@ class SpectralCase:
     u_first: bool = False
     target: float = 1.0
     clip: bool = False
+    zero_vectors: bool = False
 
     def results(self, backend, place):
         draw = _drawer()
@@ -90,12 +93,12 @@ class SpectralCase:
         weight, grad = place(draw(*self.shape) + 0.5, layout), place(draw(*self.shape) + 1, layout)
         rows = self.shape[self.dim]
         u, v = (draw(size).abs() + 0.1 for size in (rows, weight.numel() // rows))
-        u, v = place(u / u.norm()), place(v / v.norm())
+        u, v = (place(each * (not self.zero_vectors) / each.norm()) for each in (u, v))
         options = SpectralOptions(
-            self.dim, self.iterations, self.u_first, 1e-12, self.target, self.clip
+            self.iterations, self.dim, self.u_first, 1e-12, self.target, self.clip
         )
-        output, saved = backend.spectral_norm_forward(weight, u, v, options)
-        grad_weight = backend.spectral_norm_backward(grad, weight, saved, options)
+        output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
+        grad_weight = backend.spectral_norm_backward(weight, options)(grad, weight, saved)
         return {"output": output, "u": u, "v": v, "grad_weight": grad_weight}
 
 
@@ -203,6 +206,8 @@ SPECTRAL_CASES = {
     "transposed convolution": SpectralCase((300, 12, 3, 3), ((57, 1), (2, 6), (1, 8)), dim=1),
     "transposed matrix": SpectralCase((260, 96), ((33, 1), (6, 1), (1, 5)), dim=1),
     "transposed, channels last": SpectralCase((30, 70, 3, 3), ((34, 1), (5, 1), (1, 4)), True, 1),
+    "a restart in one block": SpectralCase((24, 4), _ONE, zero_vectors=True),
+    "a restart, channels last": replace(_CONVOLUTION, zero_vectors=True),
     "clipped": SpectralCase((5, 7), _ONE, target=0.5, clip=True),
     "below the target": SpectralCase((5, 7), _ONE, target=50.0, clip=True),
 }

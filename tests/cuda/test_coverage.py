@@ -17,16 +17,15 @@ pytestmark = [pytest.mark.cuda_sim, pytest.mark.toolchain]
 # with a limit that skips no block.
 _RUN_CASES = """
 import sys, pathlib, torch
-from ddpnorm.backends.native import Native
 from tests.cuda.cases import SMALL_CASES, check
-from tests.simulator.device import Device
+from tests.simulator.device import Backend, Device
 from tests.support import FLOATS
 torch.set_num_threads(1)
 device = Device(pathlib.Path(sys.argv[1]))
 with device.configured(last_blocks=1 << 20):
     for name, case in SMALL_CASES.items():
         for dtype in FLOATS if "one block" in name else FLOATS[:1]:
-            check(case, Native(device), dtype)
+            check(case, Backend(device), dtype)
 """
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import ddpnorm
 from builder.ninja import ROOT
-from ddpnorm.backends import loader
+from ddpnorm.backends import selection
 
 from ..ranks import run_ranks
 from ..support import assert_identical, assert_same, error, gradients, small_network, snapshot
@@ -63,7 +63,7 @@ def train(model, input, steps=3):
 
 def test_the_first_use_leaves_the_random_state_alone():
     before = torch.get_rng_state(), torch.cuda.get_rng_state()
-    loader.open_device(0)
+    selection.open_device(0)
     assert_identical((torch.get_rng_state(), torch.cuda.get_rng_state()), before)
 
 

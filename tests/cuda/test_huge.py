@@ -12,7 +12,6 @@ from .. import simulator
 pytestmark = pytest.mark.cuda_sim
 
 _MAP_NORESERVE = 0x4000
-_WHERE = (1, 0, 0, 0, lambda size: torch.zeros(size, dtype=torch.uint8))
 
 
 def sparse(*shape, dtype=torch.bfloat16):
@@ -26,7 +25,7 @@ def sparse(*shape, dtype=torch.bfloat16):
 @pytest.fixture
 def last_block():
     with simulator.device().configured(last_blocks=1):
-        yield simulator.device()
+        yield simulator.backend()
 
 
 @pytest.mark.parametrize(("channels", "spatial"), [(1 << 14, 512), (1 << 23, 1)])
@@ -38,9 +37,9 @@ def test_batch_norm(last_block, channels, spatial):
     for tensor in (input, grad):
         tensor[:, -2:] = torch.randn(520, 2, spatial)
     common = {"input": input, "statistics": statistics, "training": True}
-    common.update(samples=520, channels=channels, spatial=spatial, channels_last=spatial == 1)
-    last_block.batch_norm_normalise(_WHERE, output=output, eps=1e-5, **common)
-    last_block.batch_norm_input_gradient(_WHERE, grad_output=grad, grad_input=grad_input, **common)
+    common.update(channels=channels, shape=shape)
+    last_block.run("batch_norm_normalise", output=output, eps=1e-5, **common)
+    last_block.run("batch_norm_input_gradient", grad_output=grad, grad_input=grad_input, **common)
 
     last = input[:, -2:].float().requires_grad_()
     expected = F.batch_norm(last, None, None, training=True)
@@ -52,9 +51,9 @@ def test_batch_norm(last_block, channels, spatial):
 def test_slices_are_short_enough_to_count_in_float32(last_block):
     channels, spatial = 513, 1 << 25
     moments = torch.empty(2 * channels + 1, dtype=torch.float64)
-    fields = {"samples": 1, "channels": channels, "spatial": spatial, "moments": moments}
-    with last_block.record() as log:
-        last_block.batch_norm_statistics(_WHERE, input=sparse(channels, spatial), **fields)
+    fields = {"channels": channels, "shape": (1, channels, spatial), "moments": moments}
+    with last_block.module.record() as log:
+        last_block.run("batch_norm_statistics", input=sparse(channels, spatial), **fields)
     assert spatial / log[0].grid[1] <= 1 << 24
 
 
@@ -66,9 +65,9 @@ def test_spectral_norm(last_block):
     common = {"weight": weight, "rows": rows, "inner": columns, "saved": saved}
     # The last block sees only part of sigma, so ask for a scale of 1.
     options = {"iterations": 1, "u_first": True, "clip": True, "target": 1e30}
-    last_block.spectral_norm_forward(_WHERE, u=u, v=v, output=output, **options, **common)
+    last_block.run("spectral_norm_forward", u=u, v=v, output=output, **options, **common)
     assert torch.equal(output[-1], weight[-1])
 
     saved[-2:] = torch.tensor([2.0, 0.0])
-    last_block.spectral_norm_backward(_WHERE, grad_output=weight, grad_weight=output, **common)
+    last_block.run("spectral_norm_backward", grad_output=weight, grad_weight=output, **common)
     assert torch.equal(output[-1, -64:], 2 * weight[-1, -64:])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ddpnorm.backends import selection
-from ddpnorm.backends.interface import SpectralOptions, Transform
+from ddpnorm.backends.interface import BatchOptions, SpectralOptions
 
 from .. import backends, simulator
 from ..support import FLOATS, assert_identical
@@ -16,6 +16,15 @@ pytestmark = backends.on([name for name in backends.KERNELS if name not in backe
 @pytest.fixture
 def backend(device):
     return selection.select("native", torch.empty(1, device=device))
+
+
+def bare_batch_norm(backend, input):
+    tensors = (input, *[None] * 7)
+    return backend.batch_norm_forward(tensors, BatchOptions(True, 1e-5)), tensors
+
+
+def spectral_norm(backend, weight, u, v, options):
+    return backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -44,7 +53,8 @@ def test_bits_depend_on_neither_alignment_nor_schedule(backend, device, name):
 @pytest.mark.parametrize("shape", [(5, 2, 5001), (9001, 3)], ids=["rows", "columns"])
 def test_a_constant_has_no_variance(backend, device, shape):
     input = torch.full(shape, 1.2345e30, device=device)
-    mean, squares, count = backend.batch_norm_statistics(input, None).split(shape[1])
+    forward, tensors = bare_batch_norm(backend, input)
+    mean, squares, count = forward.moments(tensors).split(shape[1])
     assert (mean == input.view(-1)[0].double()).all()
     assert (squares == 0).all()
     assert count == input[:, 0].numel()
@@ -52,7 +62,8 @@ def test_a_constant_has_no_variance(backend, device, shape):
 
 def test_an_overflowed_variance_is_not_a_finite_output(backend, device):
     input = torch.randn(64, 3, device=device) * 1e25
-    output, _ = backend.batch_norm_normalise(input, Transform(), None, True, 1e-5, None)
+    forward, tensors = bare_batch_norm(backend, input)
+    output, _ = forward.normalise(tensors, 0.1, None)
     assert output.isnan().all()
 
 
@@ -67,7 +78,7 @@ def test_norms_neither_overflow_nor_vanish(backend, device, shape, dtype, expone
     results = []
     for scale in (1.0, 2.0**exponent):
         state = u.clone(), v.clone()
-        results.append((backend.spectral_norm_forward(weight * scale, *state, options)[0], *state))
+        results.append((spectral_norm(backend, weight * scale, *state, options)[0], *state))
     assert_identical(*results)  # a power of two changes no rounding
 
 
@@ -78,7 +89,7 @@ def test_a_degenerate_product_leaves_the_vectors_across_launches(backend, device
     weight[-1, -1] = value
     u, v = (torch.rand(size, device=device) for size in shape)
     before = torch.cat([u, v])
-    _, saved = backend.spectral_norm_forward(weight, u, v, SpectralOptions(0, 2, False, 1e-12))
+    _, saved = spectral_norm(backend, weight, u, v, SpectralOptions(2, 0, False, 1e-12))
     factors = [1.0, 0.0] if value == 0 else [torch.nan, torch.nan]
     assert_identical(torch.cat([u, v]), before)
     assert_identical(saved, torch.cat([before, before.new_tensor(factors)]))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from .. import simulator
+from ..simulator.device import Backend
 from ..support import FLOATS
 from .cases import BATCH_CASES, CASES, SMALL_CASES, SPECTRAL_CASES, BatchCase, SpectralCase, placer
 
@@ -98,15 +99,13 @@ def test_aligned_tensors_move_in_16_bytes_and_in_the_fewest_passes(dtype, last):
 
 
 @pytest.mark.parametrize("previous", [-1, 0, 3])
-def test_runs_on_its_device_and_stream_and_creates_no_other_context(
-    simulated, monkeypatch, previous
-):
-    backend = simulator.backend()
-    monkeypatch.setattr(simulated, "index", 3)
-    monkeypatch.setattr(backend, "_launch", lambda: (1, 0, 3, 0xABC0, backend.allocate))
+def test_runs_on_its_device_and_stream_and_creates_no_other_context(simulated, previous):
+    backend = Backend(simulated, index=3, stream=0xABC0)
     simulated.library.simulator_reset_contexts(previous)
-    for case in (SPECTRAL_CASES["whole products"], BATCH_CASES["synchronised in slices"]):
-        assert {(each.device, each.stream) for each in chain(*planned(case))} == {(3, 0xABC0)}
+    with simulated.record() as log:
+        for case in (SPECTRAL_CASES["whole products"], BATCH_CASES["synchronised in slices"]):
+            case.results(backend, placer(torch.float32))
+    assert {(launch.device, launch.stream) for launch in log} == {(3, 0xABC0)}
     assert simulated.library.simulator_current_device() == previous
     contexts = {3, previous} - {-1}
     assert simulated.library.simulator_devices_with_context() == sum(1 << i for i in contexts)

@@ -5,11 +5,9 @@ import shutil
 
 import pytest
 
-from ddpnorm.backends.native import Native
-
 from .. import simulator
 from ..simulator.build import BUILD, KERNELS, build
-from ..simulator.device import Device
+from ..simulator.device import Backend, Device
 from .cases import CASES, check
 
 pytestmark = [pytest.mark.cuda_sim, pytest.mark.toolchain]
@@ -72,4 +70,4 @@ def test_a_mutation_is_caught(name):
     numbers.write_text(re.sub(r".*return body\((?!float).*\n", "", numbers.read_text()))
 
     mutant = Device(build(f"mutant_{name}", [folder / "batch_norm_forward.cu"]))
-    assert symptom in first_failure(Native(mutant), "batch norm")
+    assert symptom in first_failure(Backend(mutant), "batch norm")

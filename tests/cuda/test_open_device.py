@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from ddpnorm.backends import cuda, loader, self_check
-from ddpnorm.backends.native import Native
+from ddpnorm.backends import cuda, loader, selection, self_check
+
+from ..simulator.device import Backend
 
 pytestmark = pytest.mark.cuda_sim
 
@@ -23,7 +24,7 @@ def gpu(simulated, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, getattr(fake, name))
     check = self_check.check
     monkeypatch.setattr(
-        self_check, "check", lambda backend, _: check(Native(backend.module), "cpu")
+        self_check, "check", lambda backend, _: check(Backend(backend.module), "cpu")
     )
     monkeypatch.setattr(loader, "load", lambda _: simulated)
     return fake
@@ -32,8 +33,8 @@ def gpu(simulated, monkeypatch):
 def test_a_device_is_checked_without_touching_the_random_state(gpu, simulated):
     state = torch.get_rng_state()
     with simulated.record() as launches:
-        backend = loader.open_device(2)
-    assert (backend.module, backend.device) == (simulated, 2)
+        backend = selection.open_device(2)
+    assert (backend.module, backend.device) == (simulated, torch.device("cuda", 2))
     assert launches
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -69,8 +70,8 @@ def test_an_old_driver_is_named(gpu, simulated, status):
 def test_a_mismatch_is_named(gpu, simulated, monkeypatch):
     kernel = simulated.batch_norm_normalise
 
-    def wrong(launch, **fields):
-        kernel(launch, **{**fields, "eps": 0.01})
+    def wrong(**fields):
+        return kernel(**{**fields, "eps": 0.01})
 
     monkeypatch.setattr(simulated, "batch_norm_normalise", wrong)
     with pytest.raises(loader.Unavailable, match="self-check failed: batch norm"):
@@ -78,7 +79,7 @@ def test_a_mismatch_is_named(gpu, simulated, monkeypatch):
 
 
 def test_running_out_of_memory_does_not_condemn_the_device(gpu, monkeypatch):
-    monkeypatch.setattr(Native, "allocate", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(Backend, "prepare", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
         cuda.open_device(0)
 

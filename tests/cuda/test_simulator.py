@@ -10,7 +10,7 @@ import torch
 from builder.ninja import ROOT
 
 from ..simulator.build import build
-from ..simulator.device import Device
+from ..simulator.device import Backend, Device
 
 pytestmark = [pytest.mark.cuda_sim, pytest.mark.toolchain]
 
@@ -42,7 +42,7 @@ def faulty():
 def rotate(device, mistake):
     input, output = torch.arange(512.0), torch.zeros(512)
     fields = {"weight": input, "grad_weight": output, "rows": mistake, "inner": 512}
-    device.spectral_norm_backward((1, 0, 0, 0, None), **fields)
+    Backend(device).run("spectral_norm_backward", **fields)
     return output
 
 
@@ -73,8 +73,7 @@ def test_half_precision_rounds_as_torch_does(simulated, dtype):
     saved = torch.cat([torch.zeros(1 + len(weight)), torch.tensor([1.5, 0.0])])
     fields = {"rows": 1, "inner": len(weight), "saved": saved, "grad_output": weight}
     output = torch.empty_like(weight)
-    where = (1, 0, 0, 0, lambda size: torch.empty(size, dtype=torch.uint8))
-    simulated.spectral_norm_backward(where, weight=weight, grad_weight=output, **fields)
+    Backend(simulated).run("spectral_norm_backward", weight=weight, grad_weight=output, **fields)
     assert torch.equal(output, (weight.float() * 1.5).to(dtype))
 
 

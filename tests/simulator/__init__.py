@@ -2,10 +2,8 @@
 
 import functools
 
-from ddpnorm.backends.native import Native
-
 from .build import build
-from .device import Device
+from .device import Backend, Device
 
 
 @functools.cache
@@ -15,6 +13,5 @@ def device() -> Device:
 
 
 @functools.cache
-def backend() -> Native:
-    """A backend for CPU tensors that runs the CUDA kernels."""
-    return Native(device())
+def backend() -> Backend:
+    return Backend(device())

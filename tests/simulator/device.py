@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from ddpnorm.backends.native import NativeCuda
+
 from .build import MODULE
 
 _INPUT, _OUTPUT, _STATE, _SCRATCH = range(4)
@@ -51,6 +53,20 @@ class Launch(NamedTuple):
         return self.grid[0] * self.grid[1]
 
 
+class Backend(NativeCuda):
+    """The CUDA backend, for CPU tensors."""
+
+    def __init__(self, module, index=0, stream=0):
+        super().__init__(module, index)
+        self.device, self.stream = torch.device("cpu"), lambda: stream
+
+    def run(self, kernel, **fields):
+        """Prepare and call one kernel, with tensors for its arrays."""
+        arrays = {name: value for name, value in fields.items() if torch.is_tensor(value)}
+        dtypes = {name: array.dtype for name, array in arrays.items()}
+        self.prepare(kernel, **{**fields, **dtypes})(*arrays.values())
+
+
 class Device:
     """Stands in for a compiled module. A fault in a kernel is a RuntimeError."""
 
@@ -62,7 +78,6 @@ class Device:
         self._lock = threading.Lock()
         self._log = None
         self._guarded = False
-        self.index = 0  # the device that each call names
         self.library = ctypes.CDLL(str(path))
         self.library.simulator_settings.restype = ctypes.POINTER(_Settings)
         self.library.simulator_incomplete_output.restype = ctypes.c_char_p
@@ -70,7 +85,7 @@ class Device:
         self._settings.seed = int(os.environ.get("DDPNORM_SIMULATOR_SEED", "0"))
         self.targets = self._module.targets
         for kernel in _OUTPUTS:
-            setattr(self, kernel, functools.partial(self._call, kernel))
+            setattr(self, kernel, functools.partial(self._prepare, kernel))
 
     @functools.cached_property
     def kernels(self):
@@ -110,27 +125,41 @@ class Device:
         finally:
             self._guarded = False
 
-    def _call(self, kernel, launch, **fields):
-        threads, instruction_set, _, stream, allocate = launch
-        writes_buffers = fields.get("training") or fields.get("iterations")
+    def _prepare(self, kernel, **fields):
+        call = getattr(self._module, kernel)(**fields)
+        roles = dict.fromkeys(
+            _BUFFERS if fields.get("training") or fields.get("iterations") else (), _STATE
+        )
+        roles.update(dict.fromkeys(_OUTPUTS[kernel], _OUTPUT))
+        names = [
+            name
+            for name, value in fields.items()
+            if value is None or value is ... or isinstance(value, torch.dtype)
+        ]
+        return lambda *values: self._call(kernel, call, roles, zip(names, values, strict=True))
+
+    def _call(self, kernel, call, roles, named):
+        (_, scratch), (_, size), *named = named
         with self._lock, contextlib.ExitStack() as cleanup:
             cleanup.callback(self.library.simulator_release)
             cleanup.callback(self._drain_log)
-            for name, value in fields.items():
-                if isinstance(value, torch.Tensor):
-                    role = _STATE if writes_buffers and name in _BUFFERS else _INPUT
-                    role = _OUTPUT if name in _OUTPUTS[kernel] else role
-                    fields[name] = self._admit(name, value, role, cleanup)
-
-            def scratch(size):
-                return self._admit("scratch", allocate(size), _SCRATCH, cleanup)
-
-            where = (threads, instruction_set, self.index, stream, scratch)
-            getattr(self._module, kernel)(where, **fields)
+            values = [
+                self._admit(name, value, roles.get(name, _INPUT), cleanup)
+                if isinstance(value, torch.Tensor)
+                else value
+                for name, value in named
+            ]
+            # Hold the kernel to the scratch that it asks for, whatever it was offered.
+            if needed := call(None, 0, *values):
+                if needed > size:
+                    return needed
+                scratch = self._admit("scratch", scratch[:needed], _SCRATCH, cleanup)
+                assert call(scratch, needed, *values) == 0
             if not self._settings.last_blocks and (
                 name := self.library.simulator_incomplete_output()
             ):
                 raise RuntimeError(f"{kernel} left part of {name.decode()} unwritten")
+        return 0
 
     def _admit(self, name, tensor, role, cleanup):
         size, original = tensor.nbytes, tensor.data_ptr()

@@ -1,18 +1,52 @@
-"""The backend in plain torch. With grad enabled, all of it is differentiable to any order."""
+"""The backend in plain torch. With grad enabled, all of it is differentiable to any order.
 
-from .batch_norm import (
-    batch_norm_gradient_sums,
-    batch_norm_input_gradient,
-    batch_norm_normalise,
-    batch_norm_statistics,
+Beside the backend's interface it offers its formulas, for calls that a tracer must see.
+"""
+
+from .batch_norm import prepare_backward as batch_norm_backward
+from .batch_norm import prepare_forward as batch_norm_forward
+from .formulas import (
+    batch_moments,
+    masked,
+    normalise,
+    standardise,
+    through_statistics,
+    transform_of,
 )
-from .spectral_norm import spectral_norm_backward, spectral_norm_forward
+from .moments import (
+    Moments,
+    Statistics,
+    batch_statistics,
+    merge,
+    record_dtype,
+    running_of,
+    running_statistics,
+    unpack,
+)
+from .spectral_norm import prepare_backward as spectral_norm_backward
+from .spectral_norm import prepare_forward as spectral_norm_forward
+from .spectral_norm import spectral_norm
+from .stock import stock_batch_norm
 
 __all__ = [
-    "batch_norm_gradient_sums",
-    "batch_norm_input_gradient",
-    "batch_norm_normalise",
-    "batch_norm_statistics",
+    "Moments",
+    "Statistics",
+    "batch_moments",
+    "batch_norm_backward",
+    "batch_norm_forward",
+    "batch_statistics",
+    "masked",
+    "merge",
+    "normalise",
+    "record_dtype",
+    "running_of",
+    "running_statistics",
+    "spectral_norm",
     "spectral_norm_backward",
     "spectral_norm_forward",
+    "standardise",
+    "stock_batch_norm",
+    "through_statistics",
+    "transform_of",
+    "unpack",
 ]

@@ -1,12 +1,40 @@
-"""Batch norm's per-channel arithmetic: merging moments, and updating the running statistics."""
+"""Batch norm's per-channel arithmetic: merging moments, and updating the running statistics.
 
-from typing import Any
+A backend passes these vectors on as one record, made by `torch.cat`. Formulas keep them apart,
+since a compiler would spend a launch on joining them.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import overwrite
-from ..interface import Running
+from ..._compat.tracers import overwrite
+from ..interface import BatchTensors
+
+
+class Moments(NamedTuple):
+    mean: Tensor
+    squares: Tensor  # the sum of squared deviations
+    size: Tensor  # the count, as one element
+
+
+class Statistics(NamedTuple):
+    mean: Tensor
+    invstd: Tensor
+    size: Tensor
+
+
+class Running(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    batches: Tensor | None
+    momentum: float | None
+
+
+def running_of(tensors: BatchTensors, momentum: float | None) -> Running | None:
+    mean, var, batches = tensors[5:]
+    return None if mean is None or var is None else Running(mean, var, batches, momentum)
 
 
 def record_dtype(like: Tensor) -> torch.dtype:
@@ -20,27 +48,27 @@ def unpack(record: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, second, count
 
 
-def merge(moments: Tensor) -> Tensor:
+def merge(records: Tensor) -> Moments:
     """The moments of several batches joined, from a row for each."""
-    means, squares, counts = unpack(moments)
+    means, squares, counts = unpack(records)
     count = counts.sum(0)
     mean = (means * counts).sum(0) / count.clamp(min=1)
     deviations = torch.where(counts > 0, means - mean, 0.0)
-    return torch.cat([mean, (squares + counts * deviations.square()).sum(0), count])
+    return Moments(mean, (squares + counts * deviations.square()).sum(0), count)
 
 
-def batch_statistics(moments: Tensor, eps: float, running: Running | None) -> Tensor:
-    """`statistics` from `moments`, which are also published to `running`."""
-    mean, squares, count = unpack(moments)
+def batch_statistics(moments: Moments, eps: float, running: Running | None) -> Statistics:
+    """The statistics of `moments`, which are also published to `running`."""
+    mean, squares, count = moments
     if running is not None:
-        publish(running, mean.detach(), (squares / (count - 1)).detach(), count.detach())
-    return torch.cat([mean, _inverse_std(squares / count.clamp(min=1), eps), count])
+        publish(running, mean.detach(), squares.detach() / (count - 1), count)
+    return Statistics(mean, _inverse_std(squares / count.clamp(min=1), eps), count)
 
 
-def running_statistics(running: Running, eps: float) -> Tensor:
+def running_statistics(running: Running, eps: float) -> Statistics:
     dtype = record_dtype(running.mean)
     mean, var = running.mean.detach().to(dtype), running.var.detach().to(dtype)
-    return torch.cat([mean, _inverse_std(var, eps), mean.new_zeros(1)])
+    return Statistics(mean, _inverse_std(var, eps), mean.new_zeros(1))
 
 
 def _inverse_std(var: Tensor, eps: float) -> Tensor:

@@ -1,24 +1,36 @@
 """Spectral norm in plain torch."""
 
 import contextlib
-from typing import NamedTuple, Protocol
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import overwrite
-from ..interface import SpectralOptions, accumulation_dtype
+from ..._compat.tracers import overwrite
+from ..interface import (
+    Operator,
+    SpectralNormBackward,
+    SpectralNormForward,
+    SpectralOptions,
+    accumulation_dtype,
+)
 
 
-class Operator(Protocol):
-    """The linear map that a weight stands for, acting on flat vectors."""
+def prepare_forward(
+    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+) -> SpectralNormForward:
+    return functools.partial(spectral_norm, options=options)
 
-    def apply(self, weight: Tensor, v: Tensor) -> Tensor: ...
 
-    def adjoint(self, weight: Tensor, u: Tensor) -> Tensor: ...
+def prepare_backward(weight: Tensor, options: SpectralOptions) -> SpectralNormBackward:
+    return functools.partial(_backward, options=options)
 
 
 class _Matrix(NamedTuple):
+    def vector_sizes(self, weight: Tensor) -> tuple[int, int]:
+        return weight.shape[0], weight.shape[1]
+
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
         return torch.mv(weight, v)
 
@@ -26,12 +38,12 @@ class _Matrix(NamedTuple):
         return torch.mv(weight.t().conj(), u)
 
 
-def spectral_norm_forward(
-    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions, operator: Operator | None = None
+def spectral_norm(
+    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
 ) -> tuple[Tensor, Tensor]:
     wide = weight.to(accumulation_dtype(weight.dtype))
-    operand = wide if operator is not None else _as_matrix(wide, options.dim)
-    operator = _Matrix() if operator is None else operator
+    operand = wide if options.operator is not None else _as_matrix(wide, options.dim)
+    operator: Operator = _Matrix() if options.operator is None else options.operator
     left, right = u.detach().to(wide.dtype, copy=True), v.detach().to(wide.dtype, copy=True)
 
     with _without_autocast(weight):
@@ -54,9 +66,7 @@ def spectral_norm_forward(
     return (wide * scale).to(weight.dtype), saved
 
 
-def spectral_norm_backward(
-    grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions
-) -> Tensor:
+def _backward(grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions) -> Tensor:
     rows = weight.shape[options.dim]
     u, v, scale, coupling = saved[:rows], saved[rows:-2], saved[-2], saved[-1]
     direction = torch.outer(u, v).view(weight.movedim(options.dim, 0).shape).movedim(0, options.dim)
@@ -87,11 +97,17 @@ def _iterate(
 
 
 def _unit(vector: Tensor) -> tuple[Tensor, Tensor]:
-    """`vector` at length 1, and a number that is at least 1, or else 0 or NaN like its norm."""
+    """`vector` at length 1, and a number that is at least 1, or else 0 or NaN like its norm.
+
+    Zero gives a fixed vector, from which the iteration can start again.
+    """
     peak = vector.abs().amax()
     scaled = vector / torch.where(peak == 0, 1.0, peak)  # so that squaring is safe
     length = torch.linalg.vector_norm(scaled)
-    return scaled / length.clamp(min=1), length
+    size = vector.shape[0]
+    steps = torch.arange(1, size + 1, dtype=peak.dtype, device=peak.device)
+    restart = (steps / size * 2 / (size + 1)).sqrt()
+    return torch.where(peak == 0, restart, scaled / length.clamp(min=1)), length
 
 
 def _as_matrix(weight: Tensor, dim: int) -> Tensor:

@@ -51,6 +51,7 @@ __global__ void faulty_kernel(const SpectralNormBackward p) {
 
 void run(const SpectralNormBackward& p, const Launch& launch) {
   using namespace cuda;
+  const DeviceGuard guard(launch.device);
   const dim3 grid(p.rows == kEmptyGrid ? 0 : p.inner / kThreads, p.rows == kTallGrid ? 65536 : 1);
   const size_t bytes = sizeof(float) * kThreads * (p.rows == kTooMuchSharedMemory ? 49 : 1);
   start(faulty_kernel, grid, bytes, p, launch);

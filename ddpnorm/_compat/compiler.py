@@ -1,0 +1,81 @@
+"""Questions for Dynamo about the graph that it is tracing, and ways to keep it out of code."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from .private import find, warn_missing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
+# The public decorator imports the compiler, which takes seconds.
+_disable = find("torch._disable_dynamo") or torch.compiler.disable
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Hooks need this too: Dynamo traces whatever runs while a compiled step calls `backward`."""
+    return cast(_Function, _disable(function))
+
+
+def leave_frame_uncompiled(function: Callable[..., Any]) -> None:
+    """Like `not_compiled` at no cost per call, but it doesn't cover the function's callees."""
+    if skip_code := find("torch._dynamo.eval_frame.skip_code"):
+        skip_code(function.__code__)
+
+
+def _run_while_tracing(function: _Function) -> _Function:
+    """What torch.compiler.assume_constant_result() does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_compiling_to_run() -> bool:
+    """True under torch.compile, and False under export, whose graphs must run without us."""
+    return torch.compiler.is_dynamo_compiling() and not _dynamo_is_exporting()
+
+
+@_run_while_tracing
+def warn_while_tracing(message: str) -> None:
+    """Dynamo can't trace `warnings.warn`."""
+    warnings.warn(message, stacklevel=2)
+
+
+@_run_while_tracing
+def _dynamo_is_exporting() -> bool:
+    # torch.compiler.is_exporting() is missing from 2.6.
+    try:
+        return bool(find(_TRANSLATOR)().export)
+    except (TypeError, AttributeError):
+        warn_missing(_TRANSLATOR, "export needs strict=False, and compiled layers are slower")
+        return False
+
+
+@_run_while_tracing
+def will_be_run_again() -> bool:
+    """Whether the code being traced is in a checkpoint that its backend will run as it stands.
+
+    A backend built on AOTAutograd puts the recomputation in the backward's graph instead, without
+    its side effects.
+    """
+    try:
+        graph = find(_TRANSLATOR)().output
+        return _is_in_checkpoint(graph.current_tracer) and not _uses_aot_autograd(graph.compiler_fn)
+    except (TypeError, AttributeError):
+        return True
+
+
+def _is_in_checkpoint(tracer: Any) -> bool:
+    while tracer is not None and "checkpoint" not in str(tracer.source_target):
+        tracer = tracer.parent
+    return tracer is not None
+
+
+def _uses_aot_autograd(backend: Any) -> bool:
+    # Under DDP, the backend belongs to an object that splits the graph first.
+    splitter = getattr(getattr(backend, "__wrapped__", backend), "__self__", None)
+    backend = getattr(splitter, "backend_compile_fn", backend)
+    name = getattr(backend, "_compiler_name", None) or getattr(backend, "compiler_name", "")
+    return name.startswith(("inductor", "aot_", "cudagraphs"))

@@ -1,0 +1,83 @@
+"""The compiled kernels as a backend. They get bare addresses, and trust ops/checks.py."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat.tensors import current_stream
+from ..interface import (
+    BatchNormBackward,
+    BatchNormForward,
+    BatchOptions,
+    BatchTensors,
+    GradientTensors,
+    SpectralNormBackward,
+    SpectralNormForward,
+    SpectralOptions,
+    Wanted,
+)
+from . import batch_norm, spectral_norm
+
+
+class Native:
+    """A compiled module on the CPU."""
+
+    def __init__(self, module: ModuleType, instruction_set: int = 0) -> None:
+        self.module = module
+        self.instruction_set = instruction_set
+
+    def prepare(self, kernel: str, **fields: Any) -> Callable[..., object]:
+        """A function that runs `kernel`. csrc/bindings.cpp explains the fields."""
+        return getattr(self.module, kernel)(
+            instruction_set=self.instruction_set, threads=torch.get_num_threads, **fields
+        )
+
+    def batch_norm_forward(self, tensors: BatchTensors, options: BatchOptions) -> BatchNormForward:
+        return batch_norm.prepare_forward(self.prepare, tensors, options)
+
+    def batch_norm_backward(
+        self, tensors: GradientTensors, options: BatchOptions, wanted: Wanted
+    ) -> BatchNormBackward:
+        return batch_norm.prepare_backward(self.prepare, tensors, options, wanted)
+
+    def spectral_norm_forward(
+        self, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+    ) -> SpectralNormForward:
+        return spectral_norm.prepare_forward(self.prepare, weight, u, v, options)
+
+    def spectral_norm_backward(
+        self, weight: Tensor, options: SpectralOptions
+    ) -> SpectralNormBackward:
+        return spectral_norm.prepare_backward(self.prepare, weight, options)
+
+
+class NativeCuda(Native):
+    """A compiled module on one GPU."""
+
+    def __init__(self, module: ModuleType, index: int) -> None:
+        self.module = module
+        self.index = index
+        self.device = torch.device("cuda", index)
+        self.stream: Callable[[], int] = functools.partial(current_stream, index)
+
+    def prepare(self, kernel: str, **fields: Any) -> Callable[..., object]:
+        where = {"device": self.index, "stream": self.stream}
+        call = getattr(self.module, kernel)(
+            **where, scratch_memory=torch.bool, scratch_bytes=..., **fields
+        )
+        device, most_needed = self.device, 0
+
+        def launch(*values: Any) -> None:
+            nonlocal most_needed
+            size = most_needed
+            while True:
+                scratch = torch.empty(size, dtype=torch.bool, device=device) if size else None
+                if not (size := call(scratch, size, *values)):
+                    return
+                most_needed = size
+
+        return launch

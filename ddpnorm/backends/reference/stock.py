@@ -1,0 +1,94 @@
+"""Batch norm on torch's own fused operators."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..interface import Maybe, Wanted, accumulation_dtype
+from .formulas import Transform, affine, finish, masked
+from .moments import Running, Statistics, publish, record_dtype
+
+
+def stock_batch_norm(
+    input: Tensor, transform: Transform, running: Running | None, training: bool, eps: float
+) -> Tensor:
+    """The operator that exporters and graph rewriters know by name, as torch's layer calls it.
+
+    So it saves `running` for its backward. In training it takes no mask, and needs a momentum.
+    """
+    mean, var, batches, momentum = (None, None, None, 0.0) if running is None else running
+    weight, bias = (None, None) if transform.per_sample else (transform.weight, transform.bias)
+    if len({vector.dtype for vector in (mean, var, weight, bias) if vector is not None}) > 1:
+        mean, var, weight, bias = (_cast(v, torch.float32) for v in (mean, var, weight, bias))
+    if batches is not None:
+        batches.add_(1)
+    input = masked(input, transform.mask)
+    output = F.batch_norm(input, mean, var, weight, bias, training, momentum or 0.0, eps)
+    if training and running is not None:
+        for buffer, updated in ((running.mean, mean), (running.var, var)):
+            if updated is not None and updated.dtype != buffer.dtype:
+                buffer.copy_(updated)
+    return finish(affine(output, transform) if transform.per_sample else output, transform)
+
+
+def can_fuse(input: Tensor, transform: Transform) -> bool:
+    """Torch's fused kernels know no variant, and their higher derivatives aren't exact."""
+    return (
+        not torch.is_grad_enabled()
+        and transform.activation == "identity"
+        and transform.residual is None
+        and transform.mask is None
+        and not transform.per_sample
+        and input.numel() > 0
+        and (input.is_cpu or input.is_cuda)  # others may keep the variance where these keep invstd
+    )
+
+
+def statistics_are_exact(input: Tensor) -> bool:
+    """On the CPU they round the mean to float32, and some add up long runs in float32 too."""
+    if input.is_cuda:
+        return True
+    count = input.numel() // input.shape[1]
+    return input.dtype == torch.bfloat16 and input.is_contiguous() and len(input) < count <= 2**16
+
+
+def train(
+    input: Tensor, transform: Transform, running: Running | None, eps: float
+) -> tuple[Tensor, Statistics]:
+    dtype = accumulation_dtype(input.dtype)
+    weight, bias = _cast(transform.weight, dtype), _cast(transform.bias, dtype)
+    unused, var = input.new_zeros(2, input.shape[1], dtype=dtype)  # private running statistics
+    output, mean, invstd = torch.native_batch_norm(input, weight, bias, unused, var, True, 1.0, eps)
+    count = input.new_full((1,), input.numel() // input.shape[1], dtype=record_dtype(input))
+    if running is not None:
+        publish(running, mean, var, count)
+    return output, Statistics(mean, invstd, count)
+
+
+def normalise(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
+    mean, invstd, weight, bias = _arguments(input, transform, statistics)
+    scale = invstd if weight is None else invstd * weight
+    return torch.native_batch_norm(input, scale, bias, mean, torch.ones_like(mean), False, 0, 0)[0]
+
+
+def training_gradients(
+    grad: Tensor, input: Tensor, transform: Transform, statistics: Statistics, wanted: Wanted
+) -> tuple[Maybe, Maybe, Maybe]:
+    if 1 in input.shape and grad.stride() != input.stride():
+        grad = torch.empty_like(input).copy_(grad)  # or torch may take one layout for the other
+    mean, invstd, weight, _ = _arguments(input, transform, statistics)
+    return torch.ops.aten.native_batch_norm_backward(
+        grad, input, weight, None, None, mean, invstd, True, 0.0, wanted[:3]
+    )
+
+
+def _arguments(
+    input: Tensor, transform: Transform, statistics: Statistics
+) -> tuple[Tensor, Tensor, Maybe, Maybe]:
+    dtype = accumulation_dtype(input.dtype)
+    mean, invstd = statistics.mean.to(dtype), statistics.invstd.to(dtype)
+    return mean, invstd, _cast(transform.weight, dtype), _cast(transform.bias, dtype)
+
+
+def _cast(tensor: Maybe, dtype: torch.dtype) -> Maybe:
+    return None if tensor is None else tensor.to(dtype)

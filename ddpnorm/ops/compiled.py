@@ -1,0 +1,119 @@
+"""A layer's state in a compiled graph.
+
+The compiler would rather read a buffer again in the backward than save what came from it, and by
+then the buffer has changed. So the graph computes from copies that it is told to save.
+
+A checkpoint around the graph runs all of it again. Dynamo makes a second graph for such calls, in
+which two Python operators take the copies from the checkpoint's tape and publish only once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from .._compat import surroundings
+from .._compat.compiler import will_be_run_again
+from ..backends.selection import settings
+from . import replay
+from .replay import Buffers
+
+
+def call(
+    run: Callable[[Any, Any, str], Tensor],
+    arguments: Buffers,
+    buffers: Buffers,
+    options: Any,
+    key: Tensor,
+    needed: int,
+) -> Tensor:
+    training = bool(options[0])
+    replayable = surroundings.in_checkpoint or will_be_run_again()
+    sources = [b for b in (buffers if replayable else buffers[:needed]) if b is not None]
+    if not sources:
+        return run((*arguments, *buffers), options, settings.mode)
+
+    if replayable:
+        needed = len([buffer for buffer in buffers[:needed] if buffer is not None])
+        copies = list(_never_recomputed(_traced_read, key, needed, training, *sources))
+    else:  # a clone would be optimised away, along with the order to save it
+        copies = [-negated for negated in _never_recomputed(_negate, *sources)]
+    unused = list(copies)
+    state = [unused.pop(0) if unused and buffer is not None else buffer for buffer in buffers]
+    output = run((*arguments, *state), options, settings.mode)
+    for index in range(len(sources) if training else 0):
+        if replayable:
+            _never_recomputed(_traced_write, sources[index], copies[index])
+        else:
+            sources[index].copy_(copies[index])
+    return output
+
+
+def _negate(*buffers: Tensor) -> tuple[Tensor, ...]:
+    return tuple([-buffer for buffer in buffers])
+
+
+def _read(key: Tensor, buffers: list[Tensor], needed: int, training: bool) -> list[Tensor]:
+    state = replay.read(key, buffers, needed, (training,))
+    if state is None:
+        return [buffer.clone() for buffer in buffers]
+    if state.training != training:
+        raise RuntimeError(
+            "train() or eval() was called between a compiled forward and its recomputation"
+        )
+    pairs = zip(state.buffers, buffers, strict=True)
+    return [(present if old is None else old).clone() for old, present in pairs]
+
+
+def _write(buffer: Tensor, value: Tensor) -> None:
+    if not replay.is_recomputing():
+        buffer.copy_(value)
+
+
+# Registered by hand: torch.library.custom_op() costs several times as much per call. A torch that
+# lacks the tag keeps any graph with a CPU input, which `key` is, out of CUDA graphs.
+_TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+_library = torch.library.Library("ddpnorm", "DEF")
+_library.define(
+    "read(Tensor key, Tensor[] buffers, int needed, bool training) -> Tensor[]", tags=_TAGS
+)
+_library.define("write(Tensor(a!) buffer, Tensor value) -> ()", tags=_TAGS)
+_library.impl("read", _read, "CompositeExplicitAutograd")
+_library.impl("write", _write, "CompositeExplicitAutograd")
+# As a Meta kernel this would get torch's rule that all arguments are on one device.
+torch.library.register_fake(
+    "ddpnorm::read", lambda key, buffers, *_: [torch.empty_like(b) for b in buffers], lib=_library
+)
+_library.impl("write", lambda buffer, value: None, "Meta")
+
+
+def _traced_read(key: Tensor, needed: int, training: bool, *buffers: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.ops.ddpnorm.read(key, list(buffers), needed, training))
+
+
+def _traced_write(buffer: Tensor, value: Tensor) -> tuple[()]:
+    torch.ops.ddpnorm.write(buffer, value)
+    return ()
+
+
+def _never_recomputed(function: Any, *args: Any) -> Any:
+    """An inner checkpoint's policy overrides that of any checkpoint around it in the graph."""
+    return checkpoint(function, *args, use_reentrant=False, context_fn=_save_everything)
+
+
+def _save_everything() -> Any:
+    return create_selective_checkpoint_contexts(_must_save, allow_cache_entry_mutation=True)
+
+
+# AOTAutograd caches no graph with a policy unless the policy names itself.
+_save_everything.cache_hash = "ddpnorm: save everything"  # type: ignore[attr-defined]
+
+
+def _must_save(*args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE

@@ -1,0 +1,114 @@
+"""Batch norm from torch's own operators, for calls that a compiler, tracer or transform watches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._compat.compiler import is_compiling_to_run, warn_while_tracing
+from .._compat.tracers import is_exporting, is_jit_tracing, is_transforming
+from ..backends import reference
+from ..backends.interface import BatchTensors, Variant, accumulation_dtype
+from ..backends.reference import Statistics
+from ..distributed.collectives import gather, sum_over_ranks
+from .checks import check_batch_norm
+from .plans import go_without
+
+# Whether it is training, the momentum, eps, the variant, and the ranks that share the batch.
+Options = tuple[bool, "float | None", float, Variant, "ProcessGroup | None"]
+
+
+def batch_norm(tensors: BatchTensors, options: Options, mode: str) -> Tensor:
+    training, momentum, eps, variant, group = options
+    input, mask = tensors[0], tensors[4]
+    if not is_jit_tracing(input):  # which would record the checks
+        alone, grad_enabled = group is None, torch.is_grad_enabled()
+        check_batch_norm(tensors, variant.per_sample, training, alone, eps, grad_enabled)
+    go_without(mode, tensors)
+    count_if_idle(tensors, group)
+
+    transform = reference.transform_of(tensors[1:5], variant)
+    running = reference.running_of(tensors, momentum)
+    if is_exporting(input):
+        cumulative = running is not None and momentum is None
+        if not training or (group is None and mask is None and not cumulative):
+            return reference.stock_batch_norm(input, transform, running, training, eps)
+        if torch.compiler.is_compiling():
+            warn_while_tracing(
+                "torch's batch_norm operator can't train with a mask, momentum=None or other "
+                "ranks, so the exported graph has formulas in its place. Tools can't switch those "
+                "to eval: export the model again in eval mode."
+            )
+
+    if not training:
+        assert running is not None
+        # With a size of 1 the operator's backward may take one layout for another.
+        if 1 in input.shape or input.shape[1] == 0:
+            return reference.normalise(input, transform, reference.running_statistics(running, eps))
+        if not is_compiling_to_run():  # it saves these, and a compiled graph has copies already
+            running = running._replace(mean=running.mean.clone(), var=running.var.clone())
+        return reference.stock_batch_norm(input, transform, running, False, eps)
+
+    # Widened once, because the two parts of the gradient nearly cancel.
+    dtype, input = input.dtype, input.to(accumulation_dtype(input.dtype))
+    if group is None and (is_transforming() or not is_compiling_to_run()):
+        statistics = reference.batch_statistics(reference.batch_moments(input, mask), eps, running)
+    else:  # torch can't differentiate the collective, and compiles this backward to fewer passes
+        moments = reference.batch_moments(input.detach(), mask)
+        if group is not None:
+            moments = reference.merge(gather(torch.cat(moments), group))
+        mean, invstd, count = reference.batch_statistics(moments, eps, running)
+        mean, invstd = _StatisticsOf.apply(input, mask, mean, invstd, count, group)
+        statistics = Statistics(mean, invstd, count)
+    return reference.normalise(input, transform, statistics).to(dtype)
+
+
+def count_if_idle(tensors: BatchTensors, group: ProcessGroup | None) -> None:
+    """A backend counts the batches that move the statistics. Stock counts the others too."""
+    input, _, _, _, mask, mean, _, batches = tensors
+    if batches is None:
+        return
+    is_whole = group is None and mask is None and not is_jit_tracing(input)
+    if mean is None or (is_whole and input.numel() == 0 and not is_exporting(input)):
+        batches.add_(1)
+
+
+def as_function_of(
+    input: Tensor, mask: Tensor | None, statistics: Tensor, group: ProcessGroup | None
+) -> Tensor:
+    """The same record, with a graph that leads to the batch that it came from."""
+    mean, invstd, count = reference.unpack(statistics)
+    return torch.cat([*_StatisticsOf.apply(input, mask, mean, invstd, count, group), count])
+
+
+class _StatisticsOf(torch.autograd.Function):
+    """Its collective carries the same `sums` as the kernels', so ranks may take different paths."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        mask: Tensor | None,
+        mean: Tensor,
+        invstd: Tensor,
+        count: Tensor,
+        group: ProcessGroup | None,
+    ) -> tuple[Tensor, Tensor]:
+        mean, invstd = mean.clone(), invstd.clone()
+        ctx.save_for_backward(input, mask, mean, invstd, count)
+        ctx.group = group
+        return mean, invstd
+
+    @staticmethod
+    def backward(ctx: Any, grad_mean: Tensor, grad_invstd: Tensor) -> tuple[Tensor | None, ...]:
+        input, mask, mean, invstd, count = ctx.saved_tensors
+        plain, tilted = -grad_mean / invstd, grad_invstd * invstd
+        if ctx.group is not None:
+            plain, tilted = sum_over_ranks(torch.cat([plain, tilted]), ctx.group).view(2, -1)
+        statistics = Statistics(mean, invstd, count)
+        xhat = reference.standardise(input, mask, statistics)
+        grad_input = reference.through_statistics(xhat, statistics, plain, tilted)
+        return reference.masked(grad_input, mask).to(input.dtype), None, None, None, None, None

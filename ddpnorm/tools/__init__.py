@@ -1,0 +1,1 @@
+"""Functions that walk a whole model."""

@@ -1,0 +1,136 @@
+"""Takes each of torch's private names away in turn, and prints what then happens to each feature.
+
+A forked process imports ddpnorm with the name deleted. Torch needs its own names, so that one is
+then put back, where only torch can find it.
+"""
+
+import contextlib
+import copy
+import json
+import multiprocessing
+import pkgutil
+import sys
+import tempfile
+import warnings
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def networks():
+    from ..support import small_network, stock_network
+
+    return small_network(), stock_network()
+
+
+def step(model, call=None):
+    torch.manual_seed(0)
+    input = torch.randn(4, 3, 5, 5, dtype=torch.float64, requires_grad=True)
+    (call or model)(input).sin().sum().backward()
+    return input.grad, [parameter.grad for parameter in model.parameters()], model.state_dict()
+
+
+def training():
+    return tuple(map(step, networks()))
+
+
+def evaluation():
+    return tuple(step(model.eval()) for model in networks())
+
+
+def checkpointing():
+    ours, stock = networks()
+    calls = [lambda x, r=r: checkpoint(ours, x, use_reentrant=r) for r in (False, True)]
+    return [copy.deepcopy(step(ours, c)) for c in calls], [
+        copy.deepcopy(step(stock)) for _ in calls
+    ]
+
+
+def conversion():
+    import ddpnorm
+
+    ours, stock = networks()
+    ddpnorm.convert(stock)
+    modules = [[type(module).__module__ for module in model.modules()] for model in (ours, stock)]
+    return torch.tensor(modules[0] == modules[1]), torch.tensor(True)
+
+
+def transforms():
+    ours, stock = networks()
+    expected = step(stock)[0]
+    torch.manual_seed(0)
+    return torch.func.grad(lambda x: ours(x).sin().sum())(torch.randn_like(expected)), expected
+
+
+def wrapping():
+    import ddpnorm
+
+    ours, stock = networks()
+    with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
+        return step(ours, ddpnorm.DistributedDataParallel(ours)), step(stock)
+
+
+def compilation():
+    import ddpnorm
+
+    ours, stock = (nn.Sequential(kind.BatchNorm2d(3)).double() for kind in (ddpnorm, nn))
+    return step(ours, torch.compile(ours, backend="eager", fullgraph=True)), step(stock)
+
+
+FEATURES = [training, evaluation, checkpointing, conversion, transforms, wrapping, compilation]
+
+
+@contextlib.contextmanager
+def deleted(name):
+    path, _, attribute = name.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    original = vars(owner).get(attribute)
+    if original is not None:  # or else it is inherited from a class that can't be changed
+        delattr(owner, attribute)
+    yield
+    if original is not None:
+        setattr(owner, attribute, original)
+
+
+def outcomes_without(name):
+    resolve = pkgutil.resolve_name
+
+    def resolve_others(wanted):
+        if wanted == name:
+            raise AttributeError(name)
+        return resolve(wanted)
+
+    with contextlib.nullcontext() if name is None else deleted(name):
+        mock.patch("pkgutil.resolve_name", resolve_others).start()
+        from ddpnorm._compat import private
+
+    outcomes = {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for feature in FEATURES:
+            try:
+                torch.testing.assert_close(*feature(), rtol=1e-10, atol=1e-10)
+                outcomes[feature.__name__] = "exact"
+            except Exception as error:
+                outcomes[feature.__name__] = f"{type(error).__name__}: {error}"
+    said = [str(warning.message) for warning in caught]
+    return {"features": outcomes, "warnings": said, "found": private.found}
+
+
+def in_a_new_process(name):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(outcomes_without, [name])
+
+
+if __name__ == "__main__":
+    assert "ddpnorm" not in sys.modules
+    torch.set_num_threads(1)
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # its imports, once for all
+    whole = in_a_new_process(None)
+    names = [name for name, present in whole["found"].items() if present]
+    print(json.dumps({"": whole, **{name: in_a_new_process(name) for name in names}}))

@@ -1,0 +1,140 @@
+"""What was stored with any release still loads.
+
+The files in tests/stored are never rewritten. A release that changes a format adds its own:
+
+    python -m tests.modules.test_stored_state NAME
+"""
+
+import copy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as distributed_checkpoint
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import ddpnorm
+
+from ..ranks import run_ranks
+from ..support import assert_identical, assert_same, images, randomise, small_network, stock_network
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def picklable_layers():
+    """Torch refuses to pickle a parametrized module, so that kind is left out."""
+    return nn.Sequential(
+        ddpnorm.spectral_norm(nn.Conv2d(3, 3, 1)),
+        ddpnorm.spectral_norm(
+            nn.Conv2d(3, 3, 3, padding=1), target=0.5, clip=True, input_size=(5, 5)
+        ),
+        randomise(ddpnorm.BatchNorm2d(3, momentum=None)),
+        randomise(ddpnorm.SyncBatchNorm(3)),
+        randomise(ddpnorm.BatchNormAct2d(3, activation="leaky_relu", negative_slope=0.3)),
+        randomise(ddpnorm.FrozenBatchNorm2d(3)),
+        randomise(ddpnorm.ConditionalBatchNorm2d(3, 2)),
+        ddpnorm.convert(nn.LazyBatchNorm3d()),
+        randomise(ddpnorm.BatchNorm1d(3, bias=False)),
+    ).double()
+
+
+def call_layers(layers, input):
+    hidden = layers[6](layers[:6](input), input[:, :2, 0, 0])
+    return layers[8](layers[7](hidden[..., None]).flatten(2))
+
+
+def behaviour(model, call, input):
+    """Depends on every stored number."""
+    with torch.no_grad():
+        return [call(model.train(training), input) for training in (False, True, False)]
+
+
+def store(name):
+    input = images().detach()
+    models = {
+        "stock": (stock_network(), nn.Module.__call__),
+        "drop_in": (small_network(), nn.Module.__call__),
+        "layers": (picklable_layers(), call_layers),
+    }
+    record = {"input": input}
+    for key, (model, call) in models.items():
+        call(model, images())
+        record[key] = copy.deepcopy(model.state_dict())
+        if key == "layers":
+            record["pickle"] = copy.deepcopy(model)
+        record[f"{key} behaviour"] = behaviour(model, call, input)
+    with (STORED / f"{name}.pt").open("xb") as file:
+        torch.save(record, file)
+
+
+@pytest.fixture(params=["0.1.0"])
+def record(request):
+    return torch.load(STORED / f"{request.param}.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("writer", ["stock", "drop_in"])
+@pytest.mark.parametrize("swapped", [False, True], ids=["same_api", "other_api"])
+def test_stored_checkpoints_load(record, writer, swapped):
+    norms = [ddpnorm.spectral_norm, ddpnorm.parametrizations.spectral_norm]
+    model = small_network(norms[::-1] if swapped else norms)
+    model.load_state_dict(record[writer])
+    steps = 1 if swapped else 3  # the two APIs iterate in opposite orders
+    actual = behaviour(model, nn.Module.__call__, record["input"])
+    assert_same(actual[:steps], record[f"{writer} behaviour"][:steps])
+
+
+def test_the_stored_checkpoint_of_every_layer_loads(record):
+    model = picklable_layers()
+    model.load_state_dict(record["layers"])
+    assert_same(behaviour(model, call_layers, record["input"]), record["layers behaviour"])
+
+
+def test_stored_pickles_load(record):
+    actual = behaviour(record["pickle"], call_layers, record["input"])
+    assert_same(actual, record["layers behaviour"])
+
+
+def stepped(model):
+    model(images())
+    return model
+
+
+def assert_same_model(model, other):
+    input = images()
+    assert_identical(*(behaviour(m, nn.Module.__call__, input) for m in (model, other)))
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: AveragedModel(m, use_buffers=True).module]
+)
+def test_copies(clone):
+    model = stepped(small_network())
+    assert_same_model(clone(model), model)
+
+
+def test_safetensors(tmp_path):
+    from safetensors.torch import load_model, save_model
+
+    model, loaded = stepped(small_network()), small_network()
+    save_model(model, tmp_path / "model.safetensors")
+    load_model(loaded, tmp_path / "model.safetensors")
+    assert_same_model(loaded, model)
+
+
+def _through_a_distributed_checkpoint(rank, folder):
+    model = stepped(ddpnorm.convert(small_network(), sync=True))
+    distributed_checkpoint.save(model.state_dict(), checkpoint_id=folder)
+    loaded = ddpnorm.convert(small_network(), sync=True)
+    distributed_checkpoint.load(loaded.state_dict(), checkpoint_id=folder)
+    return loaded.state_dict(), model.state_dict()
+
+
+def test_distributed_checkpoints(tmp_path):
+    for loaded, saved in run_ranks(2, _through_a_distributed_checkpoint, tmp_path):
+        assert_identical(loaded, saved)
+
+
+if __name__ == "__main__":
+    store(sys.argv[1])

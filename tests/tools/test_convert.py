@@ -1,0 +1,145 @@
+"""convert(), revert() and convert_sync_batchnorm()."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+import ddpnorm
+
+from ..ranks import run_ranks
+from ..support import assert_identical, assert_same, images, snapshot, stock_network
+
+
+def mentions_ddpnorm(model):
+    hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
+    return [type(part).__module__.startswith("ddpnorm") for part in (*model.modules(), *hooks)]
+
+
+def test_converting_and_reverting_keep_the_function_and_the_objects():
+    model, stock, input = stock_network(), stock_network(), images()
+    objects = [*model.modules(), *model.parameters(), *model.buffers()]
+    for change, ours in ((ddpnorm.convert, 3), (ddpnorm.convert, 3), (ddpnorm.revert, 0)):
+        assert change(model) is model
+        assert sum(mentions_ddpnorm(model)) == ours
+        now = [*model.modules(), *model.parameters(), *model.buffers()]
+        assert all(a is b for a, b in zip(now, objects, strict=True))
+        assert_same(model(input), stock(input))
+        assert_same(model.state_dict(), stock.state_dict())
+
+
+def test_a_reverted_model_holds_nothing_of_ours():
+    model = nn.Sequential(ddpnorm.spectral_norm(nn.Linear(3, 3)), ddpnorm.BatchNorm1d(3))
+    assert b"ddpnorm" in pickle.dumps(model)
+    assert b"ddpnorm" not in pickle.dumps(ddpnorm.revert(model))
+    assert vars(model[1]).keys() == vars(nn.BatchNorm1d(3)).keys()
+    input = torch.randn(4, 3)
+    assert_identical(torch.jit.script(model[1].eval())(input), model[1](input))
+
+
+@pytest.mark.parametrize("change", [ddpnorm.convert, ddpnorm.SyncBatchNorm.convert_sync_batchnorm])
+def test_hooks_modes_and_sharing_survive(change):
+    shared = nn.BatchNorm1d(3, momentum=None).eval()
+    shared.register_forward_hook(lambda module, inputs, output: output * 2)
+    shared.weight.requires_grad_(False)
+    model, input = nn.Sequential(shared, nn.Sequential(shared)), torch.randn(4, 3)
+    expected = model(input)
+    change(model)
+    assert model[0] is model[1][0] and type(shared).__module__.startswith("ddpnorm")
+    assert not shared.training and not shared.weight.requires_grad
+    torch.testing.assert_close(model(input), expected)
+
+
+def test_a_lone_layer():
+    assert type(ddpnorm.convert(nn.BatchNorm3d(2))) is ddpnorm.BatchNorm3d
+    synchronised = ddpnorm.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm3d(2), "group")
+    assert type(synchronised) is ddpnorm.SyncBatchNorm and synchronised.process_group == "group"
+
+
+def test_a_synchronised_layer_stays_so():
+    model = nn.Sequential(nn.SyncBatchNorm(3, process_group="own"), nn.BatchNorm2d(3))
+    assert [(m.sync, m.process_group) for m in ddpnorm.convert(model)] == [
+        (True, "own"),
+        (False, None),
+    ]
+    ddpnorm.convert(model, sync=True)
+    assert [(m.sync, m.process_group) for m in model] == [(True, "own"), (True, None)]
+    ddpnorm.convert(model, sync=True, process_group="new")
+    assert [(type(m), m.process_group) for m in ddpnorm.revert(model)] == [
+        (nn.SyncBatchNorm, "new")
+    ] * 2
+
+
+def _first_call_of_a_lazy_layer(rank):
+    module = ddpnorm.convert(nn.LazyBatchNorm1d(momentum=1.0), sync=True)
+    module(torch.full((2, 3), 2.0 * rank))
+    return type(module), module.running_mean.tolist()
+
+
+def test_a_lazy_layer_is_ours_from_its_first_call():
+    assert run_ranks(2, _first_call_of_a_lazy_layer) == [(ddpnorm.BatchNorm1d, [1, 1, 1])] * 2
+    assert type(ddpnorm.revert(ddpnorm.convert(nn.LazyBatchNorm2d()))) is nn.LazyBatchNorm2d
+
+
+def test_a_lazy_layer_loads_a_checkpoint():
+    module, state = ddpnorm.convert(nn.LazyBatchNorm1d()), snapshot(nn.BatchNorm1d(3))
+    state["running_mean"] += 1
+    module.load_state_dict(state)
+    assert_identical(module.state_dict(), state)
+
+
+def test_a_parametrized_batch_norm():
+    module = parametrize.register_parametrization(nn.BatchNorm1d(3).double(), "weight", nn.Tanh())
+    stock, input = copy.deepcopy(module), torch.randn(4, 3, dtype=torch.float64)
+    assert isinstance(ddpnorm.convert(module), ddpnorm.BatchNorm1d)
+    assert_same(module(input), stock(input))
+    assert type(parametrize.remove_parametrizations(module, "weight")) is ddpnorm.BatchNorm1d
+
+
+class Doubling(nn.BatchNorm1d):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+class SlowMomentum(nn.BatchNorm1d):
+    """Nothing but other defaults."""
+
+    def __init__(self, features):
+        super().__init__(features, momentum=0.01)
+
+
+def test_only_layers_with_behaviour_of_their_own_are_left():
+    patched = nn.BatchNorm1d(3)
+    patched.forward = torch.relu
+    others = (SlowMomentum(3), nn.InstanceNorm1d(3), nn.LazyInstanceNorm1d())
+    model = nn.Sequential(Doubling(3), patched, *others)
+    with pytest.warns(UserWarning, match=r": 0 \(Doubling\), 1 \(BatchNorm1d\)$"):
+        ddpnorm.convert(model)
+    assert [type(m) for m in model[:3]] == [Doubling, nn.BatchNorm1d, ddpnorm.BatchNorm1d]
+    assert model[2].momentum == 0.01
+
+
+def test_revert_names_what_torch_lacks():
+    model = nn.Sequential(
+        ddpnorm.BatchNormAct2d(3), ddpnorm.spectral_norm(nn.Linear(3, 3), target=2.0)
+    )
+    with pytest.warns(UserWarning, match=r": 0 \(BatchNormAct2d\), 1 \(SpectralNorm\)$"):
+        ddpnorm.revert(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert ddpnorm.convert(model, sync=True)[0].sync
+
+
+def test_stocks_conversion_leaves_the_variants():
+    variants = [ddpnorm.BatchNormAct2d(3), ddpnorm.ConditionalBatchNorm2d(3, 2)]
+    variants.append(ddpnorm.FrozenBatchNorm2d(3))
+    assert list(nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(*variants))) == variants
+
+
+def test_only_modules_are_accepted():
+    with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module, but got list"):
+        ddpnorm.convert([nn.BatchNorm1d(3)])
