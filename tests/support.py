@@ -103,3 +103,28 @@ def stock_network():
 
 def images(samples=4, device="cpu", size=5):
     return torch.randn(samples, 3, size, size, dtype=torch.float64).to(device).requires_grad_()
+
+
+def _conv(norm, **options):
+    return lambda: norm(nn.Conv2d(3, 3, 3, padding=1), **options)
+
+
+def _alone(layer, input):
+    return layer(input)
+
+
+# How to make each layer and variant, and how to call it on three-channel 5x5 images.
+EVERY_LAYER = {
+    "batch norm": (lambda: ddpnorm.BatchNorm2d(3), _alone),
+    "cumulative": (lambda: ddpnorm.SyncBatchNorm(3, momentum=None, affine=False), _alone),
+    "masked": (lambda: ddpnorm.BatchNorm2d(3), lambda f, x: f(x, x.amax(1) > 0)),
+    "fused": (lambda: ddpnorm.BatchNormAct2d(3, activation="silu"), lambda f, x: f(x, x.sin())),
+    "conditional": (
+        lambda: ddpnorm.ConditionalBatchNorm2d(3, 3),
+        lambda f, x: f(x, x.mean((2, 3))),
+    ),
+    "frozen": (lambda: ddpnorm.FrozenBatchNorm2d(3), _alone),
+    "hook": (_conv(ddpnorm.spectral_norm), _alone),
+    "parametrization": (_conv(ddpnorm.parametrizations.spectral_norm, clip=True), _alone),
+    "operator norm": (_conv(ddpnorm.spectral_norm, input_size=(5, 5), target=0.5), _alone),
+}

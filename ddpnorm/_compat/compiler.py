@@ -61,10 +61,10 @@ def will_be_run_again() -> bool:
     its side effects.
     """
     try:
-        graph = find(_TRANSLATOR)().output
-        return _is_in_checkpoint(graph.current_tracer) and not _uses_aot_autograd(graph.compiler_fn)
+        in_checkpoint = _is_in_checkpoint(find(_TRANSLATOR)().output.current_tracer)
     except (TypeError, AttributeError):
         return True
+    return in_checkpoint and not backend_name().startswith(("inductor", "aot_", "cudagraphs"))
 
 
 def _is_in_checkpoint(tracer: Any) -> bool:
@@ -73,9 +73,14 @@ def _is_in_checkpoint(tracer: Any) -> bool:
     return tracer is not None
 
 
-def _uses_aot_autograd(backend: Any) -> bool:
+@_run_while_tracing
+def backend_name() -> str:
+    """That of the backend which will get the graph being traced, or "" if it has none."""
+    try:
+        backend = find(_TRANSLATOR)().output.compiler_fn
+    except (TypeError, AttributeError):
+        return ""
     # Under DDP, the backend belongs to an object that splits the graph first.
     splitter = getattr(getattr(backend, "__wrapped__", backend), "__self__", None)
     backend = getattr(splitter, "backend_compile_fn", backend)
-    name = getattr(backend, "_compiler_name", None) or getattr(backend, "compiler_name", "")
-    return name.startswith(("inductor", "aot_", "cudagraphs"))
+    return getattr(backend, "_compiler_name", None) or getattr(backend, "compiler_name", "")

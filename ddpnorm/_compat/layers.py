@@ -86,7 +86,7 @@ def drop_state_dict_hooks(module: nn.Module, unwanted: Callable[[Any], bool]) ->
 
 def register_stock_state_dict_hooks(module: nn.Module, hook: StockHook) -> None:
     """These write the hook's format version, and migrate checkpoints from before it."""
-    for name in _FOR_OLD_FORMATS:
+    for name in (_HOOK, *_FOR_OLD_FORMATS):
         if not found[name]:
             return warn_missing(name, "spectral_norm's checkpoints carry no format version")
     _register_save_hook(module, _SaveHook(hook))

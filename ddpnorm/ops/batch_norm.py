@@ -115,7 +115,7 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, group = ctx.call
-        tensors = (grad, *ctx.saved_tensors)
+        tensors: Any = (grad, *ctx.saved_tensors)
         backward = None
         if not (is_grad_enabled() or is_watched()):
             backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan)

@@ -42,8 +42,8 @@ def call(
     if replayable:
         needed = len([buffer for buffer in buffers[:needed] if buffer is not None])
         copies = list(_never_recomputed(_traced_read, key, needed, training, *sources))
-    else:  # a clone would be optimised away, along with the order to save it
-        copies = [-negated for negated in _never_recomputed(_negate, *sources)]
+    else:
+        copies = list(_never_recomputed(_copy, *sources))
     unused = list(copies)
     state = [unused.pop(0) if unused and buffer is not None else buffer for buffer in buffers]
     output = run((*arguments, *state), options, settings.mode)
@@ -55,8 +55,15 @@ def call(
     return output
 
 
-def _negate(*buffers: Tensor) -> tuple[Tensor, ...]:
-    return tuple([-buffer for buffer in buffers])
+def _copy(*buffers: Tensor) -> tuple[Tensor, ...]:
+    """A clone would be optimised away, along with the order to save it.
+
+    Copies that all read the first buffer are made in one launch.
+    """
+    first = buffers[0]
+    return tuple(
+        [torch.where((first if b.shape == first.shape else b) == 0, b, b) for b in buffers]
+    )
 
 
 def _read(key: Tensor, buffers: list[Tensor], needed: int, training: bool) -> list[Tensor]:

@@ -59,10 +59,10 @@ class Plans(Generic[Plan]):
             return None
 
         self._check(tensors, key)
-        plan = self._make(select(mode, tensors[0]), tensors, key)
-        if plan is not None and is_settled(mode, tensors[0]):
-            self._remember(plan, tensors, key)
-        return plan
+        made = self._make(select(mode, tensors[0]), tensors, key)
+        if made is not None and is_settled(mode, tensors[0]):
+            self._remember(made, tensors, key)
+        return made
 
     def _remember(self, plan: Plan, tensors: Tensors, key: Hashable) -> None:
         positions = [index for index, tensor in enumerate(tensors) if tensor is not None]

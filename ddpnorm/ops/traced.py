@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._compat.compiler import is_compiling_to_run, warn_while_tracing
+from .._compat.compiler import backend_name, is_compiling_to_run, warn_while_tracing
 from .._compat.tracers import is_exporting, is_jit_tracing, is_transforming
 from ..backends import reference
 from ..backends.interface import BatchTensors, Variant, accumulation_dtype
@@ -47,23 +47,37 @@ def batch_norm(tensors: BatchTensors, options: Options, mode: str) -> Tensor:
         assert running is not None
         # With a size of 1 the operator's backward may take one layout for another.
         if 1 in input.shape or input.shape[1] == 0:
-            return reference.normalise(input, transform, reference.running_statistics(running, eps))
+            statistics = reference.running_statistics(running, eps)
+            return reference.normalise_for_autograd(input, transform, statistics)
         if not is_compiling_to_run():  # it saves these, and a compiled graph has copies already
             running = running._replace(mean=running.mean.clone(), var=running.var.clone())
         return reference.stock_batch_norm(input, transform, running, False, eps)
 
     # Widened once, because the two parts of the gradient nearly cancel.
     dtype, input = input.dtype, input.to(accumulation_dtype(input.dtype))
-    if group is None and (is_transforming() or not is_compiling_to_run()):
+    if group is None and mask is None and eps > 0 and _compiles_stock_well(input):
+        return reference.stock_training(input, transform, running, eps).to(dtype)
+    if group is None:
         statistics = reference.batch_statistics(reference.batch_moments(input, mask), eps, running)
-    else:  # torch can't differentiate the collective, and compiles this backward to fewer passes
+    else:  # torch can't differentiate the collective
         moments = reference.batch_moments(input.detach(), mask)
-        if group is not None:
-            moments = reference.merge(gather(torch.cat(moments), group))
+        moments = reference.merge(gather(torch.cat(moments), group))
         mean, invstd, count = reference.batch_statistics(moments, eps, running)
         mean, invstd = _StatisticsOf.apply(input, mask, mean, invstd, count, group)
         statistics = Statistics(mean, invstd, count)
-    return reference.normalise(input, transform, statistics).to(dtype)
+    return reference.normalise_for_autograd(input, transform, statistics).to(dtype)
+
+
+def _compiles_stock_well(input: Tensor) -> bool:
+    """Whether a compiler will rewrite torch's operator, into the fewest passes that there can be.
+
+    Its own kernels are less accurate than our formulas, and misjudge some layouts.
+    """
+    if not is_compiling_to_run() or is_transforming() or input.numel() == 0:
+        return False
+    name = backend_name()
+    is_literal = name.startswith(("eager", "aot_eager", "cudagraphs"))
+    return name == "inductor" or not (is_literal or 1 in input.shape)
 
 
 def count_if_idle(tensors: BatchTensors, group: ProcessGroup | None) -> None:
@@ -108,7 +122,7 @@ class _StatisticsOf(torch.autograd.Function):
         plain, tilted = -grad_mean / invstd, grad_invstd * invstd
         if ctx.group is not None:
             plain, tilted = sum_over_ranks(torch.cat([plain, tilted]), ctx.group).view(2, -1)
-        statistics = Statistics(mean, invstd, count)
-        xhat = reference.standardise(input, mask, statistics)
-        grad_input = reference.through_statistics(xhat, statistics, plain, tilted)
+        share = invstd / count.clamp(min=1)
+        xhat = reference.standardise(input, mask, Statistics(mean, invstd, count))
+        grad_input = reference.through_statistics(xhat, share, plain, tilted)
         return reference.masked(grad_input, mask).to(input.dtype), None, None, None, None, None

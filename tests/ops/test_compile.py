@@ -166,6 +166,59 @@ def test_variants(compiler):
     assert_eager(Variants, wrap, modes=(True, False))
 
 
+def test_inductor_keeps_an_overflow_out_of_the_statistics_and_in_the_output():
+    layer, input = ddpnorm.BatchNorm1d(2), torch.randn(8, 2) * torch.tensor([1, 1e25])
+    with torch.no_grad():
+        output = torch.compile(layer, fullgraph=True)(input)
+    assert output.isfinite().any(0).tolist() == [True, False]
+    assert layer.running_var.tolist() == [pytest.approx(0.9 + 0.1 * input[:, 0].var()), 1]
+
+
+def test_the_eager_backend_is_exact_in_a_checkpoint_and_under_a_penalty():
+    def penalised(call):
+        def loss(input):
+            (slope,) = torch.autograd.grad(call(input).sin().sum(), input, create_graph=True)
+            return slope
+
+        return loss
+
+    def parametrized():
+        return small_network([ddpnorm.parametrizations.spectral_norm] * 2)
+
+    compile = functools.partial(torch.compile, fullgraph=True, backend="eager")
+    assert_eager(parametrized, lambda model: penalised(compile(model)), penalised)
+    assert_eager(parametrized, lambda m: compile(lambda x: checkpoint(m, x, use_reentrant=False)))
+
+
+def test_a_frozen_extractor_in_a_checkpoint_inside():
+    def extracting(model):
+        def block(input):
+            with torch.no_grad():
+                features = model[:2](input)
+            return model[2:](features) * input
+
+        return block
+
+    def wrap(model):
+        block = extracting(model)
+        return torch.compile(
+            lambda x: checkpoint(block, x, use_reentrant=False), backend="aot_eager"
+        )
+
+    def make():
+        return small_network([ddpnorm.parametrizations.spectral_norm] * 2)
+
+    assert_eager(make, wrap, extracting, modes=(False, False))
+
+
+def test_one_compiled_model_in_and_out_of_checkpoints():
+    def wrap(model):
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        return lambda input: checkpoint(compiled, compiled(input), use_reentrant=False)
+
+    assert_eager(network, wrap, lambda model: nn.Sequential(model, model))
+
+
 def test_a_transform_inside():
     layer, input = ddpnorm.BatchNorm2d(3, track_running_stats=False).double(), images().detach()
     per_sample = torch.func.vmap(torch.func.grad(lambda x: layer(x[None]).sin().sum()))

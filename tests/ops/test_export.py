@@ -93,7 +93,7 @@ TRACERS = {
 
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
-@pytest.mark.filterwarnings("error:Converting a tensor", "error:.* are registered as constants")
+@pytest.mark.filterwarnings("error:.*trace.*::ddpnorm.*")
 def test_tracers(tracer, training):
     if tracer == "jit" and not hasattr(getattr(torch, "jit", None), "trace"):
         pytest.skip("this torch has no torch.jit.trace")

@@ -8,7 +8,7 @@ from .batch_norm import prepare_forward as batch_norm_forward
 from .formulas import (
     batch_moments,
     masked,
-    normalise,
+    normalise_for_autograd,
     standardise,
     through_statistics,
     transform_of,
@@ -26,7 +26,7 @@ from .moments import (
 from .spectral_norm import prepare_backward as spectral_norm_backward
 from .spectral_norm import prepare_forward as spectral_norm_forward
 from .spectral_norm import spectral_norm
-from .stock import stock_batch_norm
+from .stock import stock_batch_norm, stock_training
 
 __all__ = [
     "Moments",
@@ -37,7 +37,7 @@ __all__ = [
     "batch_statistics",
     "masked",
     "merge",
-    "normalise",
+    "normalise_for_autograd",
     "record_dtype",
     "running_of",
     "running_statistics",
@@ -46,6 +46,7 @@ __all__ = [
     "spectral_norm_forward",
     "standardise",
     "stock_batch_norm",
+    "stock_training",
     "through_statistics",
     "transform_of",
     "unpack",

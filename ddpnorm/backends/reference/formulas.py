@@ -32,11 +32,7 @@ def transform_of(tensors: tuple[Maybe, ...], variant: Variant) -> Transform:
 def batch_moments(input: Tensor, mask: Maybe) -> Moments:
     values = masked(input, mask).to(accumulation_dtype(input.dtype))
     dims, dtype = [0, *range(2, input.dim())], record_dtype(input)
-    if mask is None:
-        # Not torch.full(), for which Inductor in 2.6 fixes a dynamic size.
-        count = torch.ones(1, dtype=dtype, device=input.device) * input[:, :1].numel()
-    else:
-        count = mask.sum().to(dtype)[None]
+    count = batch_count(input, mask)
 
     if mask is None and torch.compiler.is_compiling() and input.numel() > 0:
         var, mean = torch.var_mean(values, dims, correction=0)  # one pass, but slow in CPU eager
@@ -44,7 +40,7 @@ def batch_moments(input: Tensor, mask: Maybe) -> Moments:
     else:  # two passes, the second corrected for the rounding of the first
         divisor = count.clamp(min=1)
         centre = (values.detach().sum(dims) / divisor).to(values.dtype)
-        deviations = masked(values - _spread(centre, values), mask)
+        deviations = masked(values - spread(centre, values), mask)
         drift = deviations.sum(dims).to(dtype)
         mean = centre + drift / divisor
         squares = (deviations * deviations).sum(dims) - drift * drift / divisor
@@ -52,20 +48,38 @@ def batch_moments(input: Tensor, mask: Maybe) -> Moments:
     return Moments(mean, torch.where(squares.isinf(), torch.nan, squares), count)
 
 
+def batch_count(input: Tensor, mask: Maybe) -> Tensor:
+    if mask is not None:
+        return mask.sum().to(record_dtype(input))[None]
+    # Not torch.full(), for which Inductor in 2.6 fixes a dynamic size.
+    return torch.ones(1, dtype=record_dtype(input), device=input.device) * input[:, :1].numel()
+
+
 def normalise(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
     xhat = standardise(input, transform.mask, statistics)
     return finish(affine(xhat, transform), transform).to(input.dtype)
 
 
+def normalise_for_autograd(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
+    """The same, arranged so that its derivative takes two sums over the batch, and not four."""
+    values = masked(input, transform.mask).to(accumulation_dtype(input.dtype))
+    centre = statistics.mean.detach().to(values.dtype)
+    scale = statistics.invstd if transform.weight is None else statistics.invstd * transform.weight
+    shift = (centre - statistics.mean) * scale
+    shift = shift if transform.bias is None else shift + transform.bias
+    values = (values - spread(centre, values)) * spread(scale, values) + spread(shift, values)
+    return finish(values, transform).to(input.dtype)
+
+
 def standardise(input: Tensor, mask: Maybe, statistics: Statistics) -> Tensor:
     values = masked(input, mask).to(accumulation_dtype(input.dtype))
-    return (values - _spread(statistics.mean, values)) * _spread(statistics.invstd, values)
+    return (values - spread(statistics.mean, values)) * spread(statistics.invstd, values)
 
 
 def affine(xhat: Tensor, transform: Transform) -> Tensor:
     if transform.weight is not None:
-        xhat = xhat * _spread(transform.weight, xhat)
-    return xhat if transform.bias is None else xhat + _spread(transform.bias, xhat)
+        xhat = xhat * spread(transform.weight, xhat)
+    return xhat if transform.bias is None else xhat + spread(transform.bias, xhat)
 
 
 def finish(values: Tensor, transform: Transform) -> Tensor:
@@ -98,12 +112,13 @@ def gradients(
         grad_weight, grad_bias = tilted if wanted[1] else None, plain if wanted[2] else None
         sums = weighted(plain, transform), weighted(tilted, transform)
     if wanted[0]:
-        scale = _spread(statistics.invstd, xhat)
+        scale = spread(statistics.invstd, xhat)
         if transform.weight is not None:
-            scale = scale * _spread(transform.weight, xhat)
+            scale = scale * spread(transform.weight, xhat)
         grad_input = grad * scale
         if training:
-            grad_input = grad_input + through_statistics(xhat, statistics, sums[0], sums[1])
+            share = statistics.invstd / statistics.size.clamp(min=1)
+            grad_input = grad_input + through_statistics(xhat, share, sums[0], sums[1])
         grad_input = masked(grad_input, transform.mask).to(input.dtype)
     return grad_input, grad_weight, grad_bias, grad.to(input.dtype) if wanted[3] else None
 
@@ -135,12 +150,9 @@ def weighted(sums: Tensor, transform: Transform) -> Tensor:
     return sums.sum(0) if transform.per_sample else sums
 
 
-def through_statistics(
-    xhat: Tensor, statistics: Statistics, plain: Tensor, tilted: Tensor
-) -> Tensor:
-    """The part of the input's gradient that flows through the batch's mean and variance."""
-    factor = -statistics.invstd / statistics.size.clamp(min=1)
-    return xhat * _spread(tilted * factor, xhat) + _spread(plain * factor, xhat)
+def through_statistics(xhat: Tensor, share: Tensor, plain: Tensor, tilted: Tensor) -> Tensor:
+    """The input's gradient through the batch's mean and variance. `share` is invstd / count."""
+    return xhat * spread(-tilted * share, xhat) - spread(plain * share, xhat)
 
 
 def masked(values: Tensor, mask: Maybe) -> Tensor:
@@ -153,6 +165,6 @@ def _plus_residual(values: Tensor, transform: Transform) -> Tensor:
     return values + masked(transform.residual, transform.mask)
 
 
-def _spread(vector: Tensor, like: Tensor) -> Tensor:
+def spread(vector: Tensor, like: Tensor) -> Tensor:
     """A [channels] or [samples, channels] tensor, ready to broadcast against `like`."""
     return vector.to(like.dtype).reshape(*vector.shape, *[1] * (like.dim() - 2))

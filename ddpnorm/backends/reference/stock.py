@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..interface import Maybe, Wanted, accumulation_dtype
-from .formulas import Transform, affine, finish, masked
+from .formulas import Transform, affine, batch_count, finish, masked, spread
 from .moments import Running, Statistics, publish, record_dtype
 
 
@@ -29,6 +29,18 @@ def stock_batch_norm(
             if updated is not None and updated.dtype != buffer.dtype:
                 buffer.copy_(updated)
     return finish(affine(output, transform) if transform.per_sample else output, transform)
+
+
+def stock_training(
+    input: Tensor, transform: Transform, running: Running | None, eps: float
+) -> Tensor:
+    """That operator on private statistics, which are then published by our rules."""
+    mean, var = input.new_zeros(input.shape[1]), input.new_zeros(input.shape[1])
+    output = stock_batch_norm(input, transform, Running(mean, var, None, 1.0), True, eps)
+    if running is not None:
+        publish(running, mean, var, batch_count(input, None))
+    # An infinite variance would give a finite, wrong output.
+    return output + spread(torch.where(var.isinf(), torch.nan, 0.0), output)
 
 
 def can_fuse(input: Tensor, transform: Transform) -> bool:

@@ -1,0 +1,46 @@
+"""Fake CUDA tensors show whether each tensor is made on the right device."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from ddpnorm.backends import reference
+from ddpnorm.backends.native import NativeCuda
+from ddpnorm.distributed import averaging
+
+from ..fake_gpu import fake_tensors, needs_cuda_build
+from .cases import SMALL_CASES, placer
+
+pytestmark = needs_cuda_build
+
+GPU = torch.device("cuda", 1)  # not the default one
+
+
+class Module:
+    """Stands in for the compiled one. Each call first asks for scratch."""
+
+    def __init__(self):
+        self.devices = set()
+
+    def __getattr__(self, kernel):
+        def call(scratch, size, *values):
+            self.devices.update(v.device for v in (scratch, *values) if torch.is_tensor(v))
+            return 0 if size else 64
+
+        return lambda **fields: call
+
+
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_each_backend_stays_on_its_inputs_gpu(name):
+    module = Module()
+    for backend in (reference, NativeCuda(module, GPU.index)):
+        with fake_tensors(), torch.no_grad():
+            results = SMALL_CASES[name].results(backend, placer(torch.float32, GPU))
+        assert {result.device for result in results.values() if result is not None} == {GPU}
+    assert module.devices == {GPU}
+
+
+def test_the_wrappers_usual_flags_are_not_copied_from_the_host():
+    with fake_tensors(), mock.patch("torch.tensor", side_effect=AssertionError):
+        assert averaging._flags_on(GPU, [True, True], False, False).device == GPU
