@@ -1,12 +1,14 @@
 """Builds the kernels offline, then tests, sanitises and times them on this machine's GPU.
 
-    python benchmarks/gpu_report.py [--json FILE] [--minutes M]
+    python benchmarks/gpu_report.py [--json FILE] [--minutes M] [--rehearse]
 
 It needs nvcc, torch and the `test` extra, and installs nothing. The report is rewritten after each
 step, so it survives an interruption. The exit status is 1 if a step failed or ran out of time.
+With --rehearse the CPU takes the GPU's place, to show that the script works.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -29,16 +31,16 @@ print(json.dumps({
     "python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda,
     "cudnn": torch.backends.cudnn.version(), "gpus": [str(gpu) for gpu in gpus],
 }))
-raise SystemExit(0 if gpus else "no GPU is visible to torch")
 """
+_REQUIRE_GPU = 'raise SystemExit(0 if gpus else "no GPU is visible to torch")'
 _KERNEL_CASES = """
-import torch
+import sys, torch
 from ddpnorm.backends import selection
 from tests.cuda.cases import SMALL_CASES, check
-backend = selection.open_device(0)
+backend = selection.open_device(0 if sys.argv[1] == "cuda" else -1)
 for case in SMALL_CASES.values():
     for dtype in (torch.float32, torch.bfloat16):
-        check(case, backend, dtype, "cuda")
+        check(case, backend, dtype, sys.argv[1])
 """
 
 
@@ -50,22 +52,28 @@ class Step(NamedTuple):
     essential: bool = False  # the later steps make no sense without it
 
 
-def plan(folder: Path) -> list[Step]:
-    python, tests, timings = sys.executable, folder / "tests.xml", folder / "timings.json"
-    pytest = [python, "-m", "pytest", "-q", "-m", "cuda", f"--junitxml={tests}"]
-    benchmark = [python, "benchmarks/run.py", "--device", "cuda", "--quick", "--json", str(timings)]
+def plan(folder: Path, rehearse: bool) -> list[Step]:
+    python, device = sys.executable, "cpu" if rehearse else "cuda"
+    tests, timings = folder / "tests.xml", folder / "timings.json"
+    chosen = ["tests/ops/test_state.py", "-k", "cpu"] if rehearse else ["-m", "cuda"]
+    pytest = [python, "-m", "pytest", "-q", f"--junitxml={tests}", *chosen]
+    benchmark = [python, "benchmarks/run.py", "--device", device, "--quick", "--json", str(timings)]
+    describe = _DESCRIBE if rehearse else _DESCRIBE + _REQUIRE_GPU
     steps = [
-        Step("machine", [python, "-c", _DESCRIBE], 0.2, essential=True),
+        Step("machine", [python, "-c", describe], 0.2, essential=True),
         Step("build", [python, "setup.py", "-q", "build_ext", "--inplace"], 0.5, essential=True),
         Step("self-check", [python, "-m", "ddpnorm"], 0.2),
-        Step("tests", pytest, 0.5, tests),
-        Step("benchmark", benchmark, 0.6, timings),
+        Step("benchmark", benchmark + ["--rehearse"] * rehearse, 0.4, timings),
+        Step("tests", pytest, 0.65, tests),
     ]
+    cases = [python, "-c", _KERNEL_CASES, device]
+    if rehearse:
+        return [*steps, Step("the sanitizer's cases, without it", cases, 1)]
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(f"{home}/bin/compute-sanitizer")
     tools = ("memcheck", "racecheck", "synccheck")
     for index, tool in enumerate(tools):
-        options = ["--tool", tool, "--error-exitcode", "1", python, "-c", _KERNEL_CASES]
+        options = ["--tool", tool, "--error-exitcode", "1", *cases]
         command = [sanitizer, *options] if sanitizer else None
         steps.append(Step(f"compute-sanitizer {tool}", command, 1 / (len(tools) - index)))
     return steps
@@ -74,7 +82,8 @@ def plan(folder: Path) -> list[Step]:
 def run(step: Step, seconds: float) -> dict[str, Any]:
     if step.command is None:
         return {"status": "not installed"}
-    environment = {**os.environ, "DDPNORM_CUDA": "1"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {"DDPNORM_CUDA": "1", **os.environ, "PYTHONPATH": path}
     if step.name.startswith("compute-sanitizer"):
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # so that it sees each tensor's bounds
     start = time.monotonic()
@@ -93,8 +102,9 @@ def run(step: Step, seconds: float) -> dict[str, Any]:
         log.seek(0)
         output = log.read()[-8000:]
     outcome = {"status": status, "seconds": round(time.monotonic() - start, 1), "output": output}
-    if status != "out of time" and step.results and step.results.exists():
-        outcome["results"] = read_results(step.results)
+    if step.results and step.results.exists():
+        with contextlib.suppress(ElementTree.ParseError):  # it was being written
+            outcome["results"] = read_results(step.results)
     return outcome
 
 
@@ -131,9 +141,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", type=Path, default=ROOT / "out/gpu_report.json", metavar="FILE")
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit for all the steps")
+    parser.add_argument("--rehearse", action="store_true", help="use the CPU, not a GPU")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        passed = report(plan(Path(folder)), 60 * arguments.minutes, arguments.json)
+        passed = report(
+            plan(Path(folder), arguments.rehearse), 60 * arguments.minutes, arguments.json
+        )
     print(f"wrote {arguments.json}")
     return 0 if passed else 1
 

@@ -1,15 +1,20 @@
 """Turns measurements into tables and a plot."""
 
-import importlib.metadata
+import contextlib
+import json
 import platform
 import re
+import traceback
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
 from timing import COMPILED, FLOOR, OURS, STOCK
+
+import ddpnorm
 
 Row = dict[str, Any]
 LARGE = 16 * 2**20  # bytes, from which a tensor is held to the floor
@@ -23,19 +28,47 @@ HEADER = (
 def environment(device: torch.device) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    try:
-        version = importlib.metadata.version("ddpnorm")
-    except importlib.metadata.PackageNotFoundError:
-        version = "checkout"
     return {
         "cpu": named[1] if named else platform.processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-        "ddpnorm": version,
+        "ddpnorm": ddpnorm.__version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
+
+
+class Journal:
+    """Rows and failures, each written to a JSON file as it comes."""
+
+    def __init__(self, path: Path, environment: dict[str, Any]) -> None:
+        self.rows: list[Row] = []
+        self.failures: dict[str, str] = {}
+        self._path, self._environment = path, environment
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._write()
+
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        self._write()
+        print(line(row), flush=True)
+
+    @contextlib.contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """Record an exception, and go on."""
+        try:
+            yield
+        except Exception as error:
+            self.failures[what] = traceback.format_exc()[-2000:]
+            self._write()
+            print(f"FAILED: {what}: {error!r}", flush=True)
+
+    def _write(self) -> None:
+        record = {"environment": self._environment, "rows": self.rows, "failures": self.failures}
+        draft = self._path.with_suffix(".draft")  # the process may be killed at any moment
+        draft.write_text(json.dumps(record, indent=1))
+        draft.replace(self._path)
 
 
 def speed_up(row: Row, *rivals: str) -> float | None:
@@ -48,18 +81,22 @@ def speed_up(row: Row, *rivals: str) -> float | None:
 
 def line(row: Row) -> str:
     results, floor = row["results"], speed_up(row, FLOOR)
-    median, low, high = (results[OURS][key] * 1e6 for key in ("median", "p10", "p90"))
+    middle, low, high = (results[OURS][key] * 1e6 for key in ("median", "p10", "p90"))
     ratios = (speed_up(row, STOCK), speed_up(row, COMPILED), floor and 1 / floor)
-    cells = [row["group"], row["name"], f"{median:.0f} ({low:.0f} to {high:.0f})"]
+    cells = [row["group"], row["name"], f"{middle:.0f} ({low:.0f} to {high:.0f})"]
     cells += [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
     cells += [
-        f"{results[n]['peak_bytes'] / 2**20:.1f}" if n in results else "" for n in (OURS, STOCK)
+        f"{results[n]['peak_bytes'] / 2**20:.1f}" if "peak_bytes" in results.get(n, ()) else ""
+        for n in (OURS, STOCK)
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def summary(rows: list[Row]) -> str:
-    lines = ["| Work | Measure | Cases | Geometric mean | Worst |", "|---|---|--:|--:|--:|"]
+    lines = [
+        "| Work | Measure | Cases | Median | Geometric mean | Worst |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
     measures = {
         "speed-up over stock": (STOCK,),
         "over compiled stock": (COMPILED,),
@@ -113,4 +150,5 @@ def _by_group(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def _summary_line(group: str, measure: str, ratios: list[float], worst: float) -> str:
-    return f"| {group} | {measure} | {len(ratios)} | {geometric_mean(ratios):.2f} | {worst:.2f} |"
+    figures = " | ".join(f"{x:.2f}" for x in (median(ratios), geometric_mean(ratios), worst))
+    return f"| {group} | {measure} | {len(ratios)} | {figures} |"

@@ -5,19 +5,22 @@ python benchmarks/run.py --quick
 
 import argparse
 import importlib.util
-import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+import gpu_cases
 import layer_cases
 import model_cases
 import report
 import sync_cases
 import torch
-from timing import Case, keep_freed_memory, measure
+from timing import Case, keep_freed_memory, measure, measure_replays
 
 import ddpnorm
 
+GPU_SUITES = {"large": gpu_cases.large_batches, "local-sync": gpu_cases.synchronised_locally}
 LAYER_SUITES = {
     "spectral": layer_cases.spectral_norm,
     "batch": layer_cases.batch_norm,
@@ -30,21 +33,21 @@ MODEL_SUITES = {
     "penalty": model_cases.penalty,
     "compile": model_cases.under_compile,
 }
-SUITES = [*MODEL_SUITES, *LAYER_SUITES, "sync"]
+SUITES = [*GPU_SUITES, *MODEL_SUITES, *LAYER_SUITES, "sync"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time ddpnorm beside stock torch.")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--quick", action="store_true", help="a few shapes, and no compiling")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, take a GPU's steps")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument(
         "--only",
         nargs="+",
         choices=SUITES,
-        default=SUITES,
         metavar="SUITE",
-        help=f"any of: {', '.join(SUITES)}",
+        help=f"any of: {', '.join(SUITES)}; on the CPU the first two run only if named",
     )
     parser.add_argument(
         "--json",
@@ -56,40 +59,47 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def cases(settings: layer_cases.Settings, suites: list[str]) -> Iterator[Case]:
-    models = [MODEL_SUITES[name] for name in suites if name in MODEL_SUITES]
-    for suite in models:
-        yield from suite(settings, "default allocator")
-    if keep_freed_memory() and settings.device.type == "cpu":
-        for suite in models:
-            yield from suite(settings, "memory kept")
-    for name in suites:
-        if name in LAYER_SUITES:
-            yield from LAYER_SUITES[name](settings)
+def suites(
+    settings: layer_cases.Settings, names: list[str]
+) -> Iterator[tuple[str, Callable[[], Iterator[Case]]]]:
+    models = {name: MODEL_SUITES[name] for name in names if name in MODEL_SUITES}
+    layers = {name: suite for name in names if (suite := (GPU_SUITES | LAYER_SUITES).get(name))}
+    if settings.device.type == "cpu":
+        for name, suite in models.items():
+            yield name, partial(suite, settings, "default allocator")
+    is_kept = settings.device.type == "cpu" and keep_freed_memory()
+    for name, layer_suite in layers.items():
+        yield name, partial(layer_suite, settings)
+    for name, suite in models.items() if is_kept or settings.device.type != "cpu" else ():
+        yield name, partial(suite, settings, "memory kept" if is_kept else "default allocator")
 
 
-def main() -> None:
+def main() -> int:
     args = parse_arguments()
     device, seconds = torch.device(args.device), 0.2 if args.quick else 1.0
+    like_a_gpu = device.type == "cuda" or args.rehearse
+    names = args.only or [name for name in SUITES if like_a_gpu or name not in GPU_SUITES]
     settings = layer_cases.Settings(device, args.quick, not (args.quick or args.no_compile))
     environment = report.environment(device)
     title = ", ".join(f"{key}: {value}" for key, value in environment.items() if value)
     print(title, report.HEADER, sep="\n\n")
 
     torch.manual_seed(0)
-    rows = []
-    with ddpnorm.use_backend("native"):
-        for case in cases(settings, args.only):
-            rows.append(measure(case, device, seconds * (1 if case.size else 5)))
-            print(report.line(rows[-1]), flush=True)
-    if "sync" in args.only:
-        for row in sync_cases.run(settings, seconds):
-            rows.append(row)
-            print(report.line(row))
+    journal, seconds = report.Journal(args.json, environment), 0 if args.rehearse else seconds
+    for name, suite in suites(settings, names):
+        with journal.attempt(name), ddpnorm.use_backend("native"):
+            for case in suite():
+                with journal.attempt(f"{case.group}, {case.name}"):
+                    journal.add(measure(case, device, seconds * (1 if case.size else 5)))
+                    if like_a_gpu and case.size:
+                        journal.add(measure_replays(case, device, seconds))
+    if "sync" in names:
+        with journal.attempt("sync"):
+            for row in sync_cases.run(settings, seconds):
+                journal.add(row)
+    rows = journal.rows
     print("", report.summary(rows), sep="\n")
 
-    args.json.parent.mkdir(parents=True, exist_ok=True)
-    args.json.write_text(json.dumps({"environment": environment, "rows": rows}, indent=1))
     table = "\n".join([report.HEADER, *map(report.line, rows)])
     args.json.with_suffix(".md").write_text(f"{title}\n\n{report.summary(rows)}\n\n{table}\n")
     if importlib.util.find_spec("matplotlib"):
@@ -97,7 +107,8 @@ def main() -> None:
         report.plot(rows, f"{machine}, torch {torch.__version__}", args.json.with_suffix(".png"))
     else:
         print("\nInstall matplotlib for the plot.")
+    return 1 if journal.failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

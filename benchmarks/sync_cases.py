@@ -1,4 +1,5 @@
-"""Synchronised batch norm on two ranks, against the same thing composed from torch's operators."""
+"""Synchronised batch norm on two ranks, against torch's. That has no CPU kernels, so there the
+rival is composed from torch's operators."""
 
 import os
 import tempfile
@@ -59,11 +60,11 @@ def _rank(rank: int, folder: str, threads: int, settings: Settings, seconds: flo
         dist.broadcast(shared, 0)
         return int(shared)
 
-    rows = []
+    rows, rival = [], nn.SyncBatchNorm if on_gpu else Composed
     for name, shape in settings.shapes(ACTIVATIONS).items():
         if len(shape) == 4:
             input, grad = torch.randn(shape, device=device), torch.randn(shape, device=device)
-            layers = {OURS: ddpnorm.SyncBatchNorm(shape[1]), STOCK: Composed(shape[1])}
+            layers = {OURS: ddpnorm.SyncBatchNorm(shape[1]), STOCK: rival(shape[1])}
             steps = {
                 label: both_ways(layer.to(device), layer, grad, input.requires_grad_())
                 for label, layer in layers.items()

@@ -1,10 +1,11 @@
 """Checks and times the contenders of one case, side by side."""
 
+import contextlib
 import ctypes
 import os
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ class Case:
     group: str
     name: str
     contenders: dict[str, Step]  # each starts from the same state
-    size: int = 0  # bytes in the main tensor
+    size: int = 0  # bytes in the main tensor of a single layer
     tolerance: float = 1e-3
 
 
@@ -39,8 +40,55 @@ def measure(
     case: Case, device: torch.device, seconds: float, agree: Callable[[int], int] = lambda n: n
 ) -> dict[str, Any]:
     """`agree` makes ranks settle on one number of calls."""
-    _check(case)
-    steps = case.contenders
+    with _without_tf32():
+        _check(case)
+    results = _time_in_turn(case.contenders, device, seconds, agree)
+    for name, step in case.contenders.items():
+        results[name]["peak_bytes"] = _peak_memory(step, device)
+    return {"group": case.group, "name": case.name, "bytes": case.size, "results": results}
+
+
+def measure_replays(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
+    """The kernels' time with the host's left out. The CPU only rehearses this, with plain calls."""
+    steps = {name: step for name, step in case.contenders.items() if name != COMPILED}
+    if device.type == "cuda":
+        steps = {name: _captured(step) for name, step in steps.items()}
+    results = _time_in_turn(steps, device, seconds, lambda n: n)
+    group = f"{case.group}, {'replayed' if device.type == 'cuda' else 'replay rehearsed'}"
+    return {"group": group, "name": case.name, "bytes": case.size, "results": results}
+
+
+def _captured(step: Step) -> Step:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    results = [result.detach() for result in results]
+
+    def replay() -> Sequence[Tensor]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """It rounds a convolution's inputs to 10 bits, which would hide the layers' own errors."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def _time_in_turn(
+    steps: dict[str, Step], device: torch.device, seconds: float, agree: Callable[[int], int]
+) -> dict[str, dict[str, float]]:
     slowest = max(min(_time(step, 1, device) for _ in range(3)) for step in steps.values())
     # Several calls to a sample, so that none pays for the cache that the last contender left.
     calls = agree(min(max(int(0.004 / slowest), 2), 200))
@@ -54,9 +102,8 @@ def measure(
     results = {}
     for name, times in samples.items():
         low, median, high = torch.tensor(times).quantile(torch.tensor([0.1, 0.5, 0.9])).tolist()
-        peak = _peak_memory(steps[name], device)
-        results[name] = {"median": median, "p10": low, "p90": high, "peak_bytes": peak}
-    return {"group": case.group, "name": case.name, "bytes": case.size, "results": results}
+        results[name] = {"median": median, "p10": low, "p90": high}
+    return results
 
 
 def _check(case: Case) -> None:

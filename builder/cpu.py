@@ -7,6 +7,8 @@ from . import ninja
 
 MODULE = "_ddpnorm_cpu"
 
+# Nothing reads errno or the exception flags, and loops vectorise only if the compiler knows that.
+_MATH = ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _X86_FLAGS = {
     "avx2": _AVX2,
@@ -20,9 +22,7 @@ def build(directory: Path, output: Path) -> None:
     dispatch = ninja.CSRC / "cpu/dispatch.cpp"
     units = [ninja.bindings(MODULE, "cpu"), ninja.Unit("dispatch", dispatch, ninja.host_command())]
     for name, flags in instruction_sets.items():
-        command = ninja.host_command(
-            "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", f"-DDDPNORM_ISA={name}", *flags
-        )
+        command = ninja.host_command("-fopenmp", *_MATH, f"-DDDPNORM_ISA={name}", *flags)
         for source in sorted(set(dispatch.parent.glob("*.cpp")) - {dispatch}):
             units.append(ninja.Unit(f"{source.stem}_{name}", source, command))
     ninja.build(units, ["-fopenmp"], directory, output)

@@ -43,7 +43,7 @@ struct SpectralNormForward : Matrix {
   bool clip = false;
 
   Array output;  // like weight
-  Array saved;   // [rows + columns + 2]
+  Array saved;   // optional: [rows + columns + 2]
 };
 
 struct SpectralNormBackward : Matrix {

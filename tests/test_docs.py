@@ -57,12 +57,3 @@ def test_the_gan_learns_its_classes_on_two_ranks(tmp_path):
     before, after = map(int, re.findall(r"asked for on (\d+)%", output))
     assert before < 25 and after > 60
     assert (tmp_path / "samples.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.toolchain
-def test_the_benchmarks_write_a_table_json_and_a_plot(tmp_path):
-    output = run(
-        "benchmarks/run.py", "--quick", "--only", "spectral", "--json", tmp_path / "b.json"
-    )
-    assert "| spectral norm | speed-up over stock | 4 |" in output
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["b.json", "b.md", "b.png"]

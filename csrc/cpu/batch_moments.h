@@ -1,15 +1,12 @@
 // The mean and the sum of squared deviations of each channel, accurate for any data.
 //
-// Each piece sums, in float64, the deviations from a value of its own, so no large mean can cancel.
+// Each piece sums the deviations from a value of its own, so no large mean can cancel. The sums are
+// float64, unless the input has 16 bits and float32 turns out to have been enough.
 #pragma once
 
 #include "batch_tiles.h"
 
 namespace ddpnorm::DDPNORM_ISA {
-
-struct Moments {
-  double mean, squares;
-};
 
 // Parts of a batch, each with a count and, per channel, sums of deviations from a pivot.
 struct Parts {
@@ -29,11 +26,12 @@ struct Parts {
     return total;
   }
 
-  // Calls emit(channel, Moments) for at most Tiling::kGroup channels.
-  template <class Emit>
-  void merge(Range channels, double total, Emit emit) const {
+  // Gives the mean and the sum of squared deviations of at most Tiling::kGroup channels.
+  void merge(Range channels, double total, double* means, double* spreads) const {
+    const int64_t count = channels.size();
     const double share = 1 / std::max(total, 1.0);
-    double centre[Tiling::kGroup] = {}, drift[Tiling::kGroup] = {}, squares[Tiling::kGroup] = {};
+    PerChannel centre, drift, squares;
+    for (int64_t c = 0; c < count; ++c) centre[c] = drift[c] = squares[c] = 0;
     for_each(channels, [&](int64_t c, double n, double pivot, double linear, double) {
       centre[c] += (n * pivot + linear) * share;
     });
@@ -42,23 +40,25 @@ struct Parts {
       drift[c] += linear + n * gap;
       squares[c] += quadratic + gap * (2 * linear + n * gap);
     });
-    for (int64_t c = 0; c < channels.size(); ++c) {
-      double spread = squares[c] - drift[c] * drift[c] * share;
+    for (int64_t c = 0; c < count; ++c) {
+      const double spread = squares[c] - drift[c] * drift[c] * share;
+      means[c] = centre[c] + drift[c] * share;
       // An infinite variance would give a finite, wrong output.
-      spread = spread < 0 ? 0 : std::isinf(spread) ? NAN : spread;
-      emit(channels.begin + c, Moments{centre[c] + drift[c] * share, spread});
+      spreads[c] = spread < 0 ? 0 : spread == INFINITY ? NAN : spread;
     }
   }
 
  private:
   template <class Visit>
   void for_each(Range channels, Visit visit) const {
+    static constexpr PerChannel kZeros = {};
     for (int64_t i = 0; i < size; ++i) {
       const double n = count[i * count_stride];
       if (n == 0) continue;
       const int64_t at = i * stride + channels.begin;
+      const double* linears = linear ? linear + at : kZeros;
       for (int64_t c = 0; c < channels.size(); ++c) {
-        visit(c, n, pivot[at + c], linear ? linear[at + c] : 0.0, quadratic[at + c]);
+        visit(c, n, pivot[at + c], linears[c], quadratic[at + c]);
       }
     }
   }
@@ -109,28 +109,58 @@ class PieceMoments {
   void sum_deviations(const T* input, const Tile& tile) const {
     double* pivot = sums_ + tile.piece * tiling_.channels;
     const Pair sums{pivot + size_, pivot + 2 * size_};
-    const uint8_t* mask = as<uint8_t>(batch_.mask);
     const int64_t sample = first_real_[tile.piece] / tiling_.spatial;
     const int64_t position = first_real_[tile.piece] % tiling_.spatial;
-    for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
-      pivot[c] = load<double, 1>(input + tiling_.offset(sample, c, position));
-    }
-
-    // A pivot that is an outlier costs a few digits. Only float64 has none to spare, so it goes
-    // round again with the mean as the pivot.
-    for (int rounds = std::is_same_v<T, double> ? 2 : 1;;) {
-      DDPNORM_ISA::reduce<double>(tiling_, tile, sums, [=](auto channels) {
-        return [=, centre = channels.load(pivot)](auto at) {
+    const int64_t first = tile.channels.begin, size = tile.channels.size();
+    const double count = count_[tile.piece];
+    const auto sum_around = [&](const auto* centres) {  // which start at the first channel
+      using A = std::decay_t<decltype(*centres)>;
+      const uint8_t* mask = as<uint8_t>(batch_.mask);
+      DDPNORM_ISA::reduce<T, A>(tiling_, tile, sums, [=](auto channels) {
+        channels.first -= first;
+        return [=, centre = channels.load(centres)](auto at) {
           auto deviation = at.load(input) - centre;
           if constexpr (kMasked) deviation = at.keep(mask, deviation);
           return Pair{deviation, deviation * deviation};
         };
       });
-      if (--rounds == 0) return;
-      for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
-        pivot[c] += sums.first[c] / count_[tile.piece];
+    };
+
+    const int64_t start = tiling_.offset(sample, first, position);
+    if (tiling_.channels_last) {
+      read_run(batch_.input, start, size, pivot + first);
+    } else {
+      for (int64_t c = 0; c < size; ++c) {
+        pivot[first + c] = load<double, 1>(input + start + c * tiling_.spatial);
       }
     }
+    if constexpr (sizeof(T) == 2 && !kMasked) {
+      float narrow[Tiling::kMaxStrip];
+      std::copy_n(pivot + first, size, narrow);
+      tiling_.arrange<T>(narrow, size);
+      sum_around(narrow);
+      if (float32_was_enough(sums.first + first, sums.second + first, size, count)) return;
+    }
+
+    // A pivot that is an outlier costs a few digits. Only float64 has none to spare, so it goes
+    // round again with the mean as the pivot.
+    for (int rounds = std::is_same_v<T, double> ? 2 : 1;;) {
+      sum_around(pivot + first);
+      if (--rounds == 0) return;
+      for (int64_t c = first; c < first + size; ++c) pivot[c] += sums.first[c] / count;
+    }
+  }
+
+  // Not if a pivot is over 16 deviations from its mean, or if squares overflowed or vanished.
+  static bool float32_was_enough(const double* linear, const double* quadratic, int64_t size,
+                                 double count) {
+    int64_t failures = 0;
+    for (int64_t c = 0; c < size; ++c) {
+      const bool cancels = linear[c] * linear[c] > 255.0 / 256 * count * quadratic[c];
+      const bool vanishes = (quadratic[c] < 0x1p-100) & (linear[c] != 0);
+      failures += cancels | vanishes | !(quadratic[c] < INFINITY);
+    }
+    return failures == 0;
   }
 
   const Batch& batch_;

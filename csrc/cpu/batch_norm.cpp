@@ -8,8 +8,6 @@
 namespace ddpnorm::DDPNORM_ISA {
 namespace {
 
-double inverse_std(double var, double eps) { return var + eps == 0 ? 0 : 1 / std::sqrt(var + eps); }
-
 // Counts the batch, and gives the weight of its statistics in the running ones.
 std::optional<double> count_batch(const BatchNormNormalise& p, double count) {
   if (!p.running_mean.data || count < 2) return std::nullopt;
@@ -17,26 +15,44 @@ std::optional<double> count_batch(const BatchNormNormalise& p, double count) {
   return p.cumulative ? 1.0 / batches : p.momentum;
 }
 
-void publish(const BatchNormNormalise& p, int64_t c, double factor, double mean, double var) {
-  mean = (1 - factor) * get(p.running_mean, c) + factor * mean;
-  var = (1 - factor) * get(p.running_var, c) + factor * var;
-  if (is_finite_as(p.running_mean.dtype, mean) && is_finite_as(p.running_var.dtype, var)) {
-    set(p.running_mean, c, mean);
-    set(p.running_var, c, var);
+// `squares` times `unbiased` is the variance.
+void publish(const BatchNormNormalise& p, Range channels, double factor, const double* means,
+             const double* squares, double unbiased) {
+  const int64_t first = channels.begin, size = channels.size();
+  PerChannel mean, var;
+  read_run(p.running_mean, first, size, mean);
+  read_run(p.running_var, first, size, var);
+  const double mean_limit = overflow_of(p.running_mean.dtype);
+  const double var_limit = overflow_of(p.running_var.dtype);
+  for (int64_t i = 0; i < size; ++i) {
+    const double next_mean = (1 - factor) * mean[i] + factor * means[i];
+    const double next_var = (1 - factor) * var[i] + factor * (squares[i] * unbiased);
+    const bool finite = (std::abs(next_mean) < mean_limit) & (std::abs(next_var) < var_limit);
+    mean[i] = finite ? next_mean : mean[i];
+    var[i] = finite ? next_var : var[i];
   }
+  write_run(mean, first, size, p.running_mean);
+  write_run(var, first, size, p.running_var);
 }
 
 template <class Variant>
 void normalise(const BatchNormNormalise& p, const Launch& launch, Variant variant) {
   using T = typename Variant::Element;
-  using A = Wide<T>;
   const Tiling tiling(p, p.per_sample);
-  const Affine<A> affine(p, p);
+  const Affine<T> affine(tiling, p, p);
   double* const statistics = as<double>(p.statistics);
-  const auto settle = [&](int64_t c, double mean, double var) {
-    const double invstd = inverse_std(var, p.eps);
-    affine.set(c, mean, invstd);
-    if (statistics) statistics[c] = mean, statistics[p.channels + c] = invstd;
+  // `squares` times `share` is the variance.
+  const auto settle = [&](Range channels, const double* mean, const double* squares, double share) {
+    PerChannel invstd;
+    const double eps = p.eps;
+    for (int64_t i = 0; i < channels.size(); ++i) {
+      const double var = squares[i] * share + eps, inverse = 1 / std::sqrt(var);
+      invstd[i] = var == 0 ? 0 : inverse;
+    }
+    affine.set(channels, mean, invstd);
+    if (!statistics) return;
+    std::copy_n(mean, channels.size(), statistics + channels.begin);
+    std::copy_n(invstd, channels.size(), statistics + p.channels + channels.begin);
   };
 
   Steps steps;
@@ -50,17 +66,17 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
     const Parts parts = own ? own->parts() : Parts::of_ranks(p);
     count = parts.total_count();
     steps.finish = [&, parts, factor = count_batch(p, count)](Range channels) {
-      const double biased = 1 / std::max(count, 1.0), unbiased = 1 / (count - 1);
-      parts.merge(channels, count, [&](int64_t c, Moments moments) {
-        settle(c, moments.mean, moments.squares * biased);
-        if (factor) publish(p, c, *factor, moments.mean, moments.squares * unbiased);
-      });
+      PerChannel mean, squares;
+      parts.merge(channels, count, mean, squares);
+      settle(channels, mean, squares, 1 / std::max(count, 1.0));
+      if (factor) publish(p, channels, *factor, mean, squares, 1 / (count - 1));
     };
   } else {
     steps.finish = [&](Range channels) {
-      for (int64_t c = channels.begin; c < channels.end; ++c) {
-        settle(c, get(p.running_mean, c), get(p.running_var, c));
-      }
+      PerChannel mean, var;
+      read_run(p.running_mean, channels.begin, channels.size(), mean);
+      read_run(p.running_var, channels.begin, channels.size(), var);
+      settle(channels, mean, var, 1);
     };
   }
   if (statistics) statistics[2 * p.channels] = count;
@@ -68,7 +84,7 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
   steps.apply = [&](const Tile& tile) {
     const T* input = as<T>(p.input);
     T* output = as<T>(p.output);
-    map<A>(tiling, tile, [=, constants = affine.view()](auto channels) {
+    map<T>(tiling, tile, [=, constants = affine.view()](auto channels) {
       return [=, k = constants.load(channels)](auto at) {
         at.store(output, variant.forward(at, (at.load(input) - k.centre) * k.scale + k.shift));
       };
@@ -90,17 +106,17 @@ class Backward {
         variant_(variant),
         mean_(as<double>(p.statistics)),
         invstd_(mean_ + p.channels),
-        affine_(p, p),
+        affine_(tiling, p, p),
         narrow_invstd_(p.channels),
         slope_(p.channels),
         offset_(p.channels),
         piece_sums_(2 * tiling.pieces * p.channels) {}
 
   void prepare(Range channels) const {
-    for (int64_t c = channels.begin; c < channels.end; ++c) {
-      affine_.set(c, mean_[c], invstd_[c]);
-      narrow_invstd_[c] = invstd_[c];
-    }
+    affine_.set(channels, mean_ + channels.begin, invstd_ + channels.begin);
+    A* const narrow = narrow_invstd_;
+    for (int64_t c = channels.begin; c < channels.end; ++c) narrow[c] = constant<A>(invstd_[c]);
+    tiling.arrange<T>(narrow + channels.begin, channels.size());
   }
 
   // Also writes g to `kept`, if given, so that apply() needn't go through the activation again.
@@ -115,41 +131,50 @@ class Backward {
         return Pair{g, g * (deviation * invstd)};
       };
     };
-    DDPNORM_ISA::reduce<A>(tiling, tile, sums_of(tile.piece), bind);
+    DDPNORM_ISA::reduce<T, A>(tiling, tile, sums_of(tile.piece), bind);
   }
 
-  // Writes the gradients of the weight and bias, and calls emit(channel, sums).
-  template <class Emit>
-  void total(Range channels, Emit emit) const {
+  // Writes the gradients of the weight and bias, and the two halves of `sums` for these channels.
+  void total(Range channels, Pair<double*> weighted) const {
     const int64_t pieces = p_.per_sample ? tiling.pieces_per_sample : tiling.pieces;
-    Pair<double> weighted[Tiling::kGroup] = {};
+    const int64_t first = channels.begin, size = channels.size();
+    PerChannel plain, tilted, weight, xhat;
+    xhats_of_centres(channels, xhat);
+    for (int64_t i = 0; i < size; ++i) weighted.first[i] = weighted.second[i] = 0;
     for (int64_t group = 0; group < affine_.groups; ++group) {
-      double plain[Tiling::kGroup] = {}, tilted[Tiling::kGroup] = {};
+      for (int64_t i = 0; i < size; ++i) plain[i] = tilted[i] = 0;
       for (int64_t piece = group * pieces; piece < (group + 1) * pieces; ++piece) {
         const Pair sums = sums_of(piece);
-        for (int64_t i = 0; i < channels.size(); ++i) {
-          plain[i] += sums.first[channels.begin + i];
-          tilted[i] += sums.second[channels.begin + i];
+        for (int64_t i = 0; i < size; ++i) {
+          plain[i] += sums.first[first + i];
+          tilted[i] += sums.second[first + i];
         }
       }
-      for (int64_t i = 0; i < channels.size(); ++i) {
-        const int64_t c = channels.begin + i, at = group * affine_.stride + c;
-        tilted[i] += plain[i] * xhat_of_centre(c);
-        if (p_.grad_bias.data) set(p_.grad_bias, at, plain[i]);
-        if (p_.grad_weight.data) set(p_.grad_weight, at, tilted[i]);
-        const double weight = affine_.weight(at);
-        weighted[i].first += weight * plain[i];
-        weighted[i].second += weight * tilted[i];
+      affine_.read_weights(group, channels, weight);
+      for (int64_t i = 0; i < size; ++i) {
+        tilted[i] += plain[i] * xhat[i];
+        weighted.first[i] += weight[i] * plain[i];
+        weighted.second[i] += weight[i] * tilted[i];
       }
+      const int64_t at = group * affine_.stride + first;
+      if (p_.grad_bias.data) write_run(plain, at, size, p_.grad_bias);
+      if (p_.grad_weight.data) write_run(tilted, at, size, p_.grad_weight);
     }
-    for (int64_t i = 0; i < channels.size(); ++i) emit(channels.begin + i, weighted[i]);
   }
 
   // Sets the part of the input's gradient that flows through the statistics.
-  void set_sums(int64_t c, Pair<double> sums) const {
-    const double factor = -invstd_[c] / std::max(mean_[2 * p_.channels], 1.0);
-    slope_[c] = factor * sums.second;
-    offset_[c] = factor * (sums.first + sums.second * xhat_of_centre(c));
+  void set_sums(Range channels, const double* plain, const double* tilted) const {
+    PerChannel xhat;
+    xhats_of_centres(channels, xhat);
+    const double share = -1 / std::max(mean_[2 * p_.channels], 1.0);
+    A *const slopes = slope_ + channels.begin, *const offsets = offset_ + channels.begin;
+    for (int64_t i = 0; i < channels.size(); ++i) {
+      const double factor = invstd_[channels.begin + i] * share;
+      slopes[i] = constant<A>(factor * tilted[i]);
+      offsets[i] = constant<A>(factor * (plain[i] + tilted[i] * xhat[i]));
+    }
+    tiling.arrange<T>(slopes, channels.size());
+    tiling.arrange<T>(offsets, channels.size());
   }
 
   void apply(const BatchNormInputGradient& p, const Tile& tile, const T* kept) const {
@@ -161,7 +186,7 @@ class Backward {
     tiles.streams &= kept != grad_input;  // lines that have just been read are in the cache already
     const auto pass = [&](auto variant, auto training) {
       constexpr bool kPlain = decltype(variant)::kind == Kind::kPlain;
-      map<A>(tiles, tile, [=, constants = affine_.view()](auto channels) {
+      map<T>(tiles, tile, [=, constants = affine_.view()](auto channels) {
         return [=, k = constants.load(channels), invstd = channels.load(invstds),
                 slope = channels.load(slopes), offset = channels.load(offsets)](auto at) {
           const auto deviation = at.load(input) - k.centre;
@@ -191,12 +216,16 @@ class Backward {
     return {sums, sums + p_.channels};
   }
 
-  double xhat_of_centre(int64_t c) const { return (affine_.centre[c] - mean_[c]) * invstd_[c]; }
+  void xhats_of_centres(Range channels, double* xhat) const {
+    for (int64_t c = channels.begin; c < channels.end; ++c) {
+      xhat[c - channels.begin] = (A(mean_[c]) - mean_[c]) * invstd_[c];
+    }
+  }
 
   const BatchNormGradient& p_;
   const Variant variant_;
   const double *mean_, *invstd_;
-  const Affine<A> affine_;
+  const Affine<T> affine_;
   const Buffer<A> narrow_invstd_, slope_, offset_;
   const Buffer<double> piece_sums_;  // [pieces, 2, channels]
 };
@@ -212,15 +241,16 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
   Steps steps;
   steps.prepare = [&](Range channels) {
     backward.prepare(channels);
-    for (int64_t c = channels.begin; c < channels.end; ++c) {
-      Pair<double> total{};
-      for (int64_t rank = 0; rank < p.ranks; ++rank) {
-        const double* sums = as<double>(p.sums) + 2 * rank * p.channels;
-        total.first += sums[c];
-        total.second += sums[p.channels + c];
+    if (!p.ranks) return;
+    PerChannel plain = {}, tilted = {};
+    for (int64_t rank = 0; rank < p.ranks; ++rank) {
+      const double* sums = as<double>(p.sums) + 2 * rank * p.channels + channels.begin;
+      for (int64_t i = 0; i < channels.size(); ++i) {
+        plain[i] += sums[i];
+        tilted[i] += sums[p.channels + i];
       }
-      backward.set_sums(c, total);
     }
+    backward.set_sums(channels, plain, tilted);
   };
   steps.apply = [&](const Tile& tile) { backward.apply(p, tile, kept); };
 
@@ -232,7 +262,9 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
       if (!p.training) backward.apply(p, tile, kept);
     };
     steps.finish = [&](Range channels) {
-      backward.total(channels, [&](int64_t c, Pair<double> sums) { backward.set_sums(c, sums); });
+      PerChannel plain, tilted;
+      backward.total(channels, {plain, tilted});
+      if (p.training) backward.set_sums(channels, plain, tilted);
     };
   }
   backward.tiling.run(steps, launch);
@@ -249,10 +281,7 @@ void run(const BatchNormStatistics& p, const Launch& launch) {
   Steps steps;
   steps.reduce = [&](const Tile& tile) { own.reduce(tile); };
   steps.finish = [&](Range channels) {
-    parts.merge(channels, count, [&](int64_t c, Moments moments) {
-      result[c] = moments.mean;
-      result[p.channels + c] = moments.squares;
-    });
+    parts.merge(channels, count, result + channels.begin, result + p.channels + channels.begin);
   };
   tiling.run(steps, launch);
 }
@@ -268,10 +297,8 @@ void run(const BatchNormGradientSums& p, const Launch& launch) {
     steps.prepare = [&](Range channels) { backward.prepare(channels); };
     steps.reduce = [&](const Tile& tile) { backward.reduce(tile); };
     steps.finish = [&](Range channels) {
-      backward.total(channels, [&](int64_t c, Pair<double> sums) {
-        as<double>(p.sums)[c] = sums.first;
-        as<double>(p.sums)[p.channels + c] = sums.second;
-      });
+      double* const sums = as<double>(p.sums) + channels.begin;
+      backward.total(channels, {sums, sums + p.channels});
     };
     backward.tiling.run(steps, launch);
   });

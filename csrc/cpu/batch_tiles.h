@@ -28,7 +28,7 @@ struct Steps {
 class Tiling {
  public:
   static constexpr int64_t kMaxPlanarStrip = 128, kMaxStrip = 1024;
-  static constexpr int64_t kGroup = 32;  // the most channels that prepare and finish get at once
+  static constexpr int64_t kGroup = 64;  // the most channels that prepare and finish get at once
 
   // If `per_sample`, no piece spans two samples.
   Tiling(const Batch& batch, bool per_sample)
@@ -41,7 +41,7 @@ class Tiling {
     const int64_t length = std::max<int64_t>(spatial, 1);
     if (channels_last) {
       strip_ = std::min(channels, kMaxStrip);
-      spatial_block_ = std::clamp<int64_t>(std::max(32768 / strip_, length / 256 * 8), 32, 1024);
+      spatial_block_ = std::clamp<int64_t>(std::max(65536 / strip_, length / 256 * 8), 32, 1024);
     } else {
       strip_ = std::clamp<int64_t>(ceil_div(2048, length), 1, kMaxPlanarStrip);
       spatial_block_ = ceil_div(ceil_div(length, ceil_div(length, 8192)), 64) * 64;
@@ -50,6 +50,11 @@ class Tiling {
     const int64_t bytes = with_type(batch.input, [](auto* data) { return sizeof *data; });
     streams = samples * channels * spatial * bytes >= 16 << 20 &&
               (channels_last ? channels : spatial) * bytes % 64 == 0;
+    // Long rows are a stream that the processor prefetches by itself, if they are in its cache.
+    const int64_t row = channels * bytes, size = samples * spatial * row;
+    if (channels_last && size >= (row > 2048 ? 16 : 2) << 20) {
+      prefetched_rows = std::max<int64_t>(ceil_div(8192, row), 2);
+    }
     pieces_per_sample = ceil_div(spatial, spatial_block_);
     pieces = ceil_div(samples, sample_block_) * pieces_per_sample;
   }
@@ -63,6 +68,14 @@ class Tiling {
   int64_t offset(int64_t sample, int64_t channel, int64_t position) const {
     return channels_last ? (sample * spatial + position) * channels + channel
                          : (sample * channels + channel) * spatial + position;
+  }
+
+  // Puts some channels' constants in the order in which the walks over T load them.
+  template <class T, class A>
+  void arrange(A* constants, int64_t count) const {
+    if constexpr (kWidest<T, A> > kLanes<A>) {
+      if (channels_last) Interleaved::arrange(constants, count);
+    }
   }
 
   void run(const Steps& steps, const Launch& launch) const {
@@ -81,6 +94,7 @@ class Tiling {
   int64_t samples, channels, spatial;
   bool channels_last;
   bool streams;  // outputs are too large for the cache, and are written in whole lines of it
+  int64_t prefetched_rows = 0;
   int64_t pieces_per_sample, pieces;
 
  private:
@@ -109,6 +123,8 @@ class Tiling {
   int64_t strip_, sample_block_ = 1, spatial_block_;
 };
 
+using PerChannel = double[Tiling::kGroup];
+
 // W neighbouring channels of one sample.
 template <int W>
 struct Channels {
@@ -117,7 +133,7 @@ struct Channels {
 
   // `stride` is that of the samples, and 0 for an array that all samples share.
   template <class A>
-  Vec<A, W> load(const A* array, int64_t stride = 0) const {
+  Lanes<A, W> load(const A* array, int64_t stride = 0) const {
     return DDPNORM_ISA::load<A, W>(array + sample * stride + first);
   }
 };
@@ -125,8 +141,7 @@ struct Channels {
 // W neighbouring elements: of one position if kOnePosition, and otherwise of one channel.
 template <class A, int W, bool kOnePosition>
 struct Elements {
-  using Vector = Vec<A, W>;
-  static constexpr int width = W;
+  using Vector = Lanes<A, W>;
   int64_t offset, position;
   bool stream;
   int64_t next_band = 0;  // the distance to prefetch at, if any
@@ -147,6 +162,11 @@ struct Elements {
   Vector keep(const uint8_t* mask, Vector value) const {
     if constexpr (kOnePosition || W == 1) {
       return mask[position] ? value : Vector{};
+    } else if constexpr (std::is_same_v<Vector, Interleaved>) {
+      Vec<uint16_t, W / 2> raw;
+      std::memcpy(&raw, mask + position, W);
+      const auto flags = convert<uint32_t, uint16_t, W / 2>(raw);
+      return {(flags & 0xff) != 0 ? value.even : 0, flags >> 8 != 0 ? value.odd : 0};
     } else {
       const auto flags = Vec<int32_t, W>(DDPNORM_ISA::load<uint32_t, W>(mask + position));
       return convert<A, int32_t, W>(flags) != 0 ? value : Vector{};
@@ -158,16 +178,17 @@ struct Elements {
 // constants. Each walk calls visit(Channels, each), and each(body) then covers the band.
 
 // Calls body(Elements).
-template <class A, class Visit>
+template <class T, class A, class Visit>
 void walk_channels_last(const Tiling& tiling, const Tile& tile, int64_t band, bool stream,
                         Visit visit) {
   const int64_t sample = tile.samples.begin, channels = tiling.channels;
   if (stream) band = 2;  // few lines may be part-written at once
-  const int64_t next_band = tiling.streams ? band * channels : 0;  // in the cache, it only costs
+  const int64_t next_band =
+      tiling.prefetched_rows ? std::max(band, tiling.prefetched_rows) * channels : 0;
   for (int64_t row = tile.spatial.begin; row < tile.spatial.end; row += band) {
     const int64_t first = sample * tiling.spatial + row;
     const int64_t last = first + std::min(band, tile.spatial.end - row);
-    for_lanes<A>(tile.channels.size(), [&](auto width, int64_t i) {
+    for_lanes<A, kWidest<T, A>>(tile.channels.size(), [&](auto width, int64_t i) {
       const int64_t channel = tile.channels.begin + i;
       visit(Channels<width>{sample, channel}, [&](auto body) {
         for (int64_t position = first; position < last; ++position) {
@@ -205,15 +226,17 @@ void walk_planar(const Tiling& tiling, const Tile& tile, int64_t band, bool stre
 constexpr int64_t kMapBand = 4, kReduceBand = 8;
 
 // bind(channels) loads their constants, and returns the function to call on their Elements.
-template <class A, class Bind>
+template <class T, class Bind>
 [[gnu::flatten]] void map(const Tiling tiling, const Tile tile, const Bind bind) {
+  using A = Wide<T>;
   if (tiling.channels_last) {
-    walk_channels_last<A>(tiling, tile, kMapBand, tiling.streams,
-                          [&](auto channels, auto each) { each(bind(channels)); });
+    walk_channels_last<T, A>(tiling, tile, kMapBand, tiling.streams,
+                             [&](auto channels, auto each) { each(bind(channels)); });
   } else {
     walk_planar<A>(tiling, tile, kMapBand, tiling.streams, [&](auto channel, auto each) {
       each([&, body = bind(channel)](auto at) {
-        for_lanes<A>(tile.spatial.size(), [&](auto width, int64_t i) { body(at(width, i)); });
+        for_lanes<A, kWidest<T, A>>(tile.spatial.size(),
+                                    [&](auto width, int64_t i) { body(at(width, i)); });
       });
     });
   }
@@ -221,7 +244,7 @@ template <class A, class Bind>
 }
 
 // Like map(), for a function that returns a Pair. Writes the tile's two sums for each channel.
-template <class A, class Bind>
+template <class T, class A, class Bind>
 [[gnu::flatten]] void reduce(const Tiling tiling, const Tile tile, Pair<double*> result,
                              const Bind bind) {
   const int64_t first = tile.channels.begin, count = tile.channels.size();
@@ -229,14 +252,18 @@ template <class A, class Bind>
     alignas(kVectorBytes) A firsts[Tiling::kMaxStrip], seconds[Tiling::kMaxStrip];
     std::fill_n(firsts, count, 0);
     std::fill_n(seconds, count, 0);
-    walk_channels_last<A>(tiling, tile, kReduceBand, false, [&](auto channels, auto each) {
+    walk_channels_last<T, A>(tiling, tile, kReduceBand, false, [&](auto channels, auto each) {
       constexpr int W = channels.width;
-      Pair<Vec<A, W>> band{};
+      Pair<Lanes<A, W>> band{};
       each([&, term = bind(channels)](auto at) { band += term(at); });
       const int64_t i = channels.first - first;
       store<W>(firsts + i, load<A, W>(firsts + i) + band.first);
       store<W>(seconds + i, load<A, W>(seconds + i) + band.second);
     });
+    if constexpr (kWidest<T, A> > kLanes<A>) {
+      Interleaved::unarrange(firsts, count);
+      Interleaved::unarrange(seconds, count);
+    }
     std::copy_n(firsts, count, result.first + first);
     std::copy_n(seconds, count, result.second + first);
   } else {
@@ -245,8 +272,8 @@ template <class A, class Bind>
     walk_planar<A>(tiling, tile, kReduceBand, false, [&](auto channel, auto each) {
       Pair<Sum<A>> band = sums[channel.first - first];
       each([&, term = bind(channel)](auto at) {
-        accumulate(band, tile.spatial.size(),
-                   [&](auto width, int64_t i) { return term(at(width, i)); });
+        accumulate<A, kWidest<T, A>>(band, tile.spatial.size(),
+                                     [&](auto width, int64_t i) { return term(at(width, i)); });
       });
       sums[channel.first - first] = band;
     });

@@ -5,35 +5,57 @@
 
 namespace ddpnorm::DDPNORM_ISA {
 
+// A number for the loops. Interleaved::to_bfloat16() needs its NaN to have no payload.
+template <class A>
+A constant(double value) {
+  const A narrow = value;
+  return narrow == narrow ? narrow : NAN;
+}
+
 // xhat * weight + bias  as  (input - centre) * scale + shift. `centre` is the mean rounded to A,
 // which subtracts exactly from nearby values, and `shift` makes up for the rounding.
-template <class A>
+template <class T>
 class Affine {
+  using A = Wide<T>;
+
  public:
-  Affine(const Batch& batch, const Transform& transform)
+  Affine(const Tiling& tiling, const Batch& batch, const Transform& transform)
       : groups(transform.per_sample ? batch.samples : 1),
         stride(transform.per_sample ? batch.channels : 0),
         centre(batch.channels),
         scale(groups * batch.channels),
         shift(groups * batch.channels),
+        tiling_(tiling),
         transform_(transform) {}
 
-  double weight(int64_t i) const { return transform_.weight.data ? get(transform_.weight, i) : 1; }
+  void read_weights(int64_t group, Range channels, double* weights) const {
+    read_or(1, transform_.weight, group, channels, weights);
+  }
 
-  void set(int64_t channel, double mean, double invstd) const {
-    centre[channel] = mean;
+  // Both arrays start at the first of `channels`.
+  void set(Range channels, const double* mean, const double* invstd) const {
+    const int64_t size = channels.size();
+    A* const centres = centre + channels.begin;
+    for (int64_t i = 0; i < size; ++i) centres[i] = constant<A>(mean[i]);
     for (int64_t group = 0; group < groups; ++group) {
-      const int64_t i = group * stride + channel;
-      const double gain = invstd * weight(i);
-      const double bias = transform_.bias.data ? get(transform_.bias, i) : 0;
-      scale[i] = gain;
-      shift[i] = bias + (centre[channel] - mean) * gain;
+      PerChannel weight, bias;
+      read_weights(group, channels, weight);
+      read_or(0, transform_.bias, group, channels, bias);
+      A *const scales = scale + group * stride, *const shifts = shift + group * stride;
+      for (int64_t i = 0; i < size; ++i) {
+        const double gain = invstd[i] * weight[i];
+        scales[channels.begin + i] = constant<A>(gain);
+        shifts[channels.begin + i] = constant<A>(bias[i] + (centres[i] - mean[i]) * gain);
+      }
+      tiling_.arrange<T>(scales + channels.begin, size);
+      tiling_.arrange<T>(shifts + channels.begin, size);
     }
+    tiling_.arrange<T>(centres, size);
   }
 
   template <int W>
   struct Constants {
-    Vec<A, W> centre, scale, shift;
+    Lanes<A, W> centre, scale, shift;
   };
 
   // Bare pointers, which a loop can keep in registers.
@@ -53,6 +75,13 @@ class Affine {
   const Buffer<A> centre, scale, shift;
 
  private:
+  void read_or(double absent, const Array& array, int64_t group, Range channels,
+               double* values) const {
+    if (!array.data) return void(std::fill_n(values, channels.size(), absent));
+    read_run(array, group * stride + channels.begin, channels.size(), values);
+  }
+
+  const Tiling& tiling_;
   const Transform& transform_;
 };
 
@@ -77,15 +106,8 @@ struct Variant {
   template <class At, class V>
   V forward(At at, V affine) const {
     if constexpr (kind == Kind::kPlain) return affine;
-    V z = residual ? affine + at.load(residual) : affine;
-    if (kind == Kind::kRelu || activation == Activation::kRelu) {
-      z = V{} > z ? V{} : z;  // which keeps a NaN
-    } else if (activation == Activation::kLeakyRelu) {
-      z = z > 0 ? z : z * negative_slope;
-    } else if (activation == Activation::kSilu) {
-      z *= sigmoid<Wide<T>, At::width>(z);
-    }
-    return keep(at, z);
+    const V z = residual ? affine + at.load(residual) : affine;
+    return keep(at, lanewise([*this](auto half) { return activate(half); }, z));
   }
 
   // The gradient of `affine`, which is computed again rather than stored.
@@ -93,15 +115,23 @@ struct Variant {
   V backward(At at, V affine, V grad) const {
     if constexpr (kind == Kind::kPlain) return grad;
     const V z = residual ? affine + at.load(residual) : affine;
-    if (kind == Kind::kRelu || activation == Activation::kRelu) {
-      grad = z <= 0 ? V{} : grad;
-    } else if (activation == Activation::kLeakyRelu) {
-      grad = z > 0 ? grad : grad * negative_slope;
-    } else if (activation == Activation::kSilu) {
-      const V gate = sigmoid<Wide<T>, At::width>(z);
-      grad *= gate * (1 + z * (1 - gate));
-    }
-    return keep(at, grad);
+    return keep(at, lanewise([*this](auto... halves) { return chain(halves...); }, z, grad));
+  }
+
+  template <class V>
+  V activate(V z) const {
+    if (kind == Kind::kRelu || activation == Activation::kRelu) return V{} > z ? V{} : z;  // or NaN
+    if (activation == Activation::kLeakyRelu) return z > 0 ? z : z * negative_slope;
+    return activation == Activation::kSilu ? z * sigmoid<Wide<T>>(z) : z;
+  }
+
+  template <class V>
+  V chain(V z, V grad) const {
+    if (kind == Kind::kRelu || activation == Activation::kRelu) return z <= 0 ? V{} : grad;
+    if (activation == Activation::kLeakyRelu) return z > 0 ? grad : grad * negative_slope;
+    if (activation != Activation::kSilu) return grad;
+    const V gate = sigmoid<Wide<T>>(z);
+    return grad * (gate * (1 + z * (1 - gate)));
   }
 };
 

@@ -90,11 +90,15 @@ Vec<To, W> convert(Vec<From, W> v) {
 }
 
 // Calls body(Width<W>, i) over [0, count), with the widest vectors of A that fit.
-template <class A, class Body>
+template <class A, int kWidest = kLanes<A>, class Body>
 void for_lanes(int64_t count, Body body) {
   constexpr int W = kLanes<A>;
   int64_t i = 0;
-  for (; i + W <= count; i += W) body(Width<W>{}, i);
+  for (; i + kWidest <= count; i += kWidest) body(Width<kWidest>{}, i);
+  if (i == count) return;
+  if constexpr (kWidest > W) {
+    if (i + W <= count) body(Width<W>{}, i), i += W;
+  }
   if constexpr (W > 4) {
     for (; i + 4 <= count; i += 4) body(Width<4>{}, i);
   }
@@ -107,7 +111,9 @@ class Sum {
  public:
   template <class V>
   void operator+=(V term) {
-    if constexpr (sizeof term == sizeof wide_) {
+    if constexpr (sizeof term > sizeof wide_) {
+      wide_ += term.even + term.odd;
+    } else if constexpr (sizeof term == sizeof wide_) {
       wide_ += term;
     } else if constexpr (sizeof term == sizeof four_) {
       four_ += term;
@@ -117,12 +123,18 @@ class Sum {
   }
 
   double total() const {
-    double result = one_;
-    for (int i = 0; i < kLanes<A>; ++i) result += wide_[i];
-    if constexpr (kLanes<A> > 4) {
-      for (int i = 0; i < 4; ++i) result += four_[i];
+    constexpr int kQuarter = sizeof four_ / sizeof(A);
+    auto sum = four_;
+    for (int i = 0; i < kLanes<A>; i += kQuarter) {
+      decltype(sum) part;
+      std::memcpy(&part, reinterpret_cast<const A*>(&wide_) + i, sizeof part);
+      sum += part;
     }
-    return result;
+    if constexpr (kQuarter == 4) {
+      return double((sum[0] + sum[2]) + (sum[1] + sum[3])) + one_;
+    } else {
+      return sum[0] + sum[1] + one_;
+    }
   }
 
  private:
@@ -145,28 +157,28 @@ template <class V>
 Pair(V, V) -> Pair<V>;
 
 // Adds term(Width<W>, i), a Pair, over [0, count).
-template <class A, class Term>
+template <class A, int W = kLanes<A>, class Term>
 void accumulate(Pair<Sum<A>>& sums, int64_t count, Term term) {
-  constexpr int W = kLanes<A>;
-  const int64_t unrolled = count - count % (4 * W);
-  for (int64_t i = 0; i < unrolled; i += 4 * W) {
-    // Four terms to each addition into the sums, which must wait for the one before.
+  constexpr int kStep = 4 * kLanes<A>;
+  const int64_t unrolled = count & -kStep;
+  for (int64_t i = 0; i < unrolled; i += kStep) {
+    // Four vectors to each addition into the sums, which must wait for the one before.
     auto terms = term(Width<W>{}, i);
-    terms += term(Width<W>{}, i + W);
-    terms += term(Width<W>{}, i + 2 * W);
-    terms += term(Width<W>{}, i + 3 * W);
+#pragma GCC unroll 4
+    for (int next = W; next < kStep; next += W) terms += term(Width<W>{}, i + next);
     sums += terms;
   }
-  for_lanes<A>(count - unrolled, [&](auto width, int64_t i) { sums += term(width, unrolled + i); });
+  for_lanes<A, W>(count - unrolled,
+                  [&](auto width, int64_t i) { sums += term(width, unrolled + i); });
 }
 
-template <class A, int W>
-Vec<A, W> sigmoid(Vec<A, W> x) {
-  using V = Vec<A, W>;
+template <class A, class V>
+V sigmoid(V x) {
+  constexpr int W = sizeof x / sizeof(A);
   if constexpr (W == 1) {
     return 1 / (1 + std::exp(-x));
   } else if constexpr (std::is_same_v<A, double>) {
-    for (int i = 0; i < W; ++i) x[i] = sigmoid<A, 1>(x[i]);
+    for (int i = 0; i < W; ++i) x[i] = sigmoid<A, A>(x[i]);
     return x;
   } else {
     // exp(t) = 2^n * exp(r), where n is whole and |r| <= ln(2) / 2. At n = 128 it is infinite.

@@ -18,20 +18,6 @@ void for_columns(const Matrix& p, Visit visit) {
   }
 }
 
-template <class A>
-void read_vector(const Array& source, int64_t size, A* target) {
-  with_type(source, [&](const auto* data) {
-    for (int64_t i = 0; i < size; ++i) target[i] = load<A, 1>(data + i);
-  });
-}
-
-template <class A>
-void write_vector(const A* source, int64_t size, const Array& target) {
-  with_type(target, [&](auto* data) {
-    for (int64_t i = 0; i < size; ++i) store<1>(data + i, source[i]);
-  });
-}
-
 double sum_of_squares(const double* values, int64_t size, double factor) {
   Pair<Sum<double>> sums{};
   accumulate(sums, size, [&](auto width, int64_t i) {
@@ -63,9 +49,10 @@ void forward(const SpectralNormForward& p, const Launch& launch) {
   using A = Wide<T>;
   const WeightMatrix<T> matrix(p, launch);
   const int64_t rows = p.rows, columns = p.outer * p.inner;
-  A *const saved_u = as<A>(p.saved), *const saved_v = saved_u + rows;
-  read_vector(p.u, rows, saved_u);
-  read_vector(p.v, columns, saved_v);
+  const Buffer<A> unsaved(p.saved.data ? 0 : rows + columns + 2);
+  A *const saved_u = p.saved.data ? as<A>(p.saved) : +unsaved, *const saved_v = saved_u + rows;
+  read_run(p.u, 0, rows, saved_u);
+  read_run(p.v, 0, columns, saved_v);
   const Buffer<A> u(rows), v(columns);
   std::copy_n(saved_u, rows, +u);
   for_columns(p, [&](int64_t j, int64_t index) { v[j] = saved_v[index]; });
@@ -98,8 +85,8 @@ void forward(const SpectralNormForward& p, const Launch& launch) {
   if (p.iterations > 0 && sigma > 0) {
     std::copy_n(+u, rows, saved_u);
     for_columns(p, [&](int64_t j, int64_t index) { saved_v[index] = v[j]; });
-    write_vector(saved_u, rows, p.u);
-    write_vector(saved_v, columns, p.v);
+    write_run(saved_u, 0, rows, p.u);
+    write_run(saved_v, 0, columns, p.v);
   }
 
   A &scale = saved_v[columns], &coupling = saved_v[columns + 1];

@@ -1,11 +1,12 @@
 // Loads and stores of the four floating types, at any alignment.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 
 #include "common.h"
-#include "simd.h"
+#include "interleaved.h"
 
 namespace ddpnorm::DDPNORM_ISA {
 
@@ -15,6 +16,11 @@ enum class Float16 : uint16_t {};
 // The type that arithmetic on T is done in.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// The most elements of T that one step takes, when the arithmetic is in A.
+template <class T, class A>
+constexpr int kWidest =
+    std::is_same_v<T, BFloat16> && std::is_same_v<A, float> ? Interleaved::kWidth : kLanes<A>;
 
 template <int W>
 Vec<float, W> from_float16(Vec<uint16_t, W> half) {
@@ -69,8 +75,16 @@ Vec<uint16_t, W> to_bfloat16(Vec<float, W> value) {
 }
 
 template <class A, int W, class T>
-Vec<A, W> load(const T* source) {
-  if constexpr (std::is_enum_v<T>) {
+Lanes<A, W> load(const T* source) {
+  constexpr bool interleaves = std::is_same_v<Lanes<A, W>, Interleaved>;
+  if constexpr (interleaves && std::is_same_v<T, float>) {
+    return {load<A, W / 2>(source), load<A, W / 2>(source + W / 2)};
+  } else if constexpr (interleaves) {
+    static_assert(std::is_same_v<T, BFloat16>);
+    Interleaved::Bits raw;
+    std::memcpy(&raw, source, sizeof raw);
+    return Interleaved::from_bfloat16(raw);
+  } else if constexpr (std::is_enum_v<T>) {
     Vec<uint16_t, W> raw;
     std::memcpy(&raw, source, sizeof raw);
     if constexpr (std::is_same_v<T, Float16>) {
@@ -117,8 +131,13 @@ inline void finish_streaming() {
 }
 
 template <int W, class T>
-void store(T* target, Vec<Wide<T>, W> value, bool stream = false) {
-  if constexpr (std::is_enum_v<T>) {
+void store(T* target, Lanes<Wide<T>, W> value, bool stream = false) {
+  constexpr bool interleaves = std::is_same_v<decltype(value), Interleaved>;
+  if constexpr (interleaves && std::is_same_v<T, float>) {
+    store<W / 2>(target, value.even), store<W / 2>(target + W / 2, value.odd);
+  } else if constexpr (interleaves) {
+    write(target, value.to_bfloat16(), stream);
+  } else if constexpr (std::is_enum_v<T>) {
     write(target, std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value),
           stream);
   } else {
@@ -148,31 +167,46 @@ T* as(const Array& array) {
   return static_cast<T*>(array.data);
 }
 
-// One element of a small array, whose type is known only at run time.
-inline double get(const Array& array, int64_t i) {
-  return with_type(array, [&](auto* data) { return load<double, 1>(data + i); });
+// Small arrays, whose type is known only at run time, are read and written a run at a time.
+
+template <class A>
+[[gnu::noinline]] void read_run(const Array& array, int64_t first, int64_t count, A* target) {
+  with_type(array, [&](const auto* data) {
+    for_lanes<std::common_type_t<A, Wide<std::decay_t<decltype(*data)>>>>(
+        count,
+        [&](auto width, int64_t i) { store<width>(target + i, load<A, width>(data + first + i)); });
+  });
 }
 
-inline void set(const Array& array, int64_t i, double value) {
-  with_type(array, [&](auto* data) { store<1>(data + i, value); });
+template <class A>
+[[gnu::noinline]] void write_run(const A* source, int64_t first, int64_t count,
+                                 const Array& array) {
+  with_type(array, [&](auto* data) {
+    using Narrow = Wide<std::decay_t<decltype(*data)>>;
+    for_lanes<double>(count, [&](auto width, int64_t i) {
+      store<width>(data + first + i, load<Narrow, width>(source + i));
+    });
+  });
 }
 
-inline bool is_finite_as(DType dtype, double value) {
-  double cell;
-  const Array rounded{&cell, dtype};
-  set(rounded, 0, value);
-  return std::isfinite(get(rounded, 0));
+// The least magnitude that write_run() makes infinite. It rounds to float32 on the way to 16 bits.
+inline double overflow_of(DType dtype) {
+  if (dtype == DType::kFloat16) return 0x1.ffep15 - 0x1p-9;
+  if (dtype == DType::kBFloat16) return 0x1.ffp127 - 0x1p103;
+  return dtype == DType::kFloat32 ? 0x1.ffffffp127 : INFINITY;
 }
 
-// Uninitialised working memory.
+// Uninitialised working memory. A small layer's needs no allocation.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t size) : data_(size ? new T[size] : nullptr) {}
-  operator T*() const { return data_.get(); }
+  explicit Buffer(int64_t size) : large_(size > kSmall ? new T[size] : nullptr) {}
+  operator T*() const { return large_ ? large_.get() : small_; }
 
  private:
-  std::unique_ptr<T[]> data_;
+  static constexpr int64_t kSmall = 64;
+  std::unique_ptr<T[]> large_;
+  mutable T small_[kSmall];
 };
 
 }  // namespace ddpnorm::DDPNORM_ISA

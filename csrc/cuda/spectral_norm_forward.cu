@@ -200,7 +200,7 @@ __device__ void finish_vector(const Plan& p, const Vector& vector, bool replaced
   for (int64_t i = block_start() + threadIdx.x; i < vector.length; i += gridDim.y * kThreads) {
     const int64_t index = vector.index(i);
     const Real value = replaced ? product.unit(vector, i) : Real(read(vector.buffer, index));
-    elements<Real>(p.saved)[vector.saved_offset + index] = value;
+    if (p.saved.data) elements<Real>(p.saved)[vector.saved_offset + index] = value;
     if (replaced) write(vector.buffer, index, value);
   }
 }
@@ -227,7 +227,7 @@ __device__ void finish(const Plan& p) {
   const bool unscaled = sigma == 0 || (p.clip && sigma <= p.target);
   const bool floored = fabs(sigma) < p.eps;
   const Real scale = unscaled ? 1 : Real(p.target / (floored ? p.eps : sigma));
-  if (blockIdx.y == 0 && threadIdx.x == 0) {
+  if (p.saved.data && blockIdx.y == 0 && threadIdx.x == 0) {
     elements<Real>(p.saved)[p.scale_offset] = scale;
     elements<Real>(p.saved)[p.scale_offset + 1] = unscaled || floored ? 0 : Real(1 / sigma);
   }

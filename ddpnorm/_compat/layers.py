@@ -39,7 +39,7 @@ else:
     StockParametrization = find(_PARAMETRIZATION) or _AbsentParametrization
     StockHook = find(_HOOK) or _AbsentHook
 
-_MODULE_GETATTR, _MODULE_SETATTR = nn.Module.__getattr__, nn.Module.__setattr__
+_MODULE_SETATTR = nn.Module.__setattr__
 _USUAL_NAMES = ("weight_orig", "weight_u", "weight_v")
 
 
@@ -139,13 +139,6 @@ def parametrization_vectors(norm: Any) -> tuple[Tensor, Tensor] | None:
     """`u` and `v`. The spectral norm of a 1-D weight has none."""
     own = norm._buffers
     return (own["_u"], own["_v"]) if "_u" in own else None
-
-
-def is_symbolic(module: nn.Module, name: str) -> bool:
-    """Whether torch.fx stands in for the hooked tensor. It does so by replacing __getattr__."""
-    if nn.Module.__getattr__ is _MODULE_GETATTR:
-        return False
-    return isinstance(getattr(module, name + "_orig"), torch.fx.Proxy)
 
 
 def set_weight(module: nn.Module, name: str, weight: Tensor) -> None:

@@ -83,8 +83,8 @@ class BatchNormBackward(NamedTuple):
     gradients: Callable[[GradientTensors, Maybe], Gradients]
 
 
-# From the weight, u and v: the normalised weight, and `saved`.
-SpectralNormForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# From the weight, u and v: the normalised weight, and `saved` if a backward follows.
+SpectralNormForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Maybe]]
 # From the output's gradient, the weight and `saved`: the weight's gradient.
 SpectralNormBackward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -99,7 +99,12 @@ class Backend(Protocol):
     ) -> BatchNormBackward: ...
 
     def spectral_norm_forward(
-        self, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+        self,
+        weight: Tensor,
+        u: Tensor,
+        v: Tensor,
+        options: SpectralOptions,
+        has_backward: bool = True,
     ) -> SpectralNormForward: ...
 
     def spectral_norm_backward(

@@ -40,6 +40,7 @@ def _spectral_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor
         output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
         yield "spectral norm's output", output
         yield "spectral norm's state", torch.cat([u, v])
+        assert saved is not None
         grad_weight = backend.spectral_norm_backward(weight, options)(grad, weight, saved)
         yield "spectral norm's gradient", grad_weight
 

@@ -56,21 +56,15 @@ class PowerIteration:
         u, v = weight.new_empty(rows).normal_(), weight.new_empty(columns).normal_()
         return F.normalize(u, dim=0, eps=self.eps), F.normalize(v, dim=0, eps=self.eps)
 
-    def options(self, iterations: int) -> tuple[Any, ...]:
-        return (
-            iterations,
-            self.dim,
-            self.u_first,
-            self.eps,
-            self.target,
-            self.clip,
-            self.convolution,
-        )
+    def options(self, training: bool) -> tuple[Any, ...]:
+        """The fields of SpectralOptions."""
+        steps = self.n_power_iterations if training else 0
+        return steps, self.dim, self.u_first, self.eps, self.target, self.clip, self.convolution
 
     def iterate(self, weight: Tensor, u: Tensor, v: Tensor, iterations: int) -> Tensor:
         """Advance `u` and `v` outside any call, and give the normalised weight."""
         with torch.no_grad():
-            return spectral_norm((weight, u, v), self.options(iterations), None)
+            return spectral_norm((weight, u, v), (iterations, *self.options(False)[1:]), None)
 
 
 def default_dim(module: nn.Module) -> int:

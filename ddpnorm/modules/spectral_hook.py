@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from .._compat import layers
 from .._compat.engine import NO_TASK, current_task
@@ -18,6 +19,8 @@ from .power_iteration import PowerIteration, default_dim, describe_convolution, 
 from .spectral_keys import AcceptOtherKeys, drop_key_hooks
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+_USUAL_GETATTR = nn.Module.__getattr__
 
 
 class SpectralNorm(PowerIteration, layers.StockHook):
@@ -33,21 +36,19 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         layers.prepend_load_hook(module, AcceptOtherKeys(self.name))
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
-        weight = self.compute_weight(module, module.training)
+        tensors, options = layers.hooked_tensors(module, self.name), self.options(module.training)
         if is_dynamo_compiling():
-            return setattr(module, self.name, weight)
+            return setattr(module, self.name, normalise(tensors, options, self._key))
+        if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
+            _refuse_if_symbolic(module, self.name)
+        weight = normalise(tensors, options, self._key)
         if current_task() != NO_TASK:
             restore_after_backward(module, self.name, weight)
         layers.set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        if not is_dynamo_compiling() and layers.is_symbolic(module, self.name):
-            raise RuntimeError(
-                f"torch.fx can't trace into {type(module).__name__}'s spectral-norm hook. "
-                "Make the module a leaf, or use ddpnorm.parametrizations.spectral_norm."
-            )
-        options = self.options(self.n_power_iterations if do_power_iteration else 0)
-        return normalise(layers.hooked_tensors(module, self.name), options, self._key)
+        tensors = layers.hooked_tensors(module, self.name)
+        return normalise(tensors, self.options(do_power_iteration), self._key)
 
     def remove(self, module: nn.Module) -> None:
         original, u, v = layers.hooked_tensors(module, self.name)
@@ -140,6 +141,14 @@ def adopt(hook: Any, module: nn.Module) -> SpectralNorm:
         hook._set_up()
         hook.attach(module)
     return hook
+
+
+def _refuse_if_symbolic(module: nn.Module, name: str) -> None:
+    if isinstance(getattr(module, name + "_orig"), Proxy):
+        raise RuntimeError(
+            f"torch.fx can't trace into {type(module).__name__}'s spectral-norm hook. "
+            "Make the module a leaf, or use ddpnorm.parametrizations.spectral_norm."
+        )
 
 
 def _find(module: nn.Module, name: str) -> int | None:

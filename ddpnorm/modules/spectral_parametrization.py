@@ -48,8 +48,7 @@ class _SpectralNorm(PowerIteration, StockParametrization):
     def forward(self, weight: Tensor) -> Tensor:
         vectors = parametrization_vectors(self)
         if vectors is not None:
-            options = self.options(self.n_power_iterations if self.training else 0)
-            return normalise((weight, *vectors), options, self._key)
+            return normalise((weight, *vectors), self.options(self.training), self._key)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target

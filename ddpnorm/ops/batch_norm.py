@@ -35,14 +35,15 @@ def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor) -> T
         options: Whether it is training, the momentum, eps, the Variant, and the group or None.
         key: The layer's identity in checkpoints.
     """
-    if is_watched() or may_be_in_checkpoint():
-        return state.call(_OP, tensors, options, key, needed=0 if options[0] else 2)
+    if (watched := is_watched()) or may_be_in_checkpoint():
+        return state.call(_OP, tensors, options, key, 0 if options[0] else 2, watched)
     return _planned(tensors, options, settings.mode)
 
 
 def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> Tensor:
     """Eval, where the weight and bias are `buffers` too, before the mean and variance."""
-    return state.call(_FROZEN_OP, (input, *buffers), (False, 0.0, eps, PLAIN, None), key, needed=4)
+    options = (False, 0.0, eps, PLAIN, None)
+    return state.call(_FROZEN_OP, (input, *buffers), options, key, 4, is_watched())
 
 
 def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tensor:
@@ -108,20 +109,22 @@ class _BatchNorm(torch.autograd.Function):
         output, statistics = plan.normalise(tensors, momentum, moments)
         bias = bias if plan.saves_bias else None
         residual = residual if plan.saves_residual else None
-        ctx.save_for_backward(input, statistics, weight, bias, residual, tensors[4])
-        ctx.call = plan, group
+        ctx.save_for_backward(input, weight, bias, residual, tensors[4])
+        # The statistics are small and private, so they go round the slow saved-tensor hooks.
+        ctx.call = plan, statistics, group
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, group = ctx.call
-        tensors: Any = (grad, *ctx.saved_tensors)
+        plan, statistics, group = ctx.call
+        input, weight, bias, residual, mask = ctx.saved_tensors
+        tensors = grad, input, statistics, weight, bias, residual, mask
         backward = None
         if not (is_grad_enabled() or is_watched()):
             backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan)
         if backward is None:
             return *_unplanned_backward(plan, tensors, group), None
-        if plan.checks_each_call or grad.shape != tensors[1].shape:
+        if plan.checks_each_call or grad.shape != input.shape:
             _check_backward(tensors, plan)
         if group is None:
             return *backward.gradients(tensors, None), None

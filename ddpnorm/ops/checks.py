@@ -88,18 +88,15 @@ def check_batch_size(input: Tensor) -> None:
 # A saved-tensor hook, or an assignment to `.data`, can change what a backward is given.
 
 
-def check_spectral_norm_backward(grad: Tensor, weight: Tensor, saved: Tensor, dim: int) -> None:
+def check_spectral_norm_backward(grad: Tensor, weight: Tensor) -> None:
     _check_saved("weight", weight, grad.shape, grad.dtype, grad)
-    size = sum(vector_sizes(weight, dim, None)) + 2
-    _check_saved("state", saved, (size,), accumulation_dtype(grad.dtype), grad)
 
 
 def check_batch_norm_backward(tensors: GradientTensors, per_sample: bool) -> None:
-    grad, input, statistics, weight, bias, residual, mask = tensors
+    grad, input, _, weight, bias, residual, mask = tensors
     shape = grad.shape
     affine = shape[:2] if per_sample else (shape[1],)
     _check_saved("input", input, shape, grad.dtype, grad)
-    _check_saved("statistics", statistics, (2 * shape[1] + 1,), torch.float64, grad)
     _check_saved("weight", weight, affine, None, grad)
     _check_saved("bias", bias, affine, None, grad)
     _check_saved("residual", residual, shape, grad.dtype, grad)

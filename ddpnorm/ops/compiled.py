@@ -20,8 +20,10 @@ from torch.utils.checkpoint import (
 
 from .._compat import surroundings
 from .._compat.compiler import will_be_run_again
+from .._compat.tracers import is_watched
 from ..backends.selection import settings
 from . import replay
+from .plans import TRACED
 from .replay import Buffers
 
 
@@ -67,7 +69,7 @@ def _copy(*buffers: Tensor) -> tuple[Tensor, ...]:
 
 
 def _read(key: Tensor, buffers: list[Tensor], needed: int, training: bool) -> list[Tensor]:
-    state = replay.read(key, buffers, needed, (training,))
+    state = replay.read(key, replay.State(buffers, (training,), TRACED), needed, is_watched())
     if state is None:
         return [buffer.clone() for buffer in buffers]
     if state.training != training:

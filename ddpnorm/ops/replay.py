@@ -4,10 +4,9 @@ In a first run, each call of a layer leaves on a tape what its result depends on
 the checkpoint's own object, so it is freed with the graph. A recomputation computes from that.
 """
 
-import contextlib
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +17,9 @@ from .._compat import checkpoints
 from .._compat.checkpoint_probe import warn_if_checkpoints_are_hidden
 from .._compat.engine import NO_TASK, current_task
 from .._compat.tensors import version
-from .._compat.tracers import active_tracer, is_watched, unobserved, without_dispatch_modes
-from ..backends.selection import settings
-from .plans import TRACED
+from .._compat.tracers import without_dispatch_modes
 
 Buffers = Sequence[Tensor | None]
-
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class State(NamedTuple):
@@ -45,7 +40,7 @@ class _Tape:
     def __init__(self) -> None:
         self.keys: list[Tensor] = []
         self.calls: defaultdict[int, list[State]] = defaultdict(list)
-        self.replayed: Counter[tuple[object, int]] = Counter()
+        self.replayed: dict[tuple[object, int], int] = {}
 
 
 # Each layer's mode and versions when it first ran in what may be a checkpoint that can't be seen.
@@ -57,39 +52,19 @@ def new_key() -> Tensor:
     return torch.empty(1, device="cpu")
 
 
-def call(
-    run: Callable[[Any, Any, str], Tensor],
-    arguments: Buffers,
-    buffers: Buffers,
-    options: Any,
-    key: Tensor,
-    needed: int,
-) -> Tensor:
-    recalled = read(key, buffers, needed, options)
-    if recalled is None:
-        return run((*arguments, *buffers), options, settings.mode)
-    buffers, options, mode = recalled
-    if options[0]:  # training updates these, and a retained graph is recomputed again
-        buffers = _copy(buffers, len(buffers))
-    if mode == TRACED or not _is_traced():
-        return run((*arguments, *buffers), options, mode)
-    with unobserved():  # or it would save other tensors than its first run did
-        return run((*arguments, *buffers), options, mode)
-
-
-def read(key: Tensor, buffers: Buffers, needed: int, options: Any) -> State | None:
+def read(key: Tensor, present: State, needed: int, watched: bool) -> State | None:
     """Record this call with the checkpoints around it. In a recomputation, give its first run's."""
     if torch.is_inference_mode_enabled() and current_task() == NO_TASK:
         return None  # nothing will be recomputed
     warn_if_checkpoints_are_hidden()
     recording, replaying, run = checkpoints.find_regions()
     if replaying is not None:
-        state = _recall(replaying, run, key, buffers, needed, options)
+        state = _recall(replaying, run, key, present, needed)
     elif recording:
-        state = _present(buffers, needed, options)
+        state = _kept(present, needed, watched)
     else:
         if key not in _unrecorded:
-            _unrecorded[key] = _summary(buffers, options)
+            _unrecorded[key] = _summary(present)
         return None
     for region in recording:  # also one that starts inside a recomputation
         tape = _tape(region)
@@ -102,15 +77,13 @@ def is_recomputing() -> bool:
     return checkpoints.may_be_in_checkpoint() and checkpoints.find_regions().replaying is not None
 
 
-def _recall(
-    region: Any, run: object, key: Tensor, buffers: Buffers, needed: int, options: Any
-) -> State:
+def _recall(region: Any, run: object, key: Tensor, present: State, needed: int) -> State:
     tape, layer = _tape(region), id(key)
-    calls, position = tape.calls[layer], tape.replayed[run, layer]
-    tape.replayed[run, layer] += 1
+    calls, position = tape.calls[layer], tape.replayed.get((run, layer), 0)
+    tape.replayed[run, layer] = position + 1
     name = type(region).__name__
     if position < len(calls):
-        if position == 0 and not checkpoints.is_torch_checkpoint(region) and _vary(calls):
+        if position == 0 and len(calls) > 1 and _vary(calls, region):
             warnings.warn(
                 f"{name} recomputes a ddpnorm layer that its forward called {len(calls)} times. "
                 "The gradient is exact only if it repeats those calls in the same order.",
@@ -121,9 +94,9 @@ def _recall(
     # A call that changed nothing stands for any number of them.
     if calls and not any(call.training for call in calls):
         return calls[-1]
-    summary = _summary(buffers, options)
-    if not calls and not options[0] and _unrecorded.get(key, summary) == summary:
-        return _present(buffers, needed, options)
+    summary = _summary(present)
+    if not calls and not present.training and _unrecorded.get(key, summary) == summary:
+        return _kept(present, needed, watched=True)
     problem = (
         f"a ddpnorm layer was called in the backward of {name}, which has no record of such a "
         "call in its forward. torch.utils.checkpoint keeps one, if both runs call the same layers."
@@ -131,36 +104,35 @@ def _recall(
     if needed:
         raise RuntimeError(f"{problem} The layer's state may have changed since.")
     warnings.warn(f"{problem} Assuming that it was in training mode then too.", stacklevel=2)
-    return _present(buffers, needed, options)
+    return _kept(present, needed, watched=True)
 
 
-def _vary(calls: list[State]) -> bool:
-    """Whether the calls may have computed different functions."""
+def _vary(calls: list[State], region: Any) -> bool:
+    """Whether the calls may have computed different functions, and may be replayed in any order."""
     reads_state = any(buffer is not None for call in calls for buffer in call.buffers)
-    return len(calls) > 1 and reads_state and any(call.training for call in calls)
+    changes = reads_state and any(call.training for call in calls)
+    return changes and not checkpoints.is_torch_checkpoint(region)
 
 
 def _tape(region: Any) -> _Tape:
     return region.__dict__.get("_ddpnorm") or region.__dict__.setdefault("_ddpnorm", _Tape())
 
 
-def _present(buffers: Buffers, needed: int, options: Any) -> State:
-    return State(_copy(buffers, needed), options, TRACED if _is_traced() else settings.mode)
+def _kept(state: State, needed: int, watched: bool) -> State:
+    return State(copy(state.buffers, needed, watched), state.options, state.mode)
 
 
-def _summary(buffers: Buffers, options: Any) -> tuple[object, ...]:
-    return bool(options[0]), *(version(buffer) for buffer in buffers if buffer is not None)
+def _summary(state: State) -> tuple[object, ...]:
+    return state.training, *(version(buffer) for buffer in state.buffers if buffer is not None)
 
 
-def _copy(buffers: Buffers, needed: int) -> Buffers:
+def copy(buffers: Buffers, needed: int, watched: bool) -> Buffers:
+    """Copies of the first `needed`, and None for the rest."""
+    if watched:  # selective checkpointing expects the same operators in both runs
+        with without_dispatch_modes():
+            return copy(buffers, needed, False)
     copies: list[Tensor | None] = [None] * len(buffers)
-    # Selective checkpointing counts operators, and expects the same ones in both runs.
-    with without_dispatch_modes() if is_watched() else _AS_IT_IS:
-        for index, buffer in enumerate(buffers[:needed]):
-            if buffer is not None:
-                copies[index] = (buffer.detach() if buffer.requires_grad else buffer).clone()
+    for index, buffer in enumerate(buffers[:needed]):
+        if buffer is not None:
+            copies[index] = (buffer.detach() if buffer.requires_grad else buffer).clone()
     return copies
-
-
-def _is_traced() -> bool:
-    return is_watched() and active_tracer() is not None

@@ -26,8 +26,8 @@ def spectral_norm(
         options: A tuple with the fields of SpectralOptions.
         key: The layer's identity in checkpoints, or None if this is not a layer's call.
     """
-    if is_watched() or may_be_in_checkpoint():
-        return state.call(_OP, tensors, options, key, needed=2)
+    if (watched := is_watched()) or may_be_in_checkpoint():
+        return state.call(_OP, tensors, options, key, 2, watched)
     return _planned(tensors, options, settings.mode)
 
 
@@ -35,10 +35,10 @@ def _planned(tensors: Tensors, options: Any, mode: str) -> Tensor:
     weight, u, v = tensors
     plan = None
     if options[-1] is None:  # otherwise torch's convolutions are the kernels
-        plan = _PLANS.find(mode, tensors, (mode, options, weight.numel()))
+        plan = _PLANS.find(mode, tensors, (mode, options, is_grad_enabled(), weight.numel()))
     if plan is None:
         return _traced(tensors, options, mode)
-    if plan.requires_grad and is_grad_enabled():
+    if plan.has_backward:
         return _apply(weight, (plan, u, v))
     return plan.forward(weight, u, v)[0]
 
@@ -59,22 +59,23 @@ class _Plan:
     def __init__(self, backend: Backend, tensors: Tensors, key: Any) -> None:
         weight, u, v = tensors
         self.backend, self.mode, self.options = backend, key[0], SpectralOptions(*key[1])
-        self.forward = backend.spectral_norm_forward(weight, u, v, self.options)
-        self.requires_grad = weight.requires_grad
+        self.has_backward = key[2] and weight.requires_grad
+        self.forward = backend.spectral_norm_forward(weight, u, v, self.options, self.has_backward)
 
 
 class _SpectralNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rest: tuple[_Plan, Tensor, Tensor]) -> Tensor:
         plan, u, v = rest
-        output, saved = plan.forward(weight, u, v)
-        ctx.save_for_backward(weight, saved)
+        # `saved` is small and private, so it goes round the saved-tensor hooks, which are slow.
+        output, ctx.saved = plan.forward(weight, u, v)
+        ctx.save_for_backward(weight)
         ctx.plan = plan
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        plan, tensors = ctx.plan, (grad, *ctx.saved_tensors)
+        plan, tensors = ctx.plan, (grad, ctx.saved_tensors[0], ctx.saved)
         if is_grad_enabled() or is_watched():
             return _unplanned_backward(plan, tensors), None
         backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan)
@@ -103,8 +104,7 @@ def _check(tensors: Tensors, key: Any) -> None:
 
 
 def _check_backward(tensors: Tensors, plan: _Plan) -> None:
-    grad, weight, saved = tensors
-    check_spectral_norm_backward(grad, weight, saved, plan.options.dim)
+    check_spectral_norm_backward(*tensors[:2])
 
 
 def _plan_backward(_: Backend, tensors: Tensors, plan: _Plan) -> SpectralNormBackward:

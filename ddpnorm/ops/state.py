@@ -1,7 +1,6 @@
 """A call in a compiled graph, in a checkpoint or under a tracer: which state it sees, and how."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.compiler import is_compiling
 
 from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.compiler import is_compiling_to_run
-from .._compat.tracers import is_watched, without_function_modes
+from .._compat.tracers import active_tracer, unobserved, without_function_modes
 from ..backends.selection import settings
 from . import compiled, replay
 from .plans import TRACED, Tensors, obstacle
@@ -28,22 +27,37 @@ class Op(NamedTuple):
     first_buffer: int
 
 
-def call(op: Op, tensors: Tensors, options: Any, key: Tensor | None, needed: int) -> Tensor:
+def call(
+    op: Op, tensors: Tensors, options: Any, key: Tensor | None, needed: int, watched: bool
+) -> Tensor:
     """`op`, whose result may depend on only the first `needed` of its buffers.
 
-    `key` is the layer's, from new_key(). With none, the buffers are no layer's state.
+    `key` is the layer's, from new_key(). With none, the buffers are no layer's state. `watched` is
+    what is_watched() says.
     """
-    arguments, buffers = tensors[: op.first_buffer], tensors[op.first_buffer :]
-    if key is not None and is_compiling_to_run():
-        return compiled.call(op.traced, arguments, buffers, options, key, needed)
-    if key is not None and not is_compiling() and may_be_in_checkpoint():
-        return replay.call(partial(_run, op), arguments, buffers, options, key, needed)
-    return _run(op, tensors, options, settings.mode)
+    first, mode = op.first_buffer, settings.mode
+    if watched and is_compiling():
+        if key is None or not is_compiling_to_run():
+            return op.traced(tensors, options, mode)
+        return compiled.call(op.traced, tensors[:first], tensors[first:], options, key, needed)
+
+    is_traced = watched and active_tracer() is not None
+    if key is not None and may_be_in_checkpoint():
+        present = replay.State(tensors[first:], options, TRACED if is_traced else mode)
+        if recalled := replay.read(key, present, needed, watched):
+            buffers, options, mode = recalled
+            if options[0]:  # it updates these, and may be recomputed again
+                buffers = replay.copy(buffers, len(buffers), watched)
+            tensors = (*tensors[:first], *buffers)
+            if is_traced and mode != TRACED:
+                with unobserved():  # or it would save other tensors than its first run did
+                    return _watched(op, tensors, options, mode)
+    if watched or mode == TRACED:
+        return _watched(op, tensors, options, mode)
+    return op.planned(tensors, options, mode)
 
 
-def _run(op: Op, tensors: Tensors, options: Any, mode: str) -> Tensor:
-    if mode != TRACED and not is_watched():
-        return op.planned(tensors, options, mode)
+def _watched(op: Op, tensors: Tensors, options: Any, mode: str) -> Tensor:
     if mode == TRACED or obstacle(tensors):
         return op.traced(tensors, options, mode)
     with without_function_modes():

@@ -1,4 +1,4 @@
-"""The two scripts in benchmarks/ that concern CUDA."""
+"""The scripts in benchmarks/ run, and report what happened."""
 
 import json
 import os
@@ -17,9 +17,42 @@ pytestmark = pytest.mark.toolchain
 
 def run_script(name, folder, *arguments):
     command = [sys.executable, ROOT / "benchmarks" / name, "--json", "out.json", *arguments]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     return result, json.loads((folder / "out.json").read_text())
+
+
+def test_the_benchmarks_write_a_table_json_and_a_plot(tmp_path):
+    result, _ = run_script("run.py", tmp_path, "--quick", "--only", "spectral")
+    assert result.returncode == 0, result.stderr
+    assert "| spectral norm | speed-up over stock | 4 |" in result.stdout
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["out.json", "out.md", "out.png"]
+
+
+def test_a_failed_case_or_suite_is_recorded_and_the_rest_still_run(tmp_path):
+    (tmp_path / "faulty.py").write_text(f"""
+import sys, torch
+sys.path.insert(0, {str(ROOT / "benchmarks")!r})
+import run
+def suite(settings):
+    for value in (2.0, 1.0):
+        steps = {{"ddpnorm": lambda: [torch.tensor(value)], "stock": lambda: [torch.tensor(1.0)]}}
+        yield run.Case("group", str(value), steps, size=4)
+    raise MemoryError
+run.LAYER_SUITES.update(batch=suite, eval=suite)
+sys.exit(run.main())
+""")
+    result, report = run_script(tmp_path / "faulty.py", tmp_path, "--only", "batch", "eval")
+    assert result.returncode == 1
+    assert [row["name"] for row in report["rows"]] == ["1.0", "1.0"]
+    assert list(report["failures"]) == ["group, 2.0", "batch", "eval"]
+    assert "ddpnorm is off by 1" in report["failures"]["group, 2.0"]
+
+
+def test_host_time_has_a_row_for_each_layer_and_kind_of_work(tmp_path):
+    _, rows = run_script("host_time.py", tmp_path, "--quick")
+    works = [row["work"] for row in rows if row["layer"] == "spectral norm, hook"]
+    assert works == ["training step", "inference", "checkpointed step"]
 
 
 @pytest.mark.cuda_sim

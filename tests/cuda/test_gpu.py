@@ -17,7 +17,17 @@ from builder.ninja import ROOT
 from ddpnorm.backends import selection
 
 from ..ranks import run_ranks
-from ..support import assert_identical, assert_same, error, gradients, small_network, snapshot
+from ..support import (
+    EVERY_LAYER,
+    assert_identical,
+    assert_same,
+    error,
+    gradients,
+    images,
+    small_network,
+    snapshot,
+    stock_network,
+)
 
 pytestmark = [
     pytest.mark.cuda,
@@ -106,6 +116,75 @@ def test_a_graph_replays_the_step_and_its_state():
     for _ in range(3):
         graph.replay()
     assert_identical((results, snapshot(model)), expected)
+
+
+def test_reduce_overhead_captures_every_layer():
+    from torch._dynamo.utils import counters
+
+    def history(compile):
+        torch.manual_seed(0)
+        layers = nn.ModuleList(make() for make, _ in EVERY_LAYER.values()).double().cuda()
+
+        def loss(input):
+            pairs = zip(layers, EVERY_LAYER.values(), strict=True)
+            return sum(call(layer, input).sin().sum() for layer, (_, call) in pairs)
+
+        loss, results = compile(loss), []
+        for _ in range(5):  # it warms up, records, and then replays
+            torch.compiler.cudagraph_mark_step_begin()
+            grads = torch.autograd.grad(loss(images(device="cuda")), list(layers.parameters()))
+            results.append(([grad.clone() for grad in grads], snapshot(layers)))
+        return results
+
+    counters.clear()
+    with ddpnorm.use_backend("auto"):
+        actual = history(lambda f: torch.compile(f, mode="reduce-overhead", fullgraph=True))
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert_same(actual, history(lambda f: f), 1e-8)
+
+
+@pytest.mark.parametrize("gpus", [[0, 0], pytest.param([0, 1], marks=two_gpus)], ids=str)
+def test_data_parallel(gpus):
+    results, input = [], images(8, "cuda")
+    for model in (small_network().cuda(), stock_network().cuda()):
+        # Replicas on one device would share their buffers, and race to update them.
+        output = nn.DataParallel(model.train(gpus != [0, 0]), gpus)(input)
+        output.sin().sum().backward()
+        results.append((output, gradients(model), model.state_dict()))
+    assert_same(*results, 1e-8)
+
+
+def _wrapped_steps(rank, captured):
+    """The gradients and state after 15 steps, wrapped and not."""
+    results, stream = [], torch.cuda.Stream()
+    for wrap in (ddpnorm.DistributedDataParallel, None):
+        model, input = make()
+        torch.cuda.synchronize()
+        with ddpnorm.use_backend("native"), torch.cuda.stream(stream):
+            call = wrap(model, device_ids=[0]) if wrap else model
+
+            def step(call=call, input=input):
+                call.zero_grad()
+                call(input).sin().sum().backward()
+
+            for _ in range(12):  # torch asks for 11 before it captures its own wrapper
+                step()
+            if wrap and captured:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=stream):
+                    step()
+                step = graph.replay
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        results.append((gradients(model), snapshot(model)))
+    return results
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["eager", "captured"])
+def test_the_wrapper_on_one_nccl_rank(captured):
+    (results,) = run_ranks(1, _wrapped_steps, captured, backend="nccl")
+    assert_identical(*results)
 
 
 def test_the_host_never_waits():

@@ -135,8 +135,7 @@ def test_spectral_norm_arguments(api, make, options):
 @pytest.mark.parametrize(
     "spoil", [lambda t: t.flatten()[:1], lambda t: t.half()], ids=["size", "type"]
 )
-@pytest.mark.parametrize("victim", range(2))
-@pytest.mark.parametrize("kind", ["batch", "spectral"])
+@pytest.mark.parametrize(("kind", "victim"), [("batch", 0), ("batch", 1), ("spectral", 0)])
 def test_a_saved_tensor_that_comes_back_changed_reaches_no_kernel(device, kind, victim, spoil):
     linear = ddpnorm.parametrizations.spectral_norm(nn.Linear(3, 4, device=device))
     norm, saved = ddpnorm.BatchNorm1d(3, device=device), []

@@ -45,9 +45,14 @@ class Native:
         return batch_norm.prepare_backward(self.prepare, tensors, options, wanted)
 
     def spectral_norm_forward(
-        self, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+        self,
+        weight: Tensor,
+        u: Tensor,
+        v: Tensor,
+        options: SpectralOptions,
+        has_backward: bool = True,
     ) -> SpectralNormForward:
-        return spectral_norm.prepare_forward(self.prepare, weight, u, v, options)
+        return spectral_norm.prepare_forward(self.prepare, weight, u, v, options, has_backward)
 
     def spectral_norm_backward(
         self, weight: Tensor, options: SpectralOptions

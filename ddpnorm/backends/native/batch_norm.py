@@ -99,12 +99,13 @@ def prepare_backward(
     grad, input, statistics, weight, bias, residual, mask = tensors
     wants_input, wants_weight, wants_bias, wants_residual = wanted
     layout, bias_model = dense_layout(input), weight if bias is None else bias
-    is_plain = _is_plain(residual, mask, options.variant, statistics, weight, bias)
+    is_plain = _is_plain(residual, mask, options.variant, weight, bias)
     is_dense, per_sample = is_dense_in(layout), options.variant.per_sample
     new_weight, new_bias = (
         allocator([input.shape[1]], float64 if model is None else model.dtype, input.device)
         for model in (weight, bias_model)
     )
+    wants_two_vectors = wants_weight and wants_bias and not per_sample
     new_sums = allocator([2 * input.shape[1]], float64, input.device)
     fields = {
         **_variant(options.variant),
@@ -129,7 +130,7 @@ def prepare_backward(
         return (
             grad.contiguous(memory_format=layout),
             input.contiguous(memory_format=layout),
-            statistics.contiguous(),
+            statistics,
             dense(weight),
             dense(bias),
             dense(residual, layout),
@@ -153,10 +154,13 @@ def prepare_backward(
         if not (is_plain and is_dense(grad) and is_dense(input)):
             tensors = made_dense(tensors)
             input = tensors[1]
-        if sums is None:
-            ranks, (grad_weight, grad_bias) = 0, parameter_gradients(tensors[3], tensors[4])
+        ranks, grad_weight, grad_bias = 0, None, None
+        if sums is not None:
+            ranks = sums.shape[0]
+        elif wants_two_vectors:
+            grad_weight, grad_bias = new_weight(), new_bias()
         else:
-            ranks, grad_weight, grad_bias = sums.shape[0], None, None
+            grad_weight, grad_bias = parameter_gradients(tensors[3], tensors[4])
         grad_input = empty_like(input) if wants_input else None
         grad_residual = empty_like(input) if wants_residual else None
         kernel(

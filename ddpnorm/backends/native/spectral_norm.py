@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._compat.tensors import allocator, mark_written
 from ..interface import (
+    Maybe,
     SpectralNormBackward,
     SpectralNormForward,
     SpectralOptions,
@@ -16,7 +17,12 @@ from .memory import CONTIGUOUS, Prepare, dense_layout, publish
 
 
 def prepare_forward(
-    prepare: Prepare, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+    prepare: Prepare,
+    weight: Tensor,
+    u: Tensor,
+    v: Tensor,
+    options: SpectralOptions,
+    has_backward: bool,
 ) -> SpectralNormForward:
     iterations, dim, u_first, eps, target, clip, _ = options
     layout, matrix = _as_matrix(weight, dim)
@@ -38,14 +44,14 @@ def prepare_forward(
         saved=dtype,
     )
 
-    def forward(weight: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        output, saved = new_weight(), new_saved()
+    def forward(weight: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Maybe]:
+        output, saved = new_weight(), new_saved() if has_backward else None
         kernel(weight, u, v, output, saved)
         if iterations:
             mark_written((u, v))
         return output, saved
 
-    def forward_on_copies(weight: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def forward_on_copies(weight: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Maybe]:
         dense_u, dense_v = u.contiguous(), v.contiguous()
         results = forward(weight.contiguous(memory_format=layout), dense_u, dense_v)
         if iterations:
@@ -78,7 +84,7 @@ def prepare_backward(
         else:
             grad = grad.contiguous(memory_format=layout)
         grad_weight = new_weight()
-        kernel(grad, weight, saved.contiguous(), grad_weight)
+        kernel(grad, weight, saved, grad_weight)
         return grad_weight
 
     return backward

@@ -18,7 +18,7 @@ from ..interface import (
 
 
 def prepare_forward(
-    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions, has_backward: bool = True
 ) -> SpectralNormForward:
     return functools.partial(spectral_norm, options=options)
 
