@@ -129,7 +129,9 @@ def rows(rounds: int) -> Iterator[tuple[str, str, Tensor, Tensor]]:
         from torchvision.models import resnet50
 
         model = resnet50()
-        models = ddpnorm.convert(copy.deepcopy(model)), model
+        # Shared, since where 100 MB of weights happen to lie moves a step by a per cent or two.
+        weights = {id(weight): weight for weight in model.parameters()}
+        models = ddpnorm.convert(copy.deepcopy(model, weights)), model
         steps = [training(each, shape=(2, 3, 32, 32)) for each in models]
         ours, stock = time_in_turn(steps, rounds, calls=1)
         yield "ResNet-50 on 2x3x32x32", "whole training step", ours, stock

@@ -267,20 +267,17 @@ template <class T, class A, class Bind>
     std::copy_n(firsts, count, result.first + first);
     std::copy_n(seconds, count, result.second + first);
   } else {
-    Pair<Sum<A>> sums[Tiling::kMaxPlanarStrip];
-    std::fill_n(sums, count, Pair<Sum<A>>{});
+    std::fill_n(result.first + first, count, 0);
+    std::fill_n(result.second + first, count, 0);
     walk_planar<A>(tiling, tile, kReduceBand, false, [&](auto channel, auto each) {
-      Pair<Sum<A>> band = sums[channel.first - first];
+      Pair<Sum<A>> band{};
       each([&, term = bind(channel)](auto at) {
         accumulate<A, kWidest<T, A>>(band, tile.spatial.size(),
                                      [&](auto width, int64_t i) { return term(at(width, i)); });
       });
-      sums[channel.first - first] = band;
+      result.first[channel.first] += band.first.total();
+      result.second[channel.first] += band.second.total();
     });
-    for (int64_t i = 0; i < count; ++i) {
-      result.first[first + i] = sums[i].first.total();
-      result.second[first + i] = sums[i].second.total();
-    }
   }
 }
 

@@ -123,14 +123,17 @@ class Sum {
   }
 
   double total() const {
-    constexpr int kQuarter = sizeof four_ / sizeof(A);
+    constexpr int kFew = kLanes<A> < 4 ? kLanes<A> : 4;
     auto sum = four_;
-    for (int i = 0; i < kLanes<A>; i += kQuarter) {
-      decltype(sum) part;
-      std::memcpy(&part, reinterpret_cast<const A*>(&wide_) + i, sizeof part);
-      sum += part;
+#pragma GCC unroll 4
+    for (int i = 0; i < kLanes<A>; i += kFew) {
+      if constexpr (kFew == 4) {
+        sum += Vec<A, 4>{wide_[i], wide_[i + 1], wide_[i + 2], wide_[i + 3]};
+      } else {
+        sum += wide_;
+      }
     }
-    if constexpr (kQuarter == 4) {
+    if constexpr (kFew == 4) {
       return double((sum[0] + sum[2]) + (sum[1] + sum[3])) + one_;
     } else {
       return sum[0] + sum[1] + one_;

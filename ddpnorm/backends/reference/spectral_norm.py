@@ -59,11 +59,12 @@ def spectral_norm(
 
     unscaled = sigma.real <= options.target if options.clip else sigma == 0
     constant = unscaled | (sigma.abs() < options.eps)
-    divisor = torch.where(constant, options.eps or 1.0, sigma)
-    scale = torch.where(unscaled, 1.0, options.target / divisor)
-    coupling = torch.where(constant, 0.0, 1 / divisor)
-    saved = torch.cat([left, right, scale[None], coupling[None]])
-    return (wide * scale).to(weight.dtype), saved
+    floored = torch.where(constant, options.eps or 1.0, sigma)
+    divisor = torch.where(unscaled, 1.0, floored / options.target)
+    coupling = torch.where(constant, 0.0, 1 / floored)
+    saved = torch.cat([left, right, 1 / divisor[None], coupling[None]])
+    # A quotient's derivative needs only the quotient, so a compiler needn't save the weight too.
+    return (wide / divisor).to(weight.dtype), saved
 
 
 def _backward(grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions) -> Tensor:
