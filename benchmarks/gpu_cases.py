@@ -58,7 +58,7 @@ def synchronised_locally(settings: Settings) -> Iterator[Case]:
         )
         with (
             mock.patch("ddpnorm.modules.norm_base.group_to_sync", lambda _: "a group"),
-            mock.patch("ddpnorm.ops.batch_norm.gather", lambda row, _: row.repeat(RANKS, 1)),
+            mock.patch("ddpnorm.distributed.peers.gather", lambda row, _: row.repeat(RANKS, 1)),
         ):
             yield case("synchronised, local work", name, steps, input)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import engine
 from .compiler import not_compiled
-from .private import describe_missing, find
+from .private import find, find_or_warn
 
 # Without any one of these, the wrapper would leave gradients unaveraged.
 _NEEDED = [
@@ -29,16 +28,26 @@ _NEEDED = [
             "_post_forward",
             "_build_params_for_reducer",
             "_ddp_init_helper",
+            "_sync_final_model",
         )
     ),
 ]
-_missing = [name for name in _NEEDED if find(name) is None]
+missing = [name for name in _NEEDED if find(name) is None]
 
 _count_storage_users = find("torch._C._storage_Use_Count")  # 2.6: CUDA builds only.
 _count_users = find("torch.Tensor._use_count")
 _flatten = find("torch._utils._flatten_dense_tensors")
 _unflatten = find("torch._utils._unflatten_dense_tensors")
 _copy_all = find("torch._foreach_copy_")
+
+map_tensors: Callable[[Callable[[Tensor], Tensor], Any], Any] = functools.partial(
+    find_or_warn(
+        "torch.utils._pytree.tree_map_only",
+        lambda kind, function, tree: function(tree) if isinstance(tree, kind) else tree,
+        "backward(inputs=...) needs every rank to use one of those parameters",
+    ),
+    Tensor,
+)
 
 
 def in_compiled_autograd() -> bool:
@@ -48,6 +57,24 @@ def in_compiled_autograd() -> bool:
 @functools.cache
 def _compiled_autograd() -> Any:
     return find("torch._dynamo.compiled_autograd")
+
+
+def python_reducer() -> str | None:
+    """The compiler's setting, if it tells DDP to reduce from traceable hooks."""
+    setting = str(getattr(find("torch._dynamo.config"), "optimize_ddp", None))
+    return setting if setting.startswith("python_reducer") else None
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(getattr(parameter, "_backward_hooks", True))
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def has_optimiser_in_backward(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -105,12 +132,12 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def ignored_names(module: nn.Module) -> Iterable[str]:
-    """The parameters and buffers, below this module, that DDP was told to leave alone."""
-    return vars(module).get("_ddp_params_and_buffers_to_ignore", ())
+    """The parameters and buffers that DDP would leave alone, if it wrapped this module."""
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
 
 
-def has_python_comm_hook(wrapper: DistributedDataParallel) -> bool:
-    return bool(wrapper._comm_hooks)
+def set_ignored_names(module: Any, names: list[str]) -> None:
+    module._ddp_params_and_buffers_to_ignore = names
 
 
 class Buckets:
@@ -123,9 +150,6 @@ class Buckets:
         self._sparse = sparse
 
     def open(self) -> None:
-        if torch.is_grad_enabled():  # Inside a backward, this means `create_graph`.
-            advice = "Use torch.autograd.grad(create_graph=True), and backward() on the result"
-            refuse("backward(create_graph=True)", "the reducer isn't differentiable", advice)
         self._reducer.prepare_for_backward([])
 
     def send(self, index: int) -> None:
@@ -147,32 +171,56 @@ class Buckets:
 
 
 class ManualDDP(DistributedDataParallel):
-    """Stock DDP, changed to accept more modules and to hand its reducer to `_take_over`."""
-
-    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        # By name, because positions differ between releases.
-        signature = inspect.signature(DistributedDataParallel)
-        options = signature.bind(module, *args, **kwargs).arguments
-        _refuse_unsupported(module, options)
-        # Both only tell the reducer which hooks to wait for, and it has none.
-        options.update(find_unused_parameters=False, static_graph=False)
-        options["module"] = _with_something_to_train(module, options.get("device_ids"))
-        super().__init__(**options)
-        if self.module is not module:
-            self.module = module
-            self.parameters_to_ignore = set(ignored_names(module))
-            self._module_parameters = self._module_parameters[1:]
-
-    functools.update_wrapper(__init__, DistributedDataParallel.__init__, ())  # Lends its signature.
+    """Stock DDP, with its private methods turned into the few that a subclass must supply."""
 
     def _take_over(self, buckets: Buckets) -> None:
+        """The reducer has been built, by the constructor, by unpickling or by _new_buckets()."""
         raise NotImplementedError
 
     def _before_module(self, inputs: object) -> None:
         raise NotImplementedError
 
-    def _after_module(self, outputs: object) -> None:
+    def _after_module(self, outputs: object) -> object:
         raise NotImplementedError
+
+    def _stop_averaging(self) -> None:
+        raise NotImplementedError
+
+    def _group_changed(self) -> None:
+        raise NotImplementedError
+
+    def _asked_for(self, option: str) -> None:
+        """One of stock's private or newer features, which isn't being set up."""
+        raise NotImplementedError
+
+    def _swap_module(self, module: nn.Module, placeholders: int) -> None:
+        """Put `module` in place of one that held it, and some parameters that came before it."""
+        self.module = module
+        self.parameters_to_ignore = set(ignored_names(module))
+        self._module_parameters = self._module_parameters[placeholders:]
+
+    def _new_buckets(self) -> Buckets:
+        """Replace the reducer with one for all that now requires grad. This is no collective."""
+        parameters, sparse = super()._build_params_for_reducer()
+        names = super()._build_debug_param_to_name_mapping(parameters)
+        super()._ddp_init_helper(parameters, sparse, names, False)
+        hooks, self._comm_hooks = self._comm_hooks, []
+        for hook, state in hooks:
+            super().register_comm_hook(state, hook)
+        if (builtin := vars(self).get("_builtin_comm_hook")) is not None:
+            super()._register_builtin_comm_hook(builtin)
+        return Buckets(self.reducer, parameters, sparse)
+
+    def _has_python_comm_hook(self) -> bool:
+        return bool(self._comm_hooks)
+
+    def _clones_outputs(self) -> bool:
+        return getattr(self, "_ddp_sink_clone", True)
+
+    def _broadcast_from_last(self, is_candidate: bool) -> int:
+        """Give all ranks the model of the highest candidate, and say which that is."""
+        self._sync_final_model(is_candidate)
+        return self._authoritative_rank
 
     # Stock's forward is kept, because `torch.compile` knows to step over it and to split graphs
     # at bucket boundaries. All of its collectives are in these two.
@@ -186,8 +234,7 @@ class ManualDDP(DistributedDataParallel):
 
     @not_compiled
     def _post_forward(self, output: Any) -> Any:
-        self._after_module(output)
-        return output
+        return self._after_module(output)
 
     # The constructor and unpickling call the next three in order. Between the first two the
     # constructor compares strides across ranks, so it is shown aliases with canonical ones.
@@ -204,41 +251,32 @@ class ManualDDP(DistributedDataParallel):
         if parameters:
             super()._ddp_init_helper(parameters, sparse, *args)
         else:  # Unpickling a frozen module.
-            super()._ddp_init_helper([_placeholder(self.device)], [False], *args)
-        if isinstance(self.module, _WithPlaceholder):
-            parameters = []
+            super()._ddp_init_helper(
+                [nn.Parameter(torch.zeros(1, device=self.device))], [False], *args
+            )
+        self._comm_hooks = []  # An unpickled reducer has none.
+        vars(self).pop("_builtin_comm_hook", None)
         self._take_over(Buckets(self.reducer, parameters, sparse))
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        super()._register_builtin_comm_hook(comm_hook_type)
+        self._builtin_comm_hook = comm_hook_type
+
+    def _remove_autograd_hooks(self) -> None:
+        self._stop_averaging()
+
+    def _update_process_group(self, new_process_group: Any) -> None:
+        super()._update_process_group(new_process_group)
+        self._group_changed()
 
     def _set_static_graph(self) -> None:
         """The usual workaround for reused parameters, which need none here."""
 
-    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse("_register_buffer_comm_hook", "its hook runs in the forward")
+    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        self._asked_for("_register_buffer_comm_hook")
 
-    def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse("_register_fused_optim", "it would step on gradients that are incomplete")
-
-
-def refuse(
-    option: str, reason: str, advice: str = "Use torch's DDP, under which ddpnorm's layers work too"
-) -> NoReturn:
-    raise NotImplementedError(
-        f"ddpnorm.DistributedDataParallel does not support {option}: {reason}. {advice}."
-    )
-
-
-def _refuse_unsupported(module: nn.Module, options: dict[str, Any]) -> None:
-    if _missing:
-        refuse("this release of torch", describe_missing(_missing[0]))
-    for name in ("mixed_precision", "delay_all_reduce_named_params", "param_to_hook_all_reduce"):
-        if options.get(name) is not None:
-            refuse(name, "it reduces gradients from hooks of its own")
-    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in module.parameters()):
-        refuse("_apply_optimizer_in_backward", "it would step on gradients that are incomplete")
-
-    optimize_ddp = getattr(find("torch._dynamo.config"), "optimize_ddp", None)
-    if str(optimize_ddp).startswith("python_reducer"):
-        refuse(f"optimize_ddp={optimize_ddp!r}", "it reduces from hooks of its own")
+    def _register_fused_optim(self, *args: Any, **kwargs: Any) -> None:
+        self._asked_for("_register_fused_optim")
 
 
 def _canonical_alias(parameter: Tensor) -> Tensor:
@@ -247,25 +285,3 @@ def _canonical_alias(parameter: Tensor) -> Tensor:
         return parameter
     strides = [1 if n == 1 else s for n, s in zip(parameter.shape, parameter.stride(), strict=True)]
     return parameter.detach().as_strided(parameter.shape, strides)
-
-
-def _placeholder(device: torch.device | int | str) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(1, device=device))
-
-
-class _WithPlaceholder(nn.Module):
-    """Stands in for a frozen module, since the constructor insists on something to train."""
-
-    def __init__(self, module: nn.Module, device: torch.device | int | str) -> None:
-        super().__init__()
-        self.placeholder = _placeholder(device)
-        self.frozen = module
-        self._ddp_params_and_buffers_to_ignore = [f"frozen.{n}" for n in ignored_names(module)]
-
-
-def _with_something_to_train(module: nn.Module, device_ids: Sequence[Any] | None) -> nn.Module:
-    ignored = set(ignored_names(module))
-    if any(p.requires_grad for name, p in module.named_parameters() if name not in ignored):
-        return module
-    devices = [tensor.device for tensor in (*module.parameters(), *module.buffers())]
-    return _WithPlaceholder(module, (devices or device_ids or ["cpu"])[0])

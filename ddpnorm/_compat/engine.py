@@ -33,6 +33,11 @@ def enclosing_node() -> Node | None:
     return _current_node()
 
 
+def task_is_restricted() -> bool:
+    """Whether this is `autograd.grad`, or a `backward` with `inputs=`."""
+    return not _is_plain_backward()
+
+
 def task_accumulates_into(accumulators: Iterable[Node]) -> bool:
     """Whether this is a plain `backward()`, or one whose `inputs=` has one of these leaves."""
     if _is_plain_backward():

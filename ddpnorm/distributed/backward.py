@@ -1,96 +1,97 @@
-"""Follows the outermost backward, and runs work in a fixed order when it ends."""
+"""Runs jobs, in a fixed order, when the outermost backward that reached them ends.
+
+The engine calls each backward a task, and reentrant checkpointing nests them. Each task has its own
+record, so backwards on different threads never meet. A nested one hands its jobs outwards.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from .._compat import compiler, engine
+from .._compat import checkpoints, compiler, engine
 
 
-class Job(Protocol):
-    @property
-    def priority(self) -> tuple[int, ...]:
-        """The same on every rank. The highest finishes first."""
+class Job:
+    priority: tuple[int, ...]  # The same on every rank. The highest finishes first.
+
+    def __init__(self) -> None:
+        self.first_task = engine.current_task()
+        self._tasks: WeakSet[_Task] = WeakSet()  # Those that are running, and have reached it.
+        self._bridges: list[RemovableHandle] = []
 
     def finish(self) -> Iterator[None]:
         """Each `yield` lets the engine run the callbacks that were queued meanwhile."""
+        raise NotImplementedError
 
+    def follow_this_task(self) -> None:
+        number = engine.current_task()
+        task = _tasks.get(number)
+        if task is None:
+            task = _tasks[number] = _Task(number)
+            engine.call_when_task_ends(task)
+        task.jobs.add(self)
+        self._tasks.add(task)
 
-class Backward:
-    """One call of `backward()`, with the reentrant tasks that checkpointing runs inside it.
+    def is_pending(self) -> bool:
+        """False once it has started to finish, and if its backward has raised."""
+        if self._tasks:
+            return True
+        # Between a nested task and the one around it, only that one or its next child can be here.
+        task = engine.current_task()
+        if self._bridges and task != engine.NO_TASK:
+            return task < self.first_task or checkpoints.find_regions().replaying is not None
+        return False
 
-    All wrappers share it, so that they finish one at a time and their collectives keep one order.
-    """
-
-    def __init__(self) -> None:
-        self.jobs: dict[object, Any] = {}
-        # By task. Only the engine holds a callback, so if all are gone the backward has raised.
-        self._callbacks: WeakValueDictionary[int, Callable[..., None]] = WeakValueDictionary()
-        self._bridges: list[RemovableHandle] = []
-
-    def _follow(self, task: int) -> None:
-        if task not in self._callbacks:
-            # Unlike a Python function, a `partial` leaves no frame for a traceback to hold.
-            self._callbacks[task] = callback = partial(self._task_ended, task)
-            engine.call_when_task_ends(callback)
-
-    @compiler.not_compiled
-    def _task_ended(self, task: int) -> None:
-        del self._callbacks[task]
-        if self._callbacks or self._bridge_to_enclosing_task():
-            return
-        jobs: list[Job] = sorted(self.jobs.values(), key=lambda job: job.priority, reverse=True)
-        _start_afresh()
-        _run_steps(itertools.chain.from_iterable(job.finish() for job in jobs))
-
-    def _bridge_to_enclosing_task(self) -> bool:
-        """A callback can only be queued from within its task, so hook a node it has yet to run."""
-        node = engine.enclosing_node()
-        nodes = [] if node is None else [n for n, _ in node.next_functions if n is not None]
-        if nodes:
-            self._callbacks[engine.NO_TASK] = cross = partial(self._cross_bridge)
-            self._bridges = [n.register_prehook(cross) for n in nodes]
-        return bool(nodes)
-
-    @compiler.not_compiled
-    def _cross_bridge(self, _grads: object) -> None:
-        self._remove_bridges()
-        self._follow(engine.current_task())
-
-    def _remove_bridges(self) -> None:
-        self._callbacks.pop(engine.NO_TASK, None)
+    def drop_bridges(self) -> None:
         while self._bridges:
             self._bridges.pop().remove()
 
+    def _bridge_to(self, nodes: list[Node]) -> None:
+        """A callback can only be queued from within its task, so hook nodes it has yet to run."""
+        self.drop_bridges()
+        self._bridges = [node.register_prehook(self._cross_bridge) for node in nodes]
 
-_running = Backward()
-
-
-def running_backward() -> Backward:
-    """The backward whose hook is calling."""
-    task = engine.current_task()
-    if task not in _running._callbacks:
-        if not _running._callbacks:
-            _start_afresh()
-        _running._follow(task)
-    return _running
+    @compiler.not_compiled
+    def _cross_bridge(self, _grads: object) -> None:
+        if self._bridges:
+            self.drop_bridges()
+            self.follow_this_task()
 
 
-def forget_failed_backward() -> None:
-    """A backward that raised before it crossed a bridge looks alive for as long as its graph is."""
-    if _running._bridges and engine.current_task() == engine.NO_TASK:
-        _running._remove_bridges()
+class _Task:
+    """Only the engine holds one, so it vanishes if its backward raises."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.jobs: set[Job] = set()
+
+    @compiler.not_compiled
+    def __call__(self) -> None:
+        del _tasks[self.number]
+        for job in self.jobs:
+            job._tasks.discard(self)
+        jobs = [job for job in self.jobs if not job._tasks]
+        node = engine.enclosing_node()
+        if node is None and len(jobs) < len(self.jobs):
+            raise RuntimeError(
+                "two backwards are running through one ddpnorm.DistributedDataParallel at once, so "
+                "their collectives have no order. Give each thread its own wrapper and group."
+            )
+        following = [] if node is None else [n for n, _ in node.next_functions if n is not None]
+        for job in jobs:
+            job._bridge_to(following)
+        if not following:
+            jobs.sort(key=lambda job: job.priority, reverse=True)
+            _run_steps(itertools.chain.from_iterable(job.finish() for job in jobs))
 
 
-def _start_afresh() -> None:
-    global _running
-    _running = Backward()
+_tasks: WeakValueDictionary[int, _Task] = WeakValueDictionary()
 
 
 @compiler.not_compiled

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import zlib
+import math
+import weakref
 from collections.abc import Container
-from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -12,159 +12,284 @@ from torch import Tensor, nn
 
 from .._compat import compiler
 from .._compat import ddp as compat
+from .._compat.tensors import version
+from .buffer_survey import Layout, Pack, Role, describe, find_packs, layout_of
 from .collectives import gather
-from .groups import message_device, rank_local_ids, replica_group
+from .groups import gather_json, message_device, rank_local_ids, replica_group
+from .tally import Tally, checksum
+
+# A rank's weight in a mean. Each tier vanishes beside the next, so it counts only in its absence.
+_IDLE, _RAN, _LEADS = 2.0**-600, 1.0, 2.0**300
+_MOST_PATTERNS = 16
+
+# For each module with buffers, how often they had been written when they were last synced.
+_synced: weakref.WeakKeyDictionary[nn.Module, list[object]] = weakref.WeakKeyDictionary()
 
 
 @compiler.not_compiled
 def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
     """Make every rank's buffers equal, in at most three collectives.
 
-    Running means and variances become the mean over ranks. Every other buffer comes from the
-    group's first rank, spectral norm's `u` and `v` included: their signs can differ, so a mean
-    could cancel. Values that already agree keep their bits, and buffers keep their identity.
-    Without a process group this does nothing.
+    Running means and variances become the mean over the ranks that have run their layer since it
+    was last synced, and whose values are finite. Every other buffer comes from the group's first
+    rank. Values that already agree keep their bits, and buffers keep their identity. Without a
+    process group this does nothing.
 
     Args:
         model: The module to sync, wrapped in DDP or not.
         process_group: The ranks, all of which must call this. Defaults to the group of the
             model's DDP wrapper, or else to the default group.
+
+    Example:
+        >>> model = ddpnorm.BatchNorm1d(4)
+        >>> _ = model(torch.randn(8, 4))
+        >>> ddpnorm.sync_buffers(model)
     """
     group = replica_group(model, process_group)
-    if group is None:
-        return
-    buffers = Buffers(model)
-    device = message_device(model.buffers(), group)
-    # A broadcast of unequal sizes aborts the process or hangs, so find out first.
-    layouts = gather(torch.tensor([buffers.layout_checksum()], device=device), group)
-    if (layouts != layouts[0]).any():
-        raise RuntimeError(
-            "sync_buffers expected buffers of the same number, shapes and dtypes on every rank. "
-            "ddpnorm.check_replicas(model) names the ones that differ."
-        )
-    buffers.sync(group, device)
+    if group is not None:
+        buffers = BufferSync()
+        buffers.survey(model, rank_local_ids(model))
+        buffers.sync_after_checking(group, message_device(model.buffers(), group))
 
 
-def is_running_statistic(module: nn.Module, name: str) -> bool:
-    # A frozen batch norm has the same names but no momentum. Its statistics belong with its
-    # weight and bias, which come from the first rank.
-    return name in ("running_mean", "running_var") and hasattr(module, "momentum")
+class BufferSync:
+    """Messages have the layout that the ranks last agreed on, whatever the buffers are now.
 
-
-@dataclass
-class _Pack:
-    """Buffers of one dtype and device that are treated alike."""
-
-    dtype: torch.dtype
-    averaged: bool
-    buffers: list[Tensor] = field(default_factory=list)
-
-
-class Buffers:
-    """A model's buffers, packed to travel together.
-
-    `were_in_eval` holds the `id`s of layers that may have run in eval mode, whatever they are now.
+    So a buffer that changes size on one rank gives an error, and not an abort or a hang.
     """
 
-    def __init__(self, model: nn.Module, were_in_eval: Container[int] = ()) -> None:
-        modules = compat.all_modules(model)
-        skipped = rank_local_ids(modules)
-        packs: dict[tuple[torch.dtype, torch.device, bool], _Pack] = {}
-        self._unread_by_backward: set[int] = set()
-        for module in modules:
-            for name, buffer in compat.own_buffers(module).items():
-                if buffer is None or id(buffer) in skipped:
-                    continue
-                skipped.add(id(buffer))
-                _require_dense(module, name, buffer)
-                if buffer.numel() == 0:
-                    continue
-                averaged = is_running_statistic(module, name) and buffer.is_floating_point()
-                # Stock batch norm saves its statistics in both modes, but only eval reads them.
-                if averaged and module.training and id(module) not in were_in_eval:
-                    self._unread_by_backward.add(id(buffer))
-                key = (buffer.dtype, buffer.device, averaged)
-                if key not in packs:
-                    packs[key] = _Pack(buffer.dtype, averaged)
-                packs[key].buffers.append(buffer)
-        # Widest first, so that each pack is aligned within one message of bytes.
-        self._packs = sorted(packs.values(), key=lambda pack: -pack.dtype.itemsize)
+    def __init__(self, just_broadcast: nn.Module | None = None) -> None:
+        self._agreed: Layout = []
+        self._weights: dict[object, Tensor] = {}  # Kept on the device, for CUDA graphs.
+        self._partners: Tensor | None = None
+        for module in () if just_broadcast is None else compat.all_modules(just_broadcast):
+            if compat.own_buffers(module):
+                _synced[module] = _writes(module)
 
-    def layout_checksum(self) -> int:
-        layout = [(p.dtype, p.averaged, [b.shape for b in p.buffers]) for p in self._packs]
-        return zlib.crc32(repr(layout).encode())
+    def survey(
+        self, model: nn.Module, ignored: Container[int], were_in_eval: Container[int] = ()
+    ) -> None:
+        """`were_in_eval` holds the `id`s of layers that may have run in eval mode."""
+        self._model = weakref.ref(model)
+        self._packs = find_packs(model, ignored)
+        self._layout = layout_of(self._packs)
+        self._were_in_eval = were_in_eval
+
+    def new_layout(self) -> Layout | None:
+        return None if self._layout == self._agreed else self._layout
+
+    def adopt_layout(self, group: dist.ProcessGroup, device: torch.device, tally: Tally) -> None:
+        if not tally.agrees("layout", group.size()):
+            # On a GPU, only the ranks whose buffers changed are sure to have come this far.
+            self._raise_mismatch(group, device, can_talk=tally["new_layout"] == group.size())
+        self._agree()
+
+    def sync_after_checking(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        layouts = gather(torch.tensor([checksum(self._layout)], device=device), group)
+        if (layouts != layouts[0]).any():
+            self._raise_mismatch(group, device, can_talk=True)
+        if self.new_layout() is not None:
+            self._agree()
+        self.sync(group, device)
 
     def sync(
-        self, group: dist.ProcessGroup, device: torch.device, counts: Tensor | None = None
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        source: int = 0,
+        tally: Tally | None = None,
     ) -> None:
-        """One broadcast and one all-reduce, whose sizes don't grow with the number of ranks.
-
-        The float64 `counts` ride along, and are summed over ranks in place.
-        """
+        """One broadcast from `source`, and one all-reduce, in which `tally` is summed too."""
         # The group's threads can't write to tensors that were made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
-            owns = [compat.flatten(pack.buffers).to(device) for pack in self._packs]
-            values = _from_first_rank(owns, group)
-            averaged = [i for i, pack in enumerate(self._packs) if pack.averaged]
-            offsets = [_offset(owns[i], values[i]) for i in averaged]
-            _sum_over_ranks(offsets if counts is None else [*offsets, counts], group)
-            # A plain mean would not do: three equal numbers, added and divided by 3, may round.
-            for i, offset in zip(averaged, offsets, strict=True):
-                mean = torch.add(values[i], offset, alpha=1 / group.size()).to(values[i].dtype)
-                values[i] = torch.where(offset == 0, values[i], mean)
+            riders = [] if tally is None else [tally.place_on(device)]
+            if self.new_layout() is not None:
+                return self._send_nothing(group, device, source, riders)
+            packs = self._packs
+            saved = [_may_be_read(pack, self._were_in_eval) for pack in packs]
+            owns = [compat.flatten(pack.buffers).to(device) for pack in packs]
+            values = _from_source(owns, group, source)
+            votes = _votes(packs, values, saved, device)
+            mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
+            if mixed:
+                own, first = (
+                    torch.cat([flats[i].double() for i in mixed]) for flats in (owns, values)
+                )
+                weights = self._weights_for(
+                    [packs[i] for i in mixed], group.rank() == source, device
+                )
+                means = self._mean(own, first, weights, [votes, *riders], group)
+                for index, mean in zip(
+                    mixed, means.split([len(owns[i]) for i in mixed]), strict=True
+                ):
+                    dtype = packs[index].dtype
+                    values[index] = (mean if dtype.is_floating_point else mean.round()).to(dtype)
+            else:
+                _sum_over_ranks([votes, *riders], group)
+            if tally is not None and packs:  # Another rank may have sent nothing.
+                is_valid = tally.on_device("new_layout") == 0
+                values = [torch.where(is_valid, *pair) for pair in zip(values, owns, strict=True)]
         del owns  # A view of a buffer would make it look saved.
-        for pack, flat in zip(self._packs, values, strict=True):
-            self._write(pack.buffers, flat.to(pack.buffers[0].device))
+        self._write(values, saved, votes)
+
+    def _agree(self) -> None:
+        self._agreed, self._weights, self._partners = self._layout, {}, None
+
+    def _send_nothing(
+        self, group: dist.ProcessGroup, device: torch.device, source: int, riders: list[Tensor]
+    ) -> None:
+        sizes = [(dtype, role, sum(map(math.prod, shapes))) for dtype, role, shapes in self._agreed]
+        _from_source(
+            [torch.zeros(n, dtype=dtype, device=device) for dtype, _, n in sizes], group, source
+        )
+        size = 2 * sum(n for _, role, n in sizes if role is not Role.COPIED)
+        size += sum(len(shapes) for _, _, shapes in self._agreed)
+        _sum_over_ranks([torch.zeros(size, dtype=torch.float64, device=device), *riders], group)
+
+    def _mean(
+        self,
+        own: Tensor,
+        first: Tensor,
+        weights: Tensor,
+        riders: list[Tensor],
+        group: dist.ProcessGroup,
+    ) -> Tensor:
+        """Taken over offsets from `first`, since three equal numbers over 3 may round."""
+        assert self._partners is not None
+        finite = torch.stack([own, first]).isfinite()
+        own_is_sound, first_is_sound = finite & finite[:, self._partners]
+        base = torch.where(first_is_sound, first, 0.0)
+        weights = weights * own_is_sound
+        offsets = torch.where(own_is_sound, own - base, 0.0) * weights
+        _sum_over_ranks([offsets, weights, *riders], group)
+        stays = (weights == 0) | (first_is_sound & (offsets == 0))
+        return torch.where(stays, first, base + offsets / weights)
+
+    def _weights_for(self, packs: list[Pack], is_source: bool, device: torch.device) -> Tensor:
+        places = [(pack.role, *place) for pack in packs for place in pack.places]
+        modules = {id(module): module for _, module, _ in places}
+        ran = {key: _synced.get(module) != _writes(module) for key, module in modules.items()}
+        pattern = (is_source, *ran.values())
+        if (weights := self._weights.get(pattern)) is not None:
+            return weights
+
+        sizes = torch.tensor(
+            [buffer.numel() for pack in packs for buffer in pack.buffers], device="cpu"
+        )
+        tiers = [
+            (_RAN if ran[id(module)] else _IDLE)
+            * (_LEADS if is_source and role is Role.FOLLOWED else 1)
+            for role, module, _ in places
+        ]
+        weights = (
+            torch.tensor(tiers, dtype=torch.float64, device="cpu")
+            .repeat_interleave(sizes)
+            .to(device)
+        )
+        if len(self._weights) < _MOST_PATTERNS:
+            self._weights[pattern] = weights
+        if self._partners is None:
+            self._partners = _partners([place[1:] for place in places], sizes.tolist()).to(device)
+        return weights
 
     @torch.inference_mode()  # A buffer that was made during validation can only be written so.
-    def _write(self, buffers: list[Tensor], flat: Tensor) -> None:
+    def _write(self, values: list[Tensor], saved: list[list[bool]], votes: Tensor) -> None:
         """Bump a saved buffer's version only if a pending backward would read a changed value.
 
-        That backward then raises instead of being silently wrong, and every other one goes on.
+        That backward then raises, on every rank, instead of being silently wrong on some.
         """
-        targets, sources = [], []
-        for buffer, value in zip(buffers, compat.unflatten(flat, buffers), strict=True):
-            if compat.may_be_saved(buffer):
-                if id(buffer) in self._unread_by_backward:
-                    buffer = buffer.data
-                elif torch.equal(buffer, value):
+        changed = iter(votes.tolist() if any(map(any, saved)) else [0] * len(votes))
+        for pack, flat, are_read in zip(self._packs, values, saved, strict=True):
+            targets, sources = [], []
+            pieces = compat.unflatten(flat.to(pack.buffers[0].device), pack.buffers)
+            for buffer, value, is_read in zip(pack.buffers, pieces, are_read, strict=True):
+                if not next(changed) and is_read and torch.equal(buffer, value):
                     continue
-            targets.append(buffer)
-            sources.append(value)
-        compat.copy_all(targets, sources)
+                is_unread = not is_read and compat.may_be_saved(buffer)
+                targets.append(buffer.data if is_unread else buffer)
+                sources.append(value)
+            compat.copy_all(targets, sources)
+        for module in {module for pack in self._packs for module, _ in pack.places}:
+            _synced[module] = _writes(module)
+        self._packs = []
+
+    def _raise_mismatch(
+        self, group: dist.ProcessGroup, device: torch.device, can_talk: bool
+    ) -> None:
+        own = describe(self._model() or nn.Module(), self._packs)
+        if can_talk:
+            everyone = gather_json(own, group, device)
+            found = {
+                name: [theirs.get(name) for theirs in everyone] for one in everyone for name in one
+            }
+            details = [f"{name} is {kinds}" for name, kinds in found.items() if len(set(kinds)) > 1]
+        else:
+            known = {
+                f"{dtype} {list(shape)}" for dtype, _, shapes in self._agreed for shape in shapes
+            }
+            details = [
+                f"{name} has become {kind}" for name, kind in own.items() if kind not in known
+            ]
+        raise RuntimeError(
+            "expected buffers of the same number, shapes and dtypes on every rank, but "
+            f"{'; '.join(details) or 'they have changed on some'}. Tell DDP to ignore a buffer "
+            "that each rank keeps for itself."
+        )
 
 
-def _from_first_rank(flats: list[Tensor], group: dist.ProcessGroup) -> list[Tensor]:
+def _writes(module: nn.Module) -> list[object]:
+    buffers = compat.own_buffers(module).values()
+    return [(id(b), version(b)) for b in buffers if b is not None and not nn.parameter.is_lazy(b)]
+
+
+def _may_be_read(pack: Pack, were_in_eval: Container[int]) -> list[bool]:
+    """By a pending backward. Stock batch norm saves its statistics, but only eval reads them."""
+    return [
+        compat.may_be_saved(buffer)
+        and not (pack.role is Role.AVERAGED and module.training and id(module) not in were_in_eval)
+        for buffer, (module, _) in zip(pack.buffers, pack.places, strict=True)
+    ]
+
+
+def _votes(
+    packs: list[Pack], firsts: list[Tensor], saved: list[list[bool]], device: torch.device
+) -> Tensor:
+    """For each buffer, whether this rank has it saved, with another value than the source's."""
+    votes = torch.zeros(sum(map(len, saved)), dtype=torch.float64, device=device)
+    start = 0
+    for pack, flat, are_read in zip(packs, firsts, saved, strict=True):
+        if any(are_read):
+            pieces = compat.unflatten(flat.to(pack.buffers[0].device), pack.buffers)
+            for index, (buffer, first) in enumerate(zip(pack.buffers, pieces, strict=True)):
+                if are_read[index] and not torch.equal(buffer, first):
+                    votes[start + index] = 1
+        start += len(are_read)
+    return votes
+
+
+def _partners(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor:
+    """For each channel's mean, the index of its variance, and the reverse. Others get their own."""
+    spans = dict(zip(places, torch.arange(sum(sizes), device="cpu").split(sizes), strict=True))
+    swap = {"running_mean": "running_var", "running_var": "running_mean"}
+    pairs = [
+        (own, spans.get((module, swap.get(name, name)), own))
+        for (module, name), own in spans.items()
+    ]
+    return torch.cat([other if len(other) == len(own) else own for own, other in pairs])
+
+
+def _from_source(flats: list[Tensor], group: dist.ProcessGroup, source: int) -> list[Tensor]:
     if not flats:
         return []
     # A lone element counts as contiguous with any stride, but only stride 1 can change dtype.
     message = torch.cat([flat.as_strided(flat.shape, (1,)).view(torch.uint8) for flat in flats])
-    dist.broadcast(message, group=group, group_src=0)
+    dist.broadcast(message, group=group, group_src=source)
     pieces = message.split([flat.nbytes for flat in flats])
     return [piece.view(flat.dtype) for piece, flat in zip(pieces, flats, strict=True)]
 
 
-def _offset(own: Tensor, first: Tensor) -> Tensor:
-    """Zero where the first rank's value isn't finite, since nothing can move it."""
-    return torch.where(first.abs() < torch.inf, own.double() - first, 0.0)
-
-
 def _sum_over_ranks(flats: list[Tensor], group: dist.ProcessGroup) -> None:
-    if len(flats) > 1:
-        message = torch.cat(flats)
+    message = torch.cat(flats)
+    if len(message):
         dist.all_reduce(message, group=group)
-        compat.copy_all(flats, list(compat.unflatten(message, flats)))
-    elif flats:
-        dist.all_reduce(flats[0], group=group)
-
-
-def _require_dense(module: nn.Module, name: str, buffer: Tensor) -> None:
-    if nn.parameter.is_lazy(buffer):
-        found = "an uninitialised one; run a forward first"
-    elif buffer.is_meta:
-        found = "one on the meta device"
-    elif buffer.layout != torch.strided:
-        found = f"layout {buffer.layout}"
-    else:
-        return
-    raise ValueError(f"expected {type(module).__name__}.{name} to be a dense buffer, got {found}")
+        compat.copy_all(flats, list(message.split([len(flat) for flat in flats])))

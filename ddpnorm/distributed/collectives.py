@@ -1,10 +1,7 @@
-"""The one collective that synchronised layers use."""
+"""The all-gather that most of the talk between ranks is made of."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -29,19 +26,3 @@ def gather(record: Tensor, group: dist.ProcessGroup) -> Tensor:
     """
     ranks = dist.get_world_size(group)
     return all_gather_flat(record, ranks, group).view(ranks, -1)
-
-
-def sum_over_ranks(record: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """The sum of every rank's `record`, differentiable to any order."""
-    return record if group is None else _SumOverRanks.apply(record, group)
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, record: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return gather(record.contiguous(), group).sum(0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return sum_over_ranks(grad, ctx.group), None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat.ddp import ignored_names
+from . import joining
 from .collectives import gather, group_to_sync
 
 
@@ -23,7 +24,10 @@ def require_module(model: object) -> None:
 def replica_group(
     model: nn.Module, process_group: dist.ProcessGroup | None
 ) -> dist.ProcessGroup | None:
-    """The given group, else that of the model's DDP wrappers, else the default; None if alone."""
+    """The given group, else that of the model's DDP wrappers, else the default; None if alone.
+
+    It is for a function that all of its ranks are calling, so inside `join` it checks that.
+    """
     require_module(model)
     if process_group is None:
         groups = {
@@ -34,18 +38,21 @@ def replica_group(
                 f"expected the model's DDP wrappers to share one process group, got {len(groups)}"
             )
         process_group = next(iter(groups), None)
-    return group_to_sync(process_group)
+    group = group_to_sync(process_group)
+    joining.require_every_rank(group)
+    return group
 
 
-def rank_local_ids(modules: Iterable[nn.Module]) -> set[int]:
-    """The `id`s of the parameters and buffers that DDP was told to ignore."""
-    return {
-        id(tensor)
-        for module in modules
-        if (names := ignored_names(module))
-        for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        if name in names
-    }
+def rank_local_ids(model: nn.Module) -> set[int]:
+    """The `id`s of the parameters and buffers that DDP leaves alone, or would as their wrapper."""
+    if isinstance(model, DistributedDataParallel):  # It reads only the list of what it wraps.
+        return ids_of(model.module, model.parameters_to_ignore)
+    return ids_of(model, set(ignored_names(model))).union(*map(rank_local_ids, model.children()))
+
+
+def ids_of(module: nn.Module, names: set[str]) -> set[int]:
+    tensors = (*module.named_parameters(), *module.named_buffers()) if names else ()
+    return {id(tensor) for name, tensor in tensors if name in names}
 
 
 def message_device(tensors: Iterable[Tensor], group: dist.ProcessGroup) -> torch.device:

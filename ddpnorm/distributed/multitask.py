@@ -74,14 +74,12 @@ def multitask_backward(
         raise RuntimeError("expected a loss that depends on the model's parameters, got none")
     with torch.no_grad():
         combined = _aggregate(aggregator, matrix[: len(tasks)], seed)
-        if (
-            group is not None
-        ):  # An aggregator may have a generator of its own, or an inexact solver.
+        if group is not None:  # An aggregator may have its own generator, or an inexact solver.
             dist.broadcast(combined, group=group, group_src=0)
         _add_to_grads(used, combined + matrix[-1] if carry else combined, replace=carry)
     if syncing:
         for averager in averagers:
-            averager.sync_buffers()
+            averager.sync_buffers_alone()
 
 
 def _scalar_losses(losses: Iterable[Tensor] | Mapping[str, Tensor]) -> list[Tensor]:
@@ -102,7 +100,7 @@ def _trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not trainable:
         raise ValueError("expected a model with trainable parameters, got none")
-    local = rank_local_ids(model.modules())
+    local = rank_local_ids(model)
     for name, parameter in trainable.items():
         if parameter.is_complex():
             raise TypeError(f"expected real parameters, but {name} is {parameter.dtype}")

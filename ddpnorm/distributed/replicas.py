@@ -78,9 +78,9 @@ def check_replicas(model: nn.Module, process_group: dist.ProcessGroup | None = N
 
 def _replicated_tensors(model: nn.Module) -> dict[str, Tensor]:
     """By labels such as "gradient conv.weight"."""
+    local = rank_local_ids(model)
     if isinstance(model, DistributedDataParallel):
         model = model.module
-    local = rank_local_ids(model.modules())
     parameters = [(name, p) for name, p in model.named_parameters() if id(p) not in local]
     tensors: dict[str, Tensor] = {f"parameter {name}": p for name, p in parameters}
     tensors |= {f"gradient {name}": p.grad for name, p in parameters if p.grad is not None}

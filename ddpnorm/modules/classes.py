@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import parametrize
 
 from .._compat import layers
+from ..distributed.peers import identify_layers
 from .norm_base import NormBase
 from .variants import BatchNormAct2d
 
@@ -34,6 +35,7 @@ def convert_batch_norms(
         if isinstance(module, NormBase) and (sync or module.sync):
             module.sync = True
             module.process_group = module.process_group if group is None else group
+    identify_layers(model)
     return left
 
 

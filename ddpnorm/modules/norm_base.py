@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._compat.compiler import not_compiled
 from .._compat.layers import StockNormBase, forget_compiled_call
 from ..backends.interface import Variant
+from ..distributed import joining
 from ..distributed.collectives import group_to_sync
+from ..distributed.peers import UNKNOWN, Peers
 from ..ops.batch_norm import batch_norm
 from ..ops.replay import new_key
+
+_uncompiled = not_compiled(batch_norm)
 
 
 class NormBase(StockNormBase):
@@ -24,6 +29,7 @@ class NormBase(StockNormBase):
 
     sync: bool
     process_group: ProcessGroup | None
+    _identity = UNKNOWN
 
     def __init__(
         self,
@@ -69,7 +75,7 @@ class NormBase(StockNormBase):
 
     def _normalise(self, tensors: Any, variant: Variant) -> Tensor:
         """`tensors` are from batch_norm_tensors()."""
-        training, momentum, group = self.training, self.momentum, None
+        training, momentum = self.training, self.momentum
         mean, var, batches = tensors[5:]
         if (mean is None) != (var is None):
             raise (ValueError if training else RuntimeError)(
@@ -81,6 +87,8 @@ class NormBase(StockNormBase):
             tensors = (*tensors[:5], None, None, None)
         elif batches is None:
             momentum = momentum or 0.0
-        if self.sync and self.training:
-            group = group_to_sync(self.process_group)
-        return batch_norm(tensors, (training, momentum, self.eps, variant, group), self._key)
+        if self.sync and self.training and (group := group_to_sync(self.process_group)) is not None:
+            options = (training, momentum, self.eps, variant, Peers(group, self._identity))
+            # A compiled graph can't tell the ranks that have joined of its collectives.
+            return (_uncompiled if joining.sessions else batch_norm)(tensors, options, self._key)
+        return batch_norm(tensors, (training, momentum, self.eps, variant, None), self._key)

@@ -22,7 +22,7 @@ from ..backends.interface import (
     Gradients,
 )
 from ..backends.selection import settings
-from ..distributed.collectives import gather, sum_over_ranks
+from ..distributed.peers import gather_records, sum_over_ranks
 from . import checks, layout, state, traced
 from .plans import Plans, go_without, obstacle
 
@@ -32,7 +32,7 @@ def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor) -> T
 
     Args:
         tensors: The input, weight, bias, residual, mask, running mean and variance, and count.
-        options: Whether it is training, the momentum, eps, the Variant, and the group or None.
+        options: Whether it is training, the momentum, eps, the Variant, and its Peers or None.
         key: The layer's identity in checkpoints.
     """
     if (watched := is_watched()) or may_be_in_checkpoint():
@@ -48,13 +48,13 @@ def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> T
 
 def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tensor:
     input, weight, bias, residual, mask, mean, _, batches = tensors
-    training, momentum, eps, variant, group = options
+    training, momentum, eps, variant, peers = options
     contiguous, channels = input.is_contiguous(), input.shape[1]
     if not contiguous and layout.is_unusual(input) and not is_jit_tracing(input):
         dense, restore = layout.as_stock(tensors, variant)
         return restore(_planned(dense, options, mode))
     key = (
-        mode, training, eps, momentum is None, variant, group is None, is_grad_enabled(),
+        mode, training, eps, momentum is None, variant, peers is None, is_grad_enabled(),
         contiguous, channels,
         weight is None, bias is None, residual is None, mask is None, mean is None, batches is None,
     )  # fmt: skip
@@ -63,9 +63,11 @@ def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tenso
         return traced.batch_norm(tensors, options, mode)
 
     if plan.checks_each_call or input.numel() <= channels:
-        checks.check_batch_sizes(tensors, variant.per_sample, training and group is None)
-        traced.count_if_idle(tensors, group)
-    moments = None if group is None else gather(plan.moments(tensors), group)
+        checks.check_batch_sizes(tensors, variant.per_sample, training and peers is None)
+        traced.count_if_idle(tensors, peers)
+    moments = group = None
+    if peers is not None:
+        moments, group = peers.recall_or_gather(plan.moments, tensors), peers.group
     if plan.has_backward:
         return _apply(input, weight, bias, residual, (plan, tensors, momentum, moments, group))
     return plan.normalise(tensors, momentum, moments)[0]
@@ -140,7 +142,7 @@ def _gradients(
     if group is None or not plan.wanted[0]:
         return backward.gradients(tensors, None)
     sums, grad_weight, grad_bias = backward.sums(tensors)
-    sums = sum_over_ranks(sums, group)[None] if is_grad_enabled() else gather(sums, group)
+    sums = sum_over_ranks(sums, group)[None] if is_grad_enabled() else gather_records(sums, group)
     grad_input, _, _, grad_residual = backward.gradients(tensors, sums)
     return grad_input, grad_weight, grad_bias, grad_residual
 

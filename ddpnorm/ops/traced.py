@@ -13,28 +13,28 @@ from .._compat.tracers import is_exporting, is_jit_tracing, is_transforming
 from ..backends import reference
 from ..backends.interface import BatchTensors, Variant, accumulation_dtype
 from ..backends.reference import Statistics
-from ..distributed.collectives import gather, sum_over_ranks
+from ..distributed.peers import Peers, sum_over_ranks
 from .checks import check_batch_norm
 from .plans import go_without
 
 # Whether it is training, the momentum, eps, the variant, and the ranks that share the batch.
-Options = tuple[bool, "float | None", float, Variant, "ProcessGroup | None"]
+Options = tuple[bool, "float | None", float, Variant, "Peers | None"]
 
 
 def batch_norm(tensors: BatchTensors, options: Options, mode: str) -> Tensor:
-    training, momentum, eps, variant, group = options
+    training, momentum, eps, variant, peers = options
     input, mask = tensors[0], tensors[4]
     if not is_jit_tracing(input):  # which would record the checks
-        alone, grad_enabled = group is None, torch.is_grad_enabled()
+        alone, grad_enabled = peers is None, torch.is_grad_enabled()
         check_batch_norm(tensors, variant.per_sample, training, alone, eps, grad_enabled)
     go_without(mode, tensors)
-    count_if_idle(tensors, group)
+    count_if_idle(tensors, peers)
 
     transform = reference.transform_of(tensors[1:5], variant)
     running = reference.running_of(tensors, momentum)
     if is_exporting(input):
         cumulative = running is not None and momentum is None
-        if not training or (group is None and mask is None and not cumulative):
+        if not training or (peers is None and mask is None and not cumulative):
             return reference.stock_batch_norm(input, transform, running, training, eps)
         if torch.compiler.is_compiling():
             warn_while_tracing(
@@ -55,15 +55,15 @@ def batch_norm(tensors: BatchTensors, options: Options, mode: str) -> Tensor:
 
     # Widened once, because the two parts of the gradient nearly cancel.
     dtype, input = input.dtype, input.to(accumulation_dtype(input.dtype))
-    if group is None and mask is None and eps > 0 and _compiles_stock_well(input):
+    if peers is None and mask is None and eps > 0 and _compiles_stock_well(input):
         return reference.stock_training(input, transform, running, eps).to(dtype)
-    if group is None:
+    if peers is None:
         statistics = reference.batch_statistics(reference.batch_moments(input, mask), eps, running)
     else:  # torch can't differentiate the collective
-        moments = reference.batch_moments(input.detach(), mask)
-        moments = reference.merge(gather(torch.cat(moments), group))
+        record = torch.cat(reference.batch_moments(input.detach(), mask))
+        moments = reference.merge(peers.gather_while_traced(record))
         mean, invstd, count = reference.batch_statistics(moments, eps, running)
-        mean, invstd = _StatisticsOf.apply(input, mask, mean, invstd, count, group)
+        mean, invstd = _StatisticsOf.apply(input, mask, mean, invstd, count, peers.group)
         statistics = Statistics(mean, invstd, count)
     return reference.normalise_for_autograd(input, transform, statistics).to(dtype)
 
@@ -80,12 +80,12 @@ def _compiles_stock_well(input: Tensor) -> bool:
     return name == "inductor" or not (is_literal or 1 in input.shape)
 
 
-def count_if_idle(tensors: BatchTensors, group: ProcessGroup | None) -> None:
+def count_if_idle(tensors: BatchTensors, peers: Peers | None) -> None:
     """A backend counts the batches that move the statistics. Stock counts the others too."""
     input, _, _, _, mask, mean, _, batches = tensors
     if batches is None:
         return
-    is_whole = group is None and mask is None and not is_jit_tracing(input)
+    is_whole = peers is None and mask is None and not is_jit_tracing(input)
     if mean is None or (is_whole and input.numel() == 0 and not is_exporting(input)):
         batches.add_(1)
 

@@ -93,7 +93,7 @@ def _revert_batch_norm(module: Any) -> bool:
     else:
         del module.process_group
     become(module, stock)
-    _forget(module, "sync", "_key")
+    _forget(module, "sync", "_key", "_identity")
     return True
 
 

@@ -13,7 +13,9 @@ from torch.distributed import ProcessGroup
 
 from .._compat.layers import StockBatchNorm, StockNormBase
 from ..backends.selection import settings
-from ..distributed.collectives import gather, group_to_sync
+from ..distributed.averaging import averagers_of
+from ..distributed.collectives import gather
+from ..distributed.groups import replica_group, require_module
 from ..modules.batch_norm import DropIn
 from ..modules.norm_base import NormBase
 from ..ops.checks import checked_mask
@@ -35,9 +37,12 @@ def recalibrate(
     During the pass each batch norm uses its own batch, and all other modules are in eval mode.
     If any rank fails, all raise, and none changes its model.
     """
+    require_module(model)
+    if process_group is None and (averagers := averagers_of(list(model.parameters()))):
+        process_group = averagers[0].wrapper.process_group  # the model may be inside its wrapper
+    group = replica_group(model, process_group)
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module  # torch's wrapper would broadcast buffers at each batch
-    group = group_to_sync(process_group)
     pools = [_Pool(layer) for layer in model.modules() if _has_statistics(layer)]
     with torch.no_grad(), _undone_on_error(model):
         try:

@@ -7,7 +7,7 @@ import torch
 
 from ddpnorm.backends import reference
 from ddpnorm.backends.native import NativeCuda
-from ddpnorm.distributed import averaging
+from ddpnorm.distributed.tally import Tally
 
 from ..fake_gpu import fake_tensors, needs_cuda_build
 from .cases import SMALL_CASES, placer
@@ -43,4 +43,4 @@ def test_each_backend_stays_on_its_inputs_gpu(name):
 
 def test_the_wrappers_usual_flags_are_not_copied_from_the_host():
     with fake_tensors(), mock.patch("torch.tensor", side_effect=AssertionError):
-        assert averaging._flags_on(GPU, [True, True], False, False).device == GPU
+        assert Tally([True, True], forwards=2).place_on(GPU).device == GPU

@@ -245,7 +245,7 @@ def saved_buffers(rank):
         assert_same_gradients(model, twin)
 
         model[1].scale += rank
-        second_backward(net, stale=rank != 0)
+        second_backward(net, stale=True)
 
     for layer, stale in [(nn.BatchNorm1d, True), (ddpnorm.BatchNorm1d, False)]:
         net = ddpnorm.DistributedDataParallel(nn.Sequential(mlp(), layer(WIDTH)).double())
@@ -255,3 +255,95 @@ def saved_buffers(rank):
 
 def test_a_sync_never_silently_changes_a_pending_backward():
     run_ranks(2, saved_buffers)
+
+
+def overflows(rank):
+    for culprit in ranks():
+        model, twin = build(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
+        net = ddpnorm.DistributedDataParallel(model)
+        # The means stay finite, and only the variances overflow.
+        loss(net(shard(rank) * (1e200 if rank == culprit else 1))).backward()
+        others = [copy.deepcopy(twin) for _ in ranks()]
+        for r, other in enumerate(others):
+            other(shard(r))
+        del others[culprit]
+        for name in ("running_mean", "running_var"):
+            expected = sum(getattr(other[1], name) for other in others) / len(others)
+            assert_close(getattr(model[1], name), expected)
+
+
+@on_two_and_three_ranks
+def test_one_ranks_overflow_is_left_out(world_size):
+    run_ranks(world_size, overflows)
+
+
+class Heads(nn.ModuleList):
+    def forward(self, x, head):
+        return self[head](x)
+
+
+def layers_that_some_ranks_ran(rank):
+    for convert in (ddpnorm.convert, lambda model: model):
+        model, twin = build(lambda: Heads(normalised() for _ in ranks()))
+        net = ddpnorm.DistributedDataParallel(convert(model))
+        for step in range(3):
+            loss(net(shard(rank, step), (rank + step) % len(model))).backward()
+            for r in ranks():
+                twin(shard(r, step), (r + step) % len(model))
+            assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
+
+
+@on_two_and_three_ranks
+def test_a_layer_takes_its_state_from_the_ranks_that_ran_it(world_size):
+    run_ranks(world_size, layers_that_some_ranks_ran)
+
+
+def changing_sizes(rank):
+    model, twin = build(normalised)
+    model.register_buffer("cache", torch.zeros(2), persistent=False)
+    net = ddpnorm.DistributedDataParallel(model)
+
+    def step(size):
+        model.cache = torch.arange(float(size)) + rank
+        loss(net(shard(rank))).backward()
+
+    for size in (2, 5, 5, 0, 3):
+        step(size)
+        assert model.cache.tolist() == list(range(size))
+    for sizes, message in [((4, 6), r"cache is .*\[4\].*\[6\]"), ((7, 3), "same number, shapes")]:
+        with pytest.raises(RuntimeError, match=message):
+            step(sizes[rank])
+        twin.load_state_dict(model.state_dict())
+        assert model.cache.tolist() == [rank + i for i in range(sizes[rank])]
+        assert twin[1].running_var.all()
+    step(3)
+    ddpnorm.check_replicas(net)
+
+
+def test_a_buffer_may_change_size_on_all_ranks_and_raises_on_all_if_they_differ():
+    run_ranks(2, changing_sizes)
+
+
+def ignore_lists(rank):
+    class Queue(nn.Sequential):
+        _ddp_params_and_buffers_to_ignore = ("queue", "1.weight")
+
+    def make():
+        model = Queue(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1, bias=False)).double()
+        model.register_buffer("queue", torch.tensor(float(rank)))
+        return model
+
+    net = ddpnorm.DistributedDataParallel(make())
+    net.module.queue, net.module[1] = torch.tensor(5.0 + rank), make()[1]
+    loss(net(shard(rank))).backward()
+    assert net.module.queue == 5 + rank
+    ddpnorm.check_replicas(net)
+
+    outer = ddpnorm.DistributedDataParallel(nn.Sequential(make()))  # Torch reads no inner list.
+    outer.module[0].queue.fill_(rank)
+    loss(outer(shard(rank))).backward()
+    assert outer.module[0].queue == 0
+
+
+def test_the_ignore_list_is_taken_by_name_from_the_wrapped_module():
+    run_ranks(2, ignore_lists)

@@ -14,17 +14,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import ddp_zero_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
     allreduce_hook,
     fp16_compress_hook,
 )
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
-from torch.distributed.algorithms.join import Join
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 from ddpnorm import DistributedDataParallel
-from ddpnorm.distributed import averaging
+from ddpnorm.distributed import peers
 
 from ..ranks import run_ranks
 from . import test_gradients as scenarios
@@ -137,11 +138,8 @@ def frozen_modules(rank):
     for step in range(2):
         check_a_step(nn.Sequential(net, frozen, empty), whole, rank, step)
 
-    frozen.module[2].bias.requires_grad_()
-    with pytest.raises(RuntimeError, match=r"2\.bias was frozen or absent when"):
-        frozen(shard(rank))
     model.load_state_dict(twin.state_dict(), assign=True)
-    with pytest.raises(RuntimeError, match=r"0\.weight was frozen or absent when"):
+    with pytest.raises(RuntimeError, match=r"0\.weight was absent when"):
         net(shard(rank))
 
 
@@ -238,6 +236,59 @@ def test_default_buckets_overlap_with_the_backward():
     run_ranks(2, overlap_by_default)
 
 
+def overlap_with_synchronised_layers(rank):
+    def hook(group, bucket):
+        events.append("bucket")
+        return allreduce_hook(group, bucket)
+
+    results, events = [], []
+    for always in (False, True):
+        model, _ = build(lambda: nn.Sequential(mlp(), ddpnorm.SyncBatchNorm(WIDTH), mlp(), mlp()))
+        net = DistributedDataParallel(model, always_overlap=always, **SMALL_BUCKETS)
+        net.register_comm_hook(None, hook)
+        model[0][0].weight.register_hook(lambda _: events.append("first layer"))
+        for step in range(3):
+            events.clear()
+            ordinary(net, shard(rank, step), rank, step)
+        assert (events[0] == "bucket") == always
+        results.append([parameter.grad for parameter in model.parameters()])
+    assert_close(*results)
+
+
+def test_always_overlap():
+    run_ranks(2, overlap_with_synchronised_layers)
+
+
+def newer_options(rank):
+    known = inspect.signature(Stock).parameters
+    options = {"batched_grad_copy": True, "lazy_bucket_allocation": True, "init_sync": False}
+    options |= {"bucket_cap_mb_list": [1e-4, 1e-3], "forward_sync_buffers": False}
+    for name in sorted(options.keys() & known.keys()):
+        scenarios.follow_the_oracle(rank, scenarios.retained_graph, {name: options[name]})
+    if "skip_all_reduce_unused_params" in known:
+        with pytest.warns(UserWarning, match="skip_all_reduce_unused_params has no effect"):
+            DistributedDataParallel(mlp(), skip_all_reduce_unused_params=True)
+
+    model, twin = build(mlp)
+    net = DistributedDataParallel(model)
+    check_a_step(net, twin, rank)
+    net._update_process_group(dist.new_group())
+    before = collectives_so_far()
+    for step in range(2):
+        check_a_step(net, twin, rank, step)
+    assert collectives_so_far() == before
+
+    net._remove_autograd_hooks()
+    for each in (net, twin):
+        each.zero_grad()
+        ordinary(each, shard(rank), rank, 0)
+    assert_same_gradients(model, twin)
+
+
+def test_the_rest_of_what_torchs_wrapper_offers():
+    run_ranks(2, newer_options)
+
+
 def lossy_hooks(rank):
     """These round or approximate, so the reference is stock DDP with the same hook."""
     for state, hook in [
@@ -263,7 +314,7 @@ def as_on_a_gpu(rank):
     reads = []
     tolist = torch.Tensor.tolist
     with (
-        mock.patch.object(averaging, "_is_free_to_read", lambda device: False),
+        mock.patch.object(peers, "is_free_to_read", lambda device: False),
         mock.patch.object(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x)),
     ):
         scenarios.follow_the_oracle(rank, scenarios.retained_graph, SMALL_BUCKETS)
@@ -425,6 +476,13 @@ def test_compiling_the_module_the_wrapper_or_the_whole_step():
     run_ranks(2, compiled)
 
 
+def overlap_with_zero(net):
+    zero = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, overlap_with_ddp=True, lr=1)
+    with mock.patch("torch.distributed.get_backend", return_value="nccl"):  # It refuses gloo.
+        hook = ddp_zero_hook.hook_with_zero_step(allreduce_hook, net, zero)
+    net.register_comm_hook(None, hook)
+
+
 def refusals(_rank):
     model = mlp()
     named = list(model.named_parameters())
@@ -445,8 +503,8 @@ def refusals(_rank):
 
     net = DistributedDataParallel(model)
     for name, call in [
-        ("join", net.join),
-        ("join", lambda: Join([net])),
+        ("overlap_with_ddp", lambda: overlap_with_zero(net)),
+        ("manual", lambda: setattr(net, "require_manual_backward_finalization", True)),
         ("_register_buffer_comm_hook", lambda: net._register_buffer_comm_hook(None, print)),
         ("_register_fused_optim", lambda: net._register_fused_optim(torch.optim.SGD, 0.1)),
     ]:
@@ -476,7 +534,9 @@ def test_unsupported_options_are_refused_by_name():
 
 def test_the_constructor_is_stocks():
     assert issubclass(DistributedDataParallel, Stock)
-    assert inspect.signature(DistributedDataParallel) == inspect.signature(Stock)
+    *stocks, own = inspect.signature(DistributedDataParallel).parameters.values()
+    assert stocks == list(inspect.signature(Stock).parameters.values())
+    assert str(own) == "always_overlap=False"
 
 
 def lose_a_rank(rank, how, folder):

@@ -160,3 +160,17 @@ def test_a_layer_with_no_channels_is_passed_over(device):
     ddpnorm.recalibrate(model, [input])
     assert model.empty.running_mean.shape == (0,)
     torch.testing.assert_close(model.full.running_var, input.var(0))
+
+
+def _in_groups_of_one(rank):
+    groups = [torch.distributed.new_group([each]) for each in range(2)]
+    wrapped = ddpnorm.DistributedDataParallel(ddpnorm.BatchNorm1d(1), process_group=groups[rank])
+    means = []
+    for shift, model in enumerate((wrapped, wrapped.module)):
+        ddpnorm.recalibrate(model, [torch.tensor([[0.0], [2.0]]) + 100 * rank + shift])
+        means.append(wrapped.module.running_mean.item())
+    return means
+
+
+def test_it_keeps_to_the_wrappers_group():
+    assert run_ranks(2, _in_groups_of_one) == [[1, 2], [101, 102]]

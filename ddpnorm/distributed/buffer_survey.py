@@ -1,0 +1,95 @@
+"""Sorts a model's buffers by how they are synced, and packs them to travel together."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import ddp as compat
+from .._compat.layers import StockParametrization, own_parameters
+
+
+class Role(enum.IntEnum):
+    COPIED = 0  # From the first rank.
+    AVERAGED = 1  # Over the ranks that ran the layer.
+    FOLLOWED = 2  # From the first rank if it ran the layer, or else like AVERAGED.
+
+
+@dataclass
+class Pack:
+    """Buffers of one dtype, device and role."""
+
+    dtype: torch.dtype
+    role: Role
+    buffers: list[Tensor] = field(default_factory=list)
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+
+# For each pack: its dtype, its role, and its buffers' shapes.
+Layout = list[tuple[torch.dtype, Role, list[torch.Size]]]
+
+
+def is_running_statistic(module: nn.Module, name: str) -> bool:
+    # A frozen batch norm has the same names but no momentum. Its statistics belong with its
+    # weight and bias, which come from the first rank.
+    return name in ("running_mean", "running_var") and hasattr(module, "momentum")
+
+
+def find_packs(model: nn.Module, ignored: Container[int]) -> list[Pack]:
+    packs: dict[tuple[torch.dtype, torch.device, Role], Pack] = {}
+    seen = set()
+    for module in compat.all_modules(model):
+        for name, buffer in compat.own_buffers(module).items():
+            if buffer is None or id(buffer) in seen or id(buffer) in ignored:
+                continue
+            seen.add(id(buffer))
+            _require_dense(module, name, buffer)
+            if buffer.numel() == 0:
+                continue
+            role = _role(module, name, buffer)
+            key = (buffer.dtype, buffer.device, role)
+            pack = packs.get(key) or packs.setdefault(key, Pack(buffer.dtype, role))
+            pack.buffers.append(buffer)
+            pack.places.append((module, name))
+    # Widest first, so that each pack is aligned within one message of bytes.
+    return sorted(packs.values(), key=lambda pack: -pack.dtype.itemsize)
+
+
+def layout_of(packs: list[Pack]) -> Layout:
+    return [(pack.dtype, pack.role, [buffer.shape for buffer in pack.buffers]) for pack in packs]
+
+
+def describe(model: nn.Module, packs: list[Pack]) -> dict[str, str]:
+    """Each buffer's type and shape, by its name."""
+    names = {id(buffer): name for name, buffer in model.named_buffers()}
+    return {names[id(b)]: f"{b.dtype} {list(b.shape)}" for pack in packs for b in pack.buffers}
+
+
+def _role(module: nn.Module, name: str, buffer: Tensor) -> Role:
+    if name == "num_batches_tracked":
+        return Role.FOLLOWED
+    if not buffer.is_floating_point():
+        return Role.COPIED
+    if is_running_statistic(module, name):
+        return Role.AVERAGED
+    is_hooks = f"{name[:-2]}_orig" in own_parameters(module)
+    is_vector = name.endswith(("_u", "_v")) and (
+        is_hooks or isinstance(module, StockParametrization)
+    )
+    return Role.FOLLOWED if is_vector else Role.COPIED
+
+
+def _require_dense(module: nn.Module, name: str, buffer: Tensor) -> None:
+    if nn.parameter.is_lazy(buffer):
+        found = "an uninitialised one; run a forward first"
+    elif buffer.is_meta:
+        found = "one on the meta device"
+    elif buffer.layout != torch.strided:
+        found = f"layout {buffer.layout}"
+    else:
+        return
+    raise ValueError(f"expected {type(module).__name__}.{name} to be a dense buffer, got {found}")

@@ -1,0 +1,144 @@
+"""Uneven inputs: a rank that has run out of data answers the collectives of those that haven't.
+
+Inside `join`, an active rank announces each collective before it makes it. A joined rank follows
+the announcements, with an empty batch for a synchronised layer and zeros for gradients. For torch's
+Join, one iteration runs from the first announcement to the end of a backward that averages.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, JoinHook
+
+from .._compat import join as compat
+from .._compat.compiler import not_compiled
+from .attendance import Attendance
+from .collectives import gather
+
+# Those whose block is running.
+sessions: list[_Session] = []
+
+
+class _Event(enum.IntEnum):
+    LAYER = 1  # with the index of its group, and the size of its record
+    BACKWARD = 2  # with the index of the wrapper
+    FUNCTION = 3  # one that no joined rank could answer
+
+
+class _Announcement(NamedTuple):
+    event: _Event
+    which: int
+    size: int
+    first_active: int
+
+
+def hook_for(wrapper: Any, averager: Any, divide_by_initial_world_size: bool) -> JoinHook:
+    """All of ddpnorm's wrappers in one Join share a session, which is the first one's hook."""
+    join = compat.calling_join()
+    if join is None:
+        raise RuntimeError("expected join_hook() to be called by torch's Join")
+    session = vars(join).get("_ddpnorm_session")
+    is_first = session is None
+    if session is None:
+        session = vars(join)["_ddpnorm_session"] = _Session(wrapper, join)
+        compat.surround(join, session.scope)
+    session.members.append((wrapper, averager, divide_by_initial_world_size))
+    return session if is_first else JoinHook()
+
+
+def announce_layer(group: dist.ProcessGroup, size: int) -> None:
+    for session in sessions:
+        if group in session.groups:
+            session.announce(_Event.LAYER, session.groups.index(group), size)
+
+
+def require_every_rank(group: dist.ProcessGroup | None) -> None:
+    for session in sessions:
+        if group is session.groups[0]:
+            session.announce(_Event.FUNCTION)
+
+
+class _Session(JoinHook):
+    def __init__(self, first: Any, join: Join) -> None:
+        self.members: list[tuple[Any, Any, bool]] = []
+        self.groups: list[dist.ProcessGroup] = []  # The wrappers', then those of their layers.
+        self._first, self._join = first, join
+        self._in_iteration = self._has_joined = False
+
+    @contextlib.contextmanager
+    def scope(self, finish: Callable[[], None]) -> Iterator[None]:
+        self._in_iteration = self._has_joined = False
+        self.groups = [self._first.process_group]
+        for index, (wrapper, averager, divides) in enumerate(self.members):
+            for layer in wrapper.modules():  # The same on every rank, unlike the groups themselves.
+                if hasattr(layer, "_identity"):
+                    self.groups.append(layer.process_group or dist.group.WORLD)
+            averager.attendance = Attendance(
+                wrapper, divides, functools.partial(self.announce, _Event.BACKWARD, index)
+            )
+        sessions.append(self)
+        try:
+            yield
+            sessions.remove(self)
+            if self._in_iteration:  # Torch has counted this rank in, so finish what it started.
+                hooks = compat.hooks_of(self._join)
+                for hook in hooks[hooks.index(self) :]:
+                    hook.main_hook()
+            finish()
+        finally:
+            with contextlib.suppress(ValueError):
+                sessions.remove(self)
+            for _, averager, _ in self.members:
+                averager.attendance = None
+
+    @not_compiled
+    def announce(self, event: _Event, which: int = 0, size: int = 0) -> int:
+        """Gives the first rank that is still active."""
+        if not self._in_iteration and (notice := Join.notify_join_context(self._first)):
+            notice.wait()
+        self._in_iteration = event is not _Event.BACKWARD
+        announcement = self._exchange([event, which, size])
+        assert announcement is not None
+        return announcement.first_active
+
+    def main_hook(self) -> None:
+        self._in_iteration = False
+        while announcement := self._exchange(None):
+            self._has_joined = True
+            if announcement.event is _Event.BACKWARD:
+                return self.members[announcement.which][1].average_as_joined(
+                    announcement.first_active
+                )
+            nothing = torch.zeros(announcement.size, dtype=torch.float64, device=self._first.device)
+            gather(nothing, self.groups[announcement.which])
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        # Torch's answer misses a rank that joined in the middle of the last iteration.
+        for _, averager, _ in self.members:
+            averager.attendance.close(averager.parameters, self._has_joined)
+
+    def _exchange(self, own: list[int] | None) -> _Announcement | None:
+        """What the active ranks are about to do, or None if all have joined."""
+        group = self.groups[0]
+        row = torch.tensor(own or [0, 0, 0], device=self._first.device)
+        rows = gather(row, group).tolist()
+        active = [rank for rank, (event, _, _) in enumerate(rows) if event]
+        if not active:
+            return None
+        event, which, size = rows[active[0]]
+        if any(rows[rank][::2] != [event, size] for rank in active):
+            found = {rank: _Event(rows[rank][0]).name.lower() for rank in active}
+            raise RuntimeError(f"expected the ranks in join to make the same call, got {found}")
+        if event == _Event.FUNCTION and len(active) < len(rows):
+            raise RuntimeError(
+                "sync_buffers, check_replicas, recalibrate and multitask_backward need every rank, "
+                f"but inside join only ranks {active} still have data"
+            )
+        return _Announcement(_Event(event), which, size, active[0])
