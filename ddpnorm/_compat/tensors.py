@@ -76,7 +76,7 @@ def matcher(
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    keys = _dispatch_keys(tensor)
+    keys = str(_dispatch_keys(tensor))  # on 2.6 the sets themselves never compare equal
     return type(tensor), keys, tensor.dtype, tensor.device, tensor.requires_grad, tensor.dim()
 
 

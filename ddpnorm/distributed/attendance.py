@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._compat import ddp as compat
 from .._compat.tensors import version
+from .synchronised import group_of, is_synchronised
 
 
 class Attendance:
@@ -61,7 +62,7 @@ class Attendance:
         wrapper, group = self._wrapper, self._wrapper.process_group
         last = wrapper._broadcast_from_last(is_candidate=not joined)
         for layer in () if wrapper.broadcast_buffers else wrapper.modules():
-            if getattr(layer, "sync", False) and (layer.process_group or dist.group.WORLD) is group:
+            if group_of(layer) is group and is_synchronised(layer):
                 for buffer in compat.own_buffers(layer).values():
                     if buffer is not None:
                         dist.broadcast(buffer, group=group, group_src=last)

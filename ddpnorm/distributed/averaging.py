@@ -18,13 +18,15 @@ from torch import Tensor, nn
 from .._compat import compiler, engine
 from .._compat import ddp as compat
 from .._compat.tracers import is_watched
+from . import synchronised
 from .attendance import Attendance
-from .buffers import BufferSync
+from .buffers import BufferSync, count_as_idle
 from .containers import find_tensors
 from .groups import ids_of
 from .refusals import refuse
 from .roster import Roster
 from .rounds import Round
+from .synchronised import is_synchronised
 from .ties import tie
 
 _averagers: weakref.WeakSet[Averager] = weakref.WeakSet()
@@ -149,8 +151,10 @@ class Averager:
         others = [other for other in _averagers if not other.replaced]
         if any(other.priority > self.priority and other.is_training() for other in others):
             return False
-        modules = (other.wrapper.module for other in others)
-        return not (self.input_has_history or any(map(_has_synchronised_layer, modules)))
+        if self.input_has_history or synchronised.outside_layers:
+            return False
+        modules = (m for other in others for m in compat.all_modules(other.wrapper.module))
+        return not any(map(is_synchronised, modules))
 
     def syncs_buffers(self) -> bool:
         return self.wrapper.broadcast_buffers and self.wrapper.process_group.size() > 1
@@ -182,6 +186,8 @@ class Averager:
 
     def average_as_joined(self, first_active: int) -> None:
         """The reducer only works inside a backward, so run an empty one."""
+        # These have gone on without this rank, and hold all that it gave them.
+        count_as_idle(filter(is_synchronised, self.wrapper.modules()))
 
         def open_round(_grad: Tensor) -> None:
             Round(self, first_active).follow_this_task()
@@ -252,12 +258,3 @@ class Averager:
 def _reach_output(averager_ref: weakref.ref[Averager], syncing: bool, _grads: object) -> None:
     if (averager := averager_ref()) and (round_ := averager.current_round()):
         round_.reach_output(syncing)
-
-
-def _has_synchronised_layer(model: nn.Module) -> bool:
-    # Not getattr(), which is slow for what a module lacks.
-    return any(
-        ("process_group" in vars(module) and vars(module).get("sync"))
-        or isinstance(module, nn.SyncBatchNorm)
-        for module in compat.all_modules(model)
-    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import torch
 import torch.distributed as dist
@@ -62,9 +62,7 @@ class BufferSync:
         self._agreed: Layout = []
         self._weights: dict[object, Tensor] = {}  # Kept on the device, for CUDA graphs.
         self._partners: Tensor | None = None
-        for module in () if just_broadcast is None else compat.all_modules(just_broadcast):
-            if compat.own_buffers(module):
-                _synced[module] = _writes(module)
+        count_as_idle(() if just_broadcast is None else compat.all_modules(just_broadcast))
 
     def survey(
         self, model: nn.Module, ignored: Container[int], were_in_eval: Container[int] = ()
@@ -123,7 +121,9 @@ class BufferSync:
                     mixed, means.split([len(owns[i]) for i in mixed]), strict=True
                 ):
                     dtype = packs[index].dtype
-                    values[index] = (mean if dtype.is_floating_point else mean.round()).to(dtype)
+                    cast = (mean if dtype.is_floating_point else mean.round()).to(dtype)
+                    # A cast may change a NaN's bits.
+                    values[index] = torch.where(mean.isnan(), values[index], cast)
             else:
                 _sum_over_ranks([votes, *riders], group)
             if tally is not None and packs:  # Another rank may have sent nothing.
@@ -209,8 +209,7 @@ class BufferSync:
                 targets.append(buffer.data if is_unread else buffer)
                 sources.append(value)
             compat.copy_all(targets, sources)
-        for module in {module for pack in self._packs for module, _ in pack.places}:
-            _synced[module] = _writes(module)
+        count_as_idle({module for pack in self._packs for module, _ in pack.places})
         self._packs = []
 
     def _raise_mismatch(
@@ -235,6 +234,13 @@ class BufferSync:
             f"{'; '.join(details) or 'they have changed on some'}. Tell DDP to ignore a buffer "
             "that each rank keeps for itself."
         )
+
+
+def count_as_idle(modules: Iterable[nn.Module]) -> None:
+    """Until they next run, this rank's statistics for these give way to any other's."""
+    for module in modules:
+        if compat.own_buffers(module):
+            _synced[module] = _writes(module)
 
 
 def _writes(module: nn.Module) -> list[object]:

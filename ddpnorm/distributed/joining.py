@@ -21,6 +21,7 @@ from .._compat import join as compat
 from .._compat.compiler import not_compiled
 from .attendance import Attendance
 from .collectives import gather
+from .synchronised import group_of
 
 # Those whose block is running.
 sessions: list[_Session] = []
@@ -77,12 +78,13 @@ class _Session(JoinHook):
         self._in_iteration = self._has_joined = False
         self.groups = [self._first.process_group]
         for index, (wrapper, averager, divides) in enumerate(self.members):
-            for layer in wrapper.modules():  # The same on every rank, unlike the groups themselves.
-                if hasattr(layer, "_identity"):
-                    self.groups.append(layer.process_group or dist.group.WORLD)
+            # A place in this list means the same on every rank, unlike the group in it.
+            self.groups += filter(None, map(group_of, wrapper.modules()))
             averager.attendance = Attendance(
                 wrapper, divides, functools.partial(self.announce, _Event.BACKWARD, index)
             )
+        sizes = [dist.get_world_size(group) for group in self.groups]
+        self._alone_at = sizes.index(1, 1) if 1 in sizes[1:] else -1
         sessions.append(self)
         try:
             yield
@@ -127,12 +129,16 @@ class _Session(JoinHook):
     def _exchange(self, own: list[int] | None) -> _Announcement | None:
         """What the active ranks are about to do, or None if all have joined."""
         group = self.groups[0]
-        row = torch.tensor(own or [0, 0, 0], device=self._first.device)
-        rows = gather(row, group).tolist()
-        active = [rank for rank, (event, _, _) in enumerate(rows) if event]
+        row = torch.tensor([*(own or [0, 0, 0]), self._alone_at], device=self._first.device)
+        while True:
+            rows = gather(row, group).tolist()
+            waiting = _waiting(rows)
+            if group.rank() not in waiting:
+                break
+        active = [rank for rank, row in enumerate(rows) if row[0] and rank not in waiting]
         if not active:
             return None
-        event, which, size = rows[active[0]]
+        event, which, size, _ = rows[active[0]]
         if any(rows[rank][::2] != [event, size] for rank in active):
             found = {rank: _Event(rows[rank][0]).name.lower() for rank in active}
             raise RuntimeError(f"expected the ranks in join to make the same call, got {found}")
@@ -142,3 +148,11 @@ class _Session(JoinHook):
                 f"but inside join only ranks {active} still have data"
             )
         return _Announcement(_Event(event), which, size, active[0])
+
+
+def _waiting(rows: list[list[int]]) -> list[int]:
+    """A rank that is alone in a layer's group has run it unannounced, and waits for the others."""
+    layers = {which for event, which, _, _ in rows if event == _Event.LAYER}
+    ahead = {rank: alone_at for rank, (event, _, _, alone_at) in enumerate(rows) if event}
+    first = min(layers.intersection(ahead.values()), default=None)
+    return [rank for rank, alone_at in ahead.items() if alone_at == first]

@@ -17,6 +17,7 @@ from .._compat.tracers import without_dispatch_modes
 from . import joining
 from .collectives import gather
 from .late_errors import LateErrors
+from .synchronised import settings_of
 
 # A number that all ranks share, and the layer's path. Numbers are close only within one model, and
 # only close ones are compared, so ranks whose models differ raise no false alarm.
@@ -29,9 +30,9 @@ _late_errors = LateErrors()
 
 def identify_layers(model: nn.Module) -> None:
     layers = {
-        path.replace("_orig_mod.", ""): layer
-        for path, layer in model.named_modules()
-        if hasattr(type(layer), "_identity")
+        path.replace("_orig_mod.", ""): settings
+        for path, module in model.named_modules()
+        if (settings := settings_of(module)) is not None
     }
     first = (1 + zlib.crc32(repr(list(layers)).encode()) % _CLOSE) * 4 * _CLOSE
     for number, (path, layer) in enumerate(layers.items(), first):
@@ -77,9 +78,8 @@ class Peers:
         gaps = (numbers - number).abs_()
         differs = (gaps > 0).logical_and_(gaps < _CLOSE)
         _late_errors.raise_later_if(differs, _describe_mismatch(path))
-        return moments.masked_fill(
-            differs, torch.nan
-        )  # Statistics that aren't finite stay private.
+        # Statistics that aren't finite are not published.
+        return moments.masked_fill(differs, torch.nan)
 
 
 def _describe_mismatch(path: str) -> str:

@@ -175,7 +175,12 @@ def two_threads(rank, same_wrapper):
 
     def long_backward():
         x = shard(rank).requires_grad_()
-        x.register_hook(lambda _: (inside.set(), done.wait(60)) and None)
+
+        @x.register_hook
+        def pause(_):
+            inside.set()
+            done.wait(60)
+
         ordinary(nets[1], x, rank, 0)
 
     before = collectives_so_far()

@@ -64,7 +64,7 @@ def no_false_alarm(rank):
     shared = heads(ddpnorm.SyncBatchNorm)
     unconverted = ddpnorm.convert(copy.deepcopy(shared)) if rank else shared
     # Each rank has other layers around the same one.
-    surrounded = nn.ModuleList([*heads().values()][:rank] + [nn.BatchNorm1d(WIDTH).double()])
+    surrounded = nn.ModuleList([*list(heads().values())[:rank], nn.BatchNorm1d(WIDTH).double()])
     for layer in (unconverted["right"], ddpnorm.convert(surrounded, sync=True)[-1]):
         assert_close(layer(shard(rank)), expected.split([5, 6])[rank])
 

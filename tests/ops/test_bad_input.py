@@ -132,13 +132,14 @@ def test_spectral_norm_arguments(api, make, options):
 
 
 @backends.on(backends.ONE_OF_EACH[1:])
-@pytest.mark.parametrize(
-    "spoil", [lambda t: t.flatten()[:1], lambda t: t.half()], ids=["size", "type"]
-)
+@pytest.mark.parametrize("resized", [True, False], ids=["size", "type"])
 @pytest.mark.parametrize(("kind", "victim"), [("batch", 0), ("batch", 1), ("spectral", 0)])
-def test_a_saved_tensor_that_comes_back_changed_reaches_no_kernel(device, kind, victim, spoil):
+def test_a_saved_tensor_that_comes_back_changed_reaches_no_kernel(device, kind, victim, resized):
     linear = ddpnorm.parametrizations.spectral_norm(nn.Linear(3, 4, device=device))
     norm, saved = ddpnorm.BatchNorm1d(3, device=device), []
+
+    def spoil(tensor):  # a batch norm's kernels take its weight in any floating type
+        return tensor.flatten()[:1] if resized else tensor.int() if victim else tensor.half()
 
     def pack(tensor):
         saved.append(None)
