@@ -57,7 +57,7 @@ def synchronised_locally(settings: Settings) -> Iterator[Case]:
             else both_ways(stock, stock, grad, input)
         )
         with (
-            mock.patch("ddpnorm.modules.norm_base.group_to_sync", lambda _: "a group"),
+            mock.patch("ddpnorm.distributed.peers.group_to_sync", lambda _: "a group"),
             mock.patch("ddpnorm.distributed.peers.gather", lambda row, _: row.repeat(RANKS, 1)),
         ):
             yield case("synchronised, local work", name, steps, input)

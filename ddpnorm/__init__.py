@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import parametrizations
+from . import functional, parametrizations
 from .backends.selection import use_backend
 from .distributed.aggregators import pcgrad
 from .distributed.buffers import sync_buffers
@@ -13,8 +13,10 @@ from .distributed.replicas import check_replicas
 from .modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
-from .tools.convert import convert, revert
+from .tools.convert import convert
+from .tools.protect import protect
 from .tools.recalibrate import recalibrate
+from .tools.revert import revert
 
 __version__ = "0.2.0.dev0"
 
@@ -29,9 +31,11 @@ __all__ = [
     "SyncBatchNorm",
     "check_replicas",
     "convert",
+    "functional",
     "multitask_backward",
     "parametrizations",
     "pcgrad",
+    "protect",
     "recalibrate",
     "remove_spectral_norm",
     "revert",
@@ -42,6 +46,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "lightning":  # it needs Lightning, so it loads on first use
-        return importlib.import_module(".lightning", __name__)
+    if name in ("accelerate", "lightning", "pytorch_lightning"):  # each needs its framework
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """Questions for Dynamo about the graph that it is tracing, and ways to keep it out of code."""
 
+import contextlib
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -18,6 +20,13 @@ _disable = find("torch._disable_dynamo") or torch.compiler.disable
 def not_compiled(function: _Function) -> _Function:
     """Hooks need this too: Dynamo traces whatever runs while a compiled step calls `backward`."""
     return cast(_Function, _disable(function))
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Within this, compiled code runs as it was written."""
+    if "torch._dynamo" not in sys.modules:  # then nothing is compiled
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def leave_frame_uncompiled(function: Callable[..., Any]) -> None:
@@ -61,16 +70,17 @@ def will_be_run_again() -> bool:
     its side effects.
     """
     try:
-        in_checkpoint = _is_in_checkpoint(find(_TRANSLATOR)().output.current_tracer)
+        in_checkpoint = "checkpoint" in str(
+            find(_TRANSLATOR)().output.current_tracer.source_fn_stack
+        )
     except (TypeError, AttributeError):
         return True
     return in_checkpoint and not backend_name().startswith(("inductor", "aot_", "cudagraphs"))
 
 
-def _is_in_checkpoint(tracer: Any) -> bool:
-    while tracer is not None and "checkpoint" not in str(tracer.source_target):
-        tracer = tracer.parent
-    return tracer is not None
+@_run_while_tracing
+def uses_cudnn() -> bool:
+    return torch.backends.cudnn.enabled
 
 
 @_run_while_tracing

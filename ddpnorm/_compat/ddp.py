@@ -269,6 +269,12 @@ class ManualDDP(DistributedDataParallel):
         super()._update_process_group(new_process_group)
         self._group_changed()
 
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """It refuses torch's SyncBatchNorm on the CPU, where a converted subclass of that works."""
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+        if not all("_key" in vars(layer) for layer in layers):
+            super()._passing_sync_batchnorm_handle(module)
+
     def _set_static_graph(self) -> None:
         """The usual workaround for reused parameters, which need none here."""
 

@@ -39,6 +39,7 @@ else:
     StockParametrization = find(_PARAMETRIZATION) or _AbsentParametrization
     StockHook = find(_HOOK) or _AbsentHook
 
+_StockInstanceNorm = next(c for c in nn.InstanceNorm1d.__mro__ if issubclass(nn.InstanceNorm2d, c))
 _MODULE_SETATTR = nn.Module.__setattr__
 _USUAL_NAMES = ("weight_orig", "weight_u", "weight_v")
 
@@ -59,6 +60,28 @@ def warn_if_spectral_norms_are_hidden() -> None:
     for name in (_PARAMETRIZATION, _HOOK):
         if not found[name]:
             warn_missing(name, "it can't find torch's spectral norms of that kind in a model")
+
+
+def is_instance_norm(module: nn.Module) -> bool:
+    return isinstance(module, _StockInstanceNorm)
+
+
+def has_no_forward(module: nn.Module) -> bool:
+    return type(module).forward is nn.Module.forward
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def set_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    vars(module)["_buffers"] = buffers
+
+
+def stored_buffers(module: nn.Module) -> list[Tensor]:
+    """The module's own buffers that are in its `state_dict`."""
+    own, unstored = module._buffers, module._non_persistent_buffers_set
+    return [buffer for name, buffer in own.items() if buffer is not None and name not in unstored]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:

@@ -55,6 +55,7 @@ class Averager:
         self.has_averaged = self.replaced = self._retired = False
         self.reuses_gradients = False
         self.forward_syncing = True
+        self.overrides_no_sync = False  # That of a forward which has already run.
         self.input_has_history = False
         self.forwards = 0  # Since the last average.
         self.were_in_eval: set[int] = set()  # The `id`s of modules, since the last sync.
@@ -257,4 +258,4 @@ class Averager:
 @compiler.not_compiled
 def _reach_output(averager_ref: weakref.ref[Averager], syncing: bool, _grads: object) -> None:
     if (averager := averager_ref()) and (round_ := averager.current_round()):
-        round_.reach_output(syncing)
+        round_.reach_output(syncing or averager.overrides_no_sync)

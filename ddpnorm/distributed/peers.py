@@ -15,7 +15,7 @@ from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.tensors import first_unusual
 from .._compat.tracers import without_dispatch_modes
 from . import joining
-from .collectives import gather
+from .collectives import gather, group_to_sync
 from .late_errors import LateErrors
 from .synchronised import settings_of
 
@@ -80,6 +80,12 @@ class Peers:
         _late_errors.raise_later_if(differs, _describe_mismatch(path))
         # Statistics that aren't finite are not published.
         return moments.masked_fill(differs, torch.nan)
+
+
+def peers_in(process_group: dist.ProcessGroup | None, identity: Identity) -> Peers | None:
+    """None when this process is on its own."""
+    group = group_to_sync(process_group)
+    return None if group is None else Peers(group, identity)
 
 
 def _describe_mismatch(path: str) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
+from torch.nn.utils import parametrize
 
 from .._compat.layers import StockBatchNorm, batch_norm_tensors
 from .._compat.tracers import is_jit_tracing
@@ -73,17 +74,23 @@ class SyncBatchNorm(DropIn, StockBatchNorm):
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
         if not is_jit_tracing(input) and input.shape[1] == 0:
             raise ValueError("SyncBatchNorm number of input channels should be non-zero")
+        if not torch.compiler.is_compiling():  # for revert(), should it have to choose a class
+            self.__dict__["_dimensions"] = max(input.dim() - 2, 1)
 
     @classmethod
     def convert_sync_batchnorm(
         cls, module: ModuleT, process_group: ProcessGroup | None = None
     ) -> ModuleT:
         """Synchronise every batch norm in `module`, in place, and return it."""
-        left = classes.convert_batch_norms(module, TWINS, True, process_group)
-        for layer in module.modules():
-            if classes.plain_class(layer, TWINS) in (BatchNorm1d, BatchNorm2d, BatchNorm3d):
+        classes.convert_batch_norms(module, TWINS, True, process_group)
+        left = []
+        for path, layer in module.named_modules():
+            if (plain := parametrize.type_before_parametrizations(layer)) in DIMENSIONS:
                 classes.become(layer, SyncBatchNorm)
-        classes.warn("these are not synchronised, since they have behaviour of their own", left)
+                vars(layer)["_dimensions"] = DIMENSIONS[plain]
+            elif isinstance(layer, StockBatchNorm) and not isinstance(layer, NormBase):
+                left.append(classes.describe(path, layer))
+        classes.warn("these can't be converted, so they are not synchronised", left)
         return module
 
 
@@ -104,6 +111,10 @@ class LazyBatchNorm3d(DropIn, nn.LazyBatchNorm3d):
     reset_parameters = nn.LazyBatchNorm3d.reset_parameters
 
 
+class AnyBatchNorm(DropIn, StockBatchNorm):
+    """Goes under the subclasses of torch's private base class."""
+
+
 # Ours for each of torch's.
 TWINS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
@@ -113,4 +124,6 @@ TWINS: dict[type, type] = {
     nn.LazyBatchNorm2d: LazyBatchNorm2d,
     nn.LazyBatchNorm3d: LazyBatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
+    StockBatchNorm: AnyBatchNorm,
 }
+DIMENSIONS: dict[type, int] = {BatchNorm1d: 1, BatchNorm2d: 2, BatchNorm3d: 3}

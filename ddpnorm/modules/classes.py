@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import Any
 
@@ -11,80 +12,80 @@ from torch.nn.utils import parametrize
 
 from .._compat import layers
 from ..distributed.peers import identify_layers
+from ..distributed.synchronised import GUARD
+from . import timm
+from .derived import Kind, derive, equip, nearest_stock, recipe_of
 from .norm_base import NormBase
 from .variants import BatchNormAct2d
 
 Twins = dict[type, type]  # our class for each of torch's
 
-_ACTIVATIONS = {
-    nn.ReLU: "relu",
-    nn.LeakyReLU: "leaky_relu",
-    nn.SiLU: "silu",
-    nn.Identity: "identity",
-}
+# A subclass that has one of these means something else by it.
+_OUR_NAMES = ("sync", "_key", "_identity", "_set_up", "_take_down", "_normalise")
 
 
 def convert_batch_norms(
     model: nn.Module, twins: Twins, sync: bool, group: ProcessGroup | None
-) -> list[str]:
-    """Returns those that it left alone."""
-    left = []
+) -> None:
+    stay_local = []
     for path, module in named_modules(model):
-        if _is_stock_batch_norm(module, twins) and not _convert_batch_norm(module, twins):
-            left.append(describe(path, module))
+        if isinstance(module, layers.StockBatchNorm) and not is_ours(module):
+            _convert_batch_norm(module, twins)
         if isinstance(module, NormBase) and (sync or module.sync):
             module.sync = True
             module.process_group = module.process_group if group is None else group
+            if _finds_its_own_statistics(module):
+                stay_local.append(describe(path, module))
     identify_layers(model)
-    return left
+    message = "these seem to compute their statistics by hand, which can't be synchronised"
+    warn(message, stay_local, stacklevel=4)
 
 
-def _is_stock_batch_norm(module: nn.Module, twins: Twins) -> bool:
-    return isinstance(module, (layers.StockBatchNorm, *twins)) and not isinstance(module, NormBase)
+def is_ours(module: nn.Module) -> bool:
+    return isinstance(module, NormBase) or GUARD in vars(module)
 
 
-def _convert_batch_norm(module: Any, twins: Twins) -> bool:
-    was_synchronised = isinstance(module, nn.SyncBatchNorm)
-    if new := twins.get(plain_class(module, twins)):
-        become(module, new)
-    elif not _convert_timm(module, twins):
-        return False
-    module._set_up(was_synchronised, module.process_group if was_synchronised else None)
-    return True
-
-
-def _convert_timm(module: Any, twins: Twins) -> bool:
-    """timm's layer is a batch norm, then its children `drop` and `act`."""
-    cls = plain_class(module, twins)
-    if not (cls.__module__.startswith("timm.") and cls.__name__ == "BatchNormAct2d"):
-        return False
-    drop, act = module.drop, module.act
-    hooked = layers.has_forward_hooks(drop) or layers.has_forward_hooks(act)
-    if type(drop) is not nn.Identity or type(act) not in _ACTIVATIONS or hooked:
-        return False
-    become(module, BatchNormAct2d)
-    module.activation = _ACTIVATIONS[type(act)]
-    module.negative_slope = getattr(act, "negative_slope", 0.01)
-    del module.drop, module.act
-    return True
-
-
-def plain_class(module: nn.Module, twins: Twins) -> type:
-    """The class that gives `module` its behaviour, past subclasses that only construct it."""
-    if "forward" in vars(module):
-        return object
+def _convert_batch_norm(module: Any, twins: Twins) -> None:
     cls = parametrize.type_before_parametrizations(module)
-    known = {*twins, *twins.values()}
-    while cls not in known and len(cls.__bases__) == 1 and _adds_nothing(cls):
-        cls = cls.__bases__[0]
-    return cls
+    was_synchronised = isinstance(module, nn.SyncBatchNorm)
+    names = _OUR_NAMES if was_synchronised else (*_OUR_NAMES, "process_group")
+    if not can_change_forward(module) or any(hasattr(module, name) for name in names):
+        return
+    stock: Any = nearest_stock(cls)
+    ours, kind = twins[stock if stock in twins else layers.StockBatchNorm], _kind(cls, stock)
+    if kind == "timm" and timm.can_fuse(module):
+        ours = BatchNormAct2d
+    become(module, ours if cls is stock else derive(cls, ours, kind))
+    module._set_up(was_synchronised, module.process_group if was_synchronised else None)
+    equip(module)
 
 
-def _adds_nothing(cls: type) -> bool:
-    return all(
-        name == "__init__" or (name.startswith("__") and not callable(value))
-        for name, value in vars(cls).items()
-    )
+def _kind(cls: Any, stock: Any) -> Kind:
+    if cls.forward is stock.forward:
+        return "ours"
+    return "timm" if timm.has_timms_forward(cls) else "guarded"
+
+
+def _finds_its_own_statistics(module: nn.Module) -> bool:
+    original, _, kind = recipe_of(module)
+    if kind != "guarded":
+        return False
+    classes = original.__mro__[: original.__mro__.index(nearest_stock(original))]
+    functions = [inspect.unwrap(f) for cls in classes for f in vars(cls).values() if callable(f)]
+    names = {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
+    return names.isdisjoint(("forward", "batch_norm"))
+
+
+def can_change_forward(module: nn.Module) -> bool:
+    """Not if it is scripted, patched or quantised."""
+    is_quantised = type(module).__module__.startswith("torch.ao.nn.quantized")
+    return not ("forward" in vars(module) or hasattr(module, "original_name") or is_quantised)
+
+
+def guard(module: nn.Module) -> None:
+    if not is_ours(module):
+        become(module, derive(parametrize.type_before_parametrizations(module), None, "guarded"))
+        equip(module)
 
 
 def become(module: nn.Module, cls: type) -> None:
@@ -103,6 +104,6 @@ def describe(path: str, layer: object) -> str:
     return f"{path or 'the model itself'} ({type(layer).__name__})"
 
 
-def warn(message: str, names: list[str]) -> None:
+def warn(message: str, names: list[str], stacklevel: int = 3) -> None:
     if names:
-        warnings.warn(f"{message}: {', '.join(names)}", stacklevel=3)
+        warnings.warn(f"{message}: {', '.join(names)}", stacklevel=stacklevel)

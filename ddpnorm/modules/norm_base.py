@@ -9,16 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._compat.compiler import not_compiled
 from .._compat.layers import StockNormBase, forget_compiled_call
 from ..backends.interface import Variant
-from ..distributed import joining
-from ..distributed.collectives import group_to_sync
-from ..distributed.peers import UNKNOWN, Peers
-from ..ops.batch_norm import batch_norm
+from ..distributed.peers import UNKNOWN, peers_in
+from ..ops.batch_norm import batch_norm, synchronised_batch_norm
 from ..ops.replay import new_key
-
-_uncompiled = not_compiled(batch_norm)
 
 
 class NormBase(StockNormBase):
@@ -45,7 +40,8 @@ class NormBase(StockNormBase):
         sync: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        stock = (num_features, eps, momentum, affine, track_running_stats)
+        super().__init__(*stock, device=device, dtype=dtype)
         if not bias:  # older torch has no such argument
             self.register_parameter("bias", None)
         self._set_up(sync, process_group)
@@ -55,6 +51,10 @@ class NormBase(StockNormBase):
         self.sync = sync
         self.process_group = process_group
         self._key = new_key()
+
+    def _take_down(self) -> None:
+        for name in ("sync", "process_group", "_key", "_identity", "_dimensions"):
+            vars(self).pop(name, None)
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -87,8 +87,7 @@ class NormBase(StockNormBase):
             tensors = (*tensors[:5], None, None, None)
         elif batches is None:
             momentum = momentum or 0.0
-        if self.sync and self.training and (group := group_to_sync(self.process_group)) is not None:
-            options = (training, momentum, self.eps, variant, Peers(group, self._identity))
-            # A compiled graph can't tell the ranks that have joined of its collectives.
-            return (_uncompiled if joining.sessions else batch_norm)(tensors, options, self._key)
+        if self.sync and self.training and (peers := peers_in(self.process_group, self._identity)):
+            options = (training, momentum, self.eps, variant, peers)
+            return synchronised_batch_norm(tensors, options, self._key)
         return batch_norm(tensors, (training, momentum, self.eps, variant, None), self._key)

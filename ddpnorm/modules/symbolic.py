@@ -8,7 +8,11 @@ from torch.fx import Proxy, Tracer
 from .._compat.layers import has_forward_hooks
 
 
-def record_call(layer: nn.Module, input: Proxy, *others: Any) -> Any:
+def is_traced_root(module: nn.Module, input: Proxy) -> bool:
+    return getattr(input.tracer, "root", None) is module
+
+
+def record_call(layer: nn.Module, input: Proxy, *others: Any, **named: Any) -> Any:
     """Put the call of `layer` in the graph, in place of what it computes."""
     tracer = input.tracer
     assert isinstance(tracer, Tracer)
@@ -18,5 +22,5 @@ def record_call(layer: nn.Module, input: Proxy, *others: Any) -> Any:
     while others and others[-1] is None:
         others = others[:-1]
     if has_forward_hooks(layer):  # they are in the graph already, and must not run twice
-        return tracer.create_proxy("get_attr", path, (), {}).forward(input, *others)
-    return tracer.create_proxy("call_module", path, (input, *others), {})
+        return tracer.create_proxy("get_attr", path, (), {}).forward(input, *others, **named)
+    return tracer.create_proxy("call_module", path, (input, *others), named)

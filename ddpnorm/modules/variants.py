@@ -30,6 +30,25 @@ def _check_images(input: Tensor) -> None:
         raise ValueError(f"expected 4D input (got {input.dim()}D input)")
 
 
+def check_activation(activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"expected activation to be one of {ACTIVATIONS}, got {activation!r}")
+
+
+def normalise_and_activate(
+    layer: NormBase, input: Tensor, residual: Tensor | None, variant: Variant
+) -> Tensor:
+    _check_images(input)
+    if residual is not None and not isinstance(residual, Tensor):
+        raise TypeError(f"expected residual to be a tensor, but got {type(residual).__name__}")
+    if residual is not None and residual.dtype != input.dtype:
+        # Under autocast one may have 16 bits and the other 32. Their sum has 32.
+        dtype = accumulation_dtype(input.dtype)
+        if accumulation_dtype(residual.dtype) == dtype:
+            input, residual = input.to(dtype), residual.to(dtype)
+    return layer._normalise(batch_norm_tensors(layer, input, residual, None), variant)
+
+
 class BatchNormAct2d(NormBase):
     """`activation(BatchNorm2d(input) + residual)` in one pass, with `BatchNorm2d`'s keys.
 
@@ -52,8 +71,7 @@ class BatchNormAct2d(NormBase):
         sync: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        if activation not in ACTIVATIONS:
-            raise ValueError(f"expected activation to be one of {ACTIVATIONS}, got {activation!r}")
+        check_activation(activation)
         if not (isinstance(negative_slope, int | float) and math.isfinite(negative_slope)):
             raise ValueError(f"expected negative_slope to be finite, but got {negative_slope!r}")
         stock = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
@@ -64,16 +82,8 @@ class BatchNormAct2d(NormBase):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(input, Proxy):
             return record_call(self, input, residual)
-        _check_images(input)
-        if residual is not None and not isinstance(residual, Tensor):
-            raise TypeError(f"expected residual to be a tensor, but got {type(residual).__name__}")
-        if residual is not None and residual.dtype != input.dtype:
-            # Under autocast one may have 16 bits and the other 32. Their sum has 32.
-            dtype = accumulation_dtype(input.dtype)
-            if accumulation_dtype(residual.dtype) == dtype:
-                input, residual = input.to(dtype), residual.to(dtype)
         variant = Variant(self.activation, self.negative_slope)
-        return self._normalise(batch_norm_tensors(self, input, residual, None), variant)
+        return normalise_and_activate(self, input, residual, variant)
 
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""

@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.distributed import ProcessGroup
 
 from .._compat.checkpoints import may_be_in_checkpoint
+from .._compat.compiler import not_compiled
 from .._compat.tensors import bare_apply
 from .._compat.tracers import is_exporting, is_jit_tracing, is_watched, without_function_modes
 from ..backends import reference
@@ -22,22 +23,33 @@ from ..backends.interface import (
     Gradients,
 )
 from ..backends.selection import settings
+from ..distributed import joining
 from ..distributed.peers import gather_records, sum_over_ranks
 from . import checks, layout, state, traced
 from .plans import Plans, go_without, obstacle
 
 
-def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor) -> Tensor:
+def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor | None) -> Tensor:
     """In training, normalise by the batch of all of a group, and update any running statistics.
 
     Args:
         tensors: The input, weight, bias, residual, mask, running mean and variance, and count.
         options: Whether it is training, the momentum, eps, the Variant, and its Peers or None.
-        key: The layer's identity in checkpoints.
+        key: The layer's identity in checkpoints, or None if the statistics are no layer's.
     """
     if (watched := is_watched()) or may_be_in_checkpoint():
         return state.call(_OP, tensors, options, key, 0 if options[0] else 2, watched)
     return _planned(tensors, options, settings.mode)
+
+
+_uncompiled = not_compiled(batch_norm)
+
+
+def synchronised_batch_norm(
+    tensors: BatchTensors, options: traced.Options, key: Tensor | None
+) -> Tensor:
+    # A compiled graph can't tell the ranks that have joined of its collectives.
+    return (_uncompiled if joining.sessions else batch_norm)(tensors, options, key)
 
 
 def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> Tensor:

@@ -36,25 +36,38 @@ def call(
     needed: int,
 ) -> Tensor:
     training = bool(options[0])
-    replayable = surroundings.in_checkpoint or will_be_run_again()
+    replayable = is_replayable()
     sources = [b for b in (buffers if replayable else buffers[:needed]) if b is not None]
     if not sources:
         return run((*arguments, *buffers), options, settings.mode)
 
-    if replayable:
-        needed = len([buffer for buffer in buffers[:needed] if buffer is not None])
-        copies = list(_never_recomputed(_traced_read, key, needed, training, *sources))
-    else:
-        copies = list(_never_recomputed(_copy, *sources))
+    needed = len([buffer for buffer in buffers[:needed] if buffer is not None])
+    copies = copies_of(sources, key, needed, training, replayable)
     unused = list(copies)
     state = [unused.pop(0) if unused and buffer is not None else buffer for buffer in buffers]
     output = run((*arguments, *state), options, settings.mode)
     for index in range(len(sources) if training else 0):
-        if replayable:
-            _never_recomputed(_traced_write, sources[index], copies[index])
-        else:
-            sources[index].copy_(copies[index])
+        publish(sources[index], copies[index], replayable)
     return output
+
+
+def is_replayable() -> bool:
+    return surroundings.in_checkpoint or will_be_run_again()
+
+
+def copies_of(
+    buffers: list[Tensor], key: Tensor, needed: int, training: bool, replayable: bool
+) -> list[Tensor]:
+    if replayable:
+        return list(_never_recomputed(_traced_read, key, needed, training, *buffers))
+    return list(_never_recomputed(_copy, *buffers))
+
+
+def publish(buffer: Tensor, value: Tensor, replayable: bool) -> None:
+    if replayable:
+        _never_recomputed(_traced_write, buffer, value)
+    else:
+        buffer.copy_(value)
 
 
 def _copy(*buffers: Tensor) -> tuple[Tensor, ...]:

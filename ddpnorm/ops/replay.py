@@ -6,7 +6,7 @@ the checkpoint's own object, so it is freed with the graph. A recomputation comp
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._compat import checkpoints
 from .._compat.checkpoint_probe import warn_if_checkpoints_are_hidden
+from .._compat.ddp import view_base
 from .._compat.engine import NO_TASK, current_task
 from .._compat.tensors import version
 from .._compat.tracers import without_dispatch_modes
@@ -52,6 +53,10 @@ def new_key() -> Tensor:
     return torch.empty(1, device="cpu")
 
 
+# The key of all calls that belong to no layer.
+ANONYMOUS = new_key()
+
+
 def read(key: Tensor, present: State, needed: int, watched: bool) -> State | None:
     """Record this call with the checkpoints around it. In a recomputation, give its first run's."""
     if torch.is_inference_mode_enabled() and current_task() == NO_TASK:
@@ -59,18 +64,39 @@ def read(key: Tensor, present: State, needed: int, watched: bool) -> State | Non
     warn_if_checkpoints_are_hidden()
     recording, replaying, run = checkpoints.find_regions()
     if replaying is not None:
-        state = _recall(replaying, run, key, present, needed)
+        state = _recall(replaying, run, _key_in(replaying, key, present), present, needed)
     elif recording:
         state = _kept(present, needed, watched)
     else:
-        if key not in _unrecorded:
+        if (key := _key_in(None, key, present)) not in _unrecorded:
             _unrecorded[key] = _summary(present)
         return None
     for region in recording:  # also one that starts inside a recomputation
-        tape = _tape(region)
-        tape.keys.append(key)
-        tape.calls[id(key)].append(state)
+        tape, own = _tape(region), _key_in(region, key, present)
+        tape.keys.append(own)
+        tape.calls[id(own)].append(state)
     return None if replaying is None else state
+
+
+def _key_in(region: Any, key: Tensor, present: State) -> Tensor:
+    """Torch's checkpoint repeats calls in order. Elsewhere only their buffers tell them apart."""
+    if key is not ANONYMOUS or (region is not None and checkpoints.is_torch_checkpoint(region)):
+        return key
+    buffer = present.buffers[0]
+    if buffer is None:
+        return key
+    return buffer if (base := view_base(buffer)) is None else base
+
+
+def mark_replayed(copies: Iterable[Tensor | None]) -> None:
+    """These hold a first run's state already, and are thrown away after its recomputation."""
+    for buffer in copies:
+        if buffer is not None:
+            vars(buffer)["_ddpnorm_replayed"] = True
+
+
+def is_replayed(buffer: Tensor | None) -> bool:
+    return hasattr(buffer, "_ddpnorm_replayed")
 
 
 def is_recomputing() -> bool:

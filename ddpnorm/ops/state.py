@@ -46,7 +46,9 @@ def call(
         present = replay.State(tensors[first:], options, TRACED if is_traced else mode)
         if recalled := replay.read(key, present, needed, watched):
             buffers, options, mode = recalled
-            if options[0]:  # it updates these, and may be recomputed again
+            if replay.is_replayed(tensors[first]):  # their module may read what this call writes
+                buffers = tensors[first:]
+            elif options[0]:  # it updates these, and may be recomputed again
                 buffers = replay.copy(buffers, len(buffers), watched)
             tensors = (*tensors[:first], *buffers)
             if is_traced and mode != TRACED:
@@ -58,7 +60,8 @@ def call(
 
 
 def _watched(op: Op, tensors: Tensors, options: Any, mode: str) -> Tensor:
-    if mode == TRACED or obstacle(tensors):
-        return op.traced(tensors, options, mode)
-    with without_function_modes():
-        return op.planned(tensors, options, mode)
+    if mode != TRACED and not active_tracer():
+        with without_function_modes():
+            if not obstacle(tensors):
+                return op.planned(tensors, options, mode)
+    return op.traced(tensors, options, mode)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .._compat.layers import StockBatchNorm, StockNormBase
+from .._compat.compiler import eagerly
+from .._compat.layers import StockBatchNorm, stored_buffers
+from ..backends.interface import Variant
 from ..backends.selection import settings
 from ..distributed.averaging import averagers_of
 from ..distributed.collectives import gather
 from ..distributed.groups import replica_group, require_module
-from ..modules.batch_norm import DropIn
+from ..distributed.synchronised import GUARD
+from ..modules.classes import describe, warn
 from ..modules.norm_base import NormBase
-from ..ops.checks import checked_mask
+from ..ops.batch_norm import batch_norm
+from ..ops.functional import Arguments, Redirect
 from ..ops.moments import joined, mean_and_variance, moments, no_moments
-from .spectral_search import converge, spectral_norms
+from .spectral_search import converge, spectral_norms, vectors_of
 
 
 def recalibrate(
@@ -29,15 +34,33 @@ def recalibrate(
     *,
     process_group: ProcessGroup | None = None,
     progress: bool = False,
+    forward: Callable[[Any, Any], object] | None = None,
 ) -> None:
     """Converge every spectral norm, then set every batch norm's running statistics exactly.
 
     The statistics are the mean and unbiased variance over all `batches` of all ranks, so every
-    rank must call this. A batch is the model's input, or a tuple or list that starts with it.
-    During the pass each batch norm uses its own batch, and all other modules are in eval mode.
-    If any rank fails, all raise, and none changes its model.
+    rank must call this. During the pass each batch norm uses its own batch, and all other modules
+    are in eval mode. If any rank fails, all raise, and none changes its model. A warning names the
+    modules with other state, which stays as it is.
+
+    Args:
+        model: Any module, with torch's layers or ours, wrapped in DDP or not.
+        batches: This rank's. Each is the model's input, or a tuple or list that starts with it.
+        process_group: The ranks. Defaults to the group of the model's wrapper, or else to all.
+        progress: Count the batches on standard error.
+        forward: `forward(model, batch)` runs one batch of any other form. It gets the model
+            without its wrapper.
+
+    Example:
+        >>> model = ddpnorm.ConditionalBatchNorm2d(1, 3)
+        >>> batches = [{"input": torch.full((4, 1, 2, 2), 5.0), "cond": torch.randn(4, 3)}]
+        >>> ddpnorm.recalibrate(model, batches, forward=lambda model, batch: model(**batch))
+        >>> model.running_mean
+        tensor([5.])
     """
     require_module(model)
+    if not (forward is None or callable(forward)):
+        raise TypeError(f"expected forward to be callable, but got {type(forward).__name__}")
     if process_group is None and (averagers := averagers_of(list(model.parameters()))):
         process_group = averagers[0].wrapper.process_group  # the model may be inside its wrapper
     group = replica_group(model, process_group)
@@ -50,13 +73,33 @@ def recalibrate(
                 converge(module, name, norm)
             with _observing(model, pools):
                 for batch in _counted(batches) if progress else batches:
-                    model(batch[0] if isinstance(batch, tuple | list) else batch)
+                    (forward or _call)(model, batch)
         except Exception:
             if pools and group is not None:
                 _join(pools, group, failed=True)  # the other ranks are waiting
             raise
         if pools:
             _settle(pools, group)
+    warn("recalibrate can't bring the buffers of these up to date", _stale(model, pools))
+
+
+def _call(model: nn.Module, batch: Any) -> None:
+    model(batch[0] if isinstance(batch, tuple | list) else batch)
+
+
+def _stale(model: nn.Module, pools: list[_Pool]) -> list[str]:
+    """Modules that store floating-point buffers which are neither frozen nor set here."""
+    known = [vector for _, *norm in spectral_norms(model) for vector in vectors_of(*norm)]
+    for pool in pools:
+        if pool.batches or GUARD not in vars(pool.layer):  # or it may have statistics by hand
+            known += [pool.layer.running_mean, pool.layer.running_var]
+    done = set(map(id, known))
+    return [
+        describe(path, module)
+        for path, module in model.named_modules()
+        if not type(module).__name__.startswith("FrozenBatchNorm")
+        and any(b.is_floating_point() and id(b) not in done for b in stored_buffers(module))
+    ]
 
 
 class _Pool:
@@ -67,13 +110,16 @@ class _Pool:
         self.moments = no_moments(layer.running_mean)
         self.batches = 0
 
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        input, mask = args[0] if args else kwargs["input"], None
-        if isinstance(layer, DropIn):
-            mask = args[1] if len(args) > 1 else kwargs.get("mask")
-        batch = moments(input, mask if mask is None else checked_mask(mask, input), settings.mode)
-        self.moments = joined(torch.stack([self.moments, batch]))
+    def add(self, input: Tensor, mask: Tensor | None) -> None:
+        self.moments = joined(torch.stack([self.moments, moments(input, mask, settings.mode)]))
         self.batches += 1
+
+    def normalise(self, tensors: Any, variant: Variant) -> Tensor:
+        """In place of our layer's own method."""
+        options = (True, 0.0, self.layer.eps, variant, None)
+        output = batch_norm((*tensors[:5], None, None, None), options, None)
+        self.add(tensors[0], tensors[4])
+        return output
 
 
 def _has_statistics(layer: nn.Module) -> bool:
@@ -84,21 +130,34 @@ def _has_statistics(layer: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _observing(model: nn.Module, pools: list[_Pool]) -> Iterator[None]:
+    """Watch the batch norm itself, since a subclass may give it something else than its input."""
+
+    def stock_call(arguments: Arguments) -> Tensor:
+        pool = next((p for p in pools if p.layer.running_mean is arguments.running_mean), None)
+        if pool is None:
+            return F.batch_norm(*arguments)
+        output = F.batch_norm(
+            *arguments._replace(running_mean=None, running_var=None, training=True)
+        )
+        pool.add(arguments.input, None)
+        return output
+
     with contextlib.ExitStack() as stack:
 
-        def change(module: nn.Module, name: str, value: object) -> None:
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
+        def change(owner: object, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
 
         for module in model.modules():
             change(module, "training", False)
+            if GUARD in vars(module):
+                change(vars(module)[GUARD], "redirects", False)
         for pool in pools:
-            # In eval mode and with no statistics, a layer uses its batch and doesn't synchronise.
-            layer: StockNormBase = pool.layer
-            change(layer, "running_mean", None)
-            change(layer, "running_var", None)
-            stack.enter_context(layer.register_forward_hook(pool, with_kwargs=True))
-        yield
+            if isinstance(pool.layer, NormBase):
+                vars(pool.layer)["_normalise"] = pool.normalise
+                stack.callback(vars(pool.layer).pop, "_normalise")
+        with eagerly(), Redirect(stock_call):
+            yield
 
 
 @contextlib.contextmanager

@@ -29,6 +29,13 @@ def spectral_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]
                         yield path, module, name, link
 
 
+def vectors_of(module: nn.Module, name: str, norm: Any) -> tuple[Tensor, ...]:
+    """`u` and `v`, or nothing for a 1-D weight."""
+    if isinstance(norm, layers.StockHook):
+        return layers.hooked_tensors(module, name)[1:]
+    return layers.parametrization_vectors(norm) or ()
+
+
 def converge(module: nn.Module, name: str, norm: Any) -> None:
     """Iterate until sigma stops growing. Call it under no_grad."""
     if isinstance(norm, layers.StockHook):

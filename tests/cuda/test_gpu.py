@@ -260,7 +260,7 @@ def _synchronised_step(rank, sizes):
     input, grad = (tensor.split(sizes)[rank].cuda() for tensor in _batch())
     layer = ddpnorm.SyncBatchNorm(3, dtype=torch.float64, device="cuda")
     # A group of one rank would skip the collectives, and many machines have one GPU.
-    always = mock.patch("ddpnorm.modules.norm_base.group_to_sync", lambda _: dist.group.WORLD)
+    always = mock.patch("ddpnorm.distributed.peers.group_to_sync", lambda _: dist.group.WORLD)
     with ddpnorm.use_backend("native"), always:
         output = layer(input.requires_grad_())
         output.backward(grad)

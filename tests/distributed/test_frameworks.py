@@ -1,9 +1,11 @@
 """Real Lightning and Accelerate on two CPU ranks, against one process on the joined batch."""
 
+import importlib
 import os
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -47,18 +49,18 @@ def assert_same_state(model, twin):
     assert_close(dict(model.state_dict()), dict(twin.state_dict()))
 
 
-def describe_this_rank(rank):
+def describe_this_rank(rank, elastic=False):
     """As a launcher would. The group exists already, so nothing listens on this port."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0")
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    if elastic:
+        os.environ["TORCHELASTIC_RUN_ID"] = "test"
 
 
-def fit(module, rank, **options):
-    import lightning
-
+def fit(lightning, module, rank, **options):
     trainer = lightning.Trainer(
-        strategy=ddpnorm.lightning.DDPStrategy(),
+        strategy=getattr(ddpnorm, lightning.__name__).DDPStrategy(),
         accelerator="cpu",
         devices=2,
         precision="64-true",
@@ -70,9 +72,7 @@ def fit(module, rank, **options):
     trainer.fit(module, iter([batch(step, rank) for step in range(STEPS)]))
 
 
-def manual_optimisation(rank):
-    import lightning
-
+def manual_optimisation(lightning, rank):
     class Gan(lightning.LightningModule):
         def __init__(self, nets):
             super().__init__()
@@ -99,7 +99,7 @@ def manual_optimisation(rank):
 
     nets, twin = build(gan)
     ddpnorm.convert(nets["generator"])  # The critic's stock layers are left to the strategy.
-    fit(Gan(nets), rank)
+    fit(lightning, Gan(nets), rank)
     for step in range(STEPS):
         real, noise = batch(step)
         twin.zero_grad()
@@ -111,9 +111,7 @@ def manual_optimisation(rank):
     assert not nets["generator"][1].sync
 
 
-def automatic_optimisation(rank):
-    import lightning
-
+def automatic_optimisation(lightning, rank):
     class Accumulating(lightning.LightningModule):
         def __init__(self, nets):
             super().__init__()
@@ -126,7 +124,7 @@ def automatic_optimisation(rank):
             return generator_loss(self.nets, batch[1])
 
     nets, twin = build(gan)
-    fit(Accumulating(nets), rank, accumulate_grad_batches=2)
+    fit(lightning, Accumulating(nets), rank, accumulate_grad_batches=2)
     for step in range(STEPS):
         (generator_loss(twin, batch(step)[1]) / 2).backward()
         if step % 2:
@@ -135,9 +133,7 @@ def automatic_optimisation(rank):
     assert_same_state(nets, twin)
 
 
-def gradient_surgery(rank):
-    import lightning
-
+def gradient_surgery(lightning, rank):
     def tasks(nets, real):
         score = nets["critic"](real)
         return [score.sigmoid().mean(), -score.tanh().mean()]
@@ -157,7 +153,7 @@ def gradient_surgery(rank):
             self.optimizers().step()
 
     nets, twin = build(gan)
-    fit(Surgeon(nets), rank)
+    fit(lightning, Surgeon(nets), rank)
     parameters = list(twin["critic"].parameters())
     for step in range(STEPS):
         losses = tasks(twin, batch(step)[0])
@@ -168,16 +164,70 @@ def gradient_surgery(rank):
     assert_same_state(nets, twin)
 
 
-def under_lightning(rank):
+def under_lightning(rank, package):
+    describe_this_rank(rank, elastic=True)
+    for scenario in (manual_optimisation, automatic_optimisation, gradient_surgery):
+        scenario(importlib.import_module(package), rank)
+
+
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_lightning_with_a_manual_gan_automatic_accumulation_and_surgery(package):
+    run_ranks(2, under_lightning, package)
+
+
+def two_backwards_a_step(rank, prepare, backward, local):
+    """`local(net)` is the framework's no_sync."""
+    nets, twin = build(gan)
+    model, twin = ddpnorm.convert(nets["critic"], sync=True), twin["critic"]
+    net, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 0.05))
+    for step in range(STEPS):
+        real, fake = batch(step, rank)
+        optimizer.zero_grad()
+        with local(net):
+            backward(net(fake).sigmoid().mean())
+        score = net(real)
+        backward(score.sigmoid().mean(), retain_graph=True)
+        backward(score.tanh().mean())
+        optimizer.step()
+
+        real, fake = batch(step)
+        twin.zero_grad()
+        first, score = twin(fake).sigmoid().mean(), twin(real)
+        (first + score.sigmoid().mean() + score.tanh().mean()).backward()
+        descend(twin)
+    assert_same_state(model, twin)
+    return net
+
+
+def under_fabric(rank):
+    describe_this_rank(rank, elastic=True)
+    from lightning import Fabric
+
+    torch.set_default_dtype(torch.float64)  # Fabric casts outputs to it
+    strategy = ddpnorm.lightning.FabricStrategy()
+    fabric = Fabric(strategy=strategy, accelerator="cpu", devices=2, precision="64-true")
+    fabric.launch()
+    two_backwards_a_step(rank, fabric.setup, fabric.backward, fabric.no_backward_sync)
+
+
+def test_fabric():
+    run_ranks(2, under_fabric)
+
+
+def under_our_accelerator(rank):
     describe_this_rank(rank)
-    os.environ["TORCHELASTIC_RUN_ID"] = "test"
-    manual_optimisation(rank)
-    automatic_optimisation(rank)
-    gradient_surgery(rank)
+    accelerator = ddpnorm.accelerate.Accelerator(cpu=True)
+    net = two_backwards_a_step(rank, accelerator.prepare, accelerator.backward, accelerator.no_sync)
+    assert type(net) is ddpnorm.DistributedDataParallel is not nn.parallel.DistributedDataParallel
+    with accelerator.no_sync(net):
+        score = net(batch(0, rank)[0])
+        with accelerator.trigger_sync_in_backward(net):
+            accelerator.backward(score.sigmoid().mean())
+    ddpnorm.check_replicas(net)
 
 
-def test_lightning_with_a_manual_gan_automatic_accumulation_and_surgery():
-    run_ranks(2, under_lightning)
+def test_our_accelerator():
+    run_ranks(2, under_our_accelerator)
 
 
 def under_accelerate(rank):

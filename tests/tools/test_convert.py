@@ -100,27 +100,53 @@ def test_a_parametrized_batch_norm():
     assert type(parametrize.remove_parametrizations(module, "weight")) is ddpnorm.BatchNorm1d
 
 
-class Doubling(nn.BatchNorm1d):
-    def forward(self, input):
-        return 2 * super().forward(input)
+class HasItsOwnSync(nn.BatchNorm1d):
+    sync = "every epoch"
 
 
-class SlowMomentum(nn.BatchNorm1d):
-    """Nothing but other defaults."""
+class Lookalike(nn.Module):
+    momentum = 0.1
 
-    def __init__(self, features):
-        super().__init__(features, momentum=0.01)
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_var", torch.ones(3))
 
 
-def test_only_layers_with_behaviour_of_their_own_are_left():
+def test_what_is_left_is_named():
     patched = nn.BatchNorm1d(3)
     patched.forward = torch.relu
-    others = (SlowMomentum(3), nn.InstanceNorm1d(3), nn.LazyInstanceNorm1d())
-    model = nn.Sequential(Doubling(3), patched, *others)
-    with pytest.warns(UserWarning, match=r": 0 \(Doubling\), 1 \(BatchNorm1d\)$"):
+    others = (nn.BatchNorm1d(3), nn.InstanceNorm1d(3), nn.LazyInstanceNorm1d())
+    model = nn.Sequential(HasItsOwnSync(3), patched, Lookalike(), *others)
+    named = r"protect: 0 \(HasItsOwnSync\), 1 \(BatchNorm1d\), 2 \(Lookalike\)$"
+    with pytest.warns(UserWarning, match=named):
         ddpnorm.convert(model)
-    assert [type(m) for m in model[:3]] == [Doubling, nn.BatchNorm1d, ddpnorm.BatchNorm1d]
-    assert model[2].momentum == 0.01
+    assert [type(m) for m in model[:2]] == [HasItsOwnSync, nn.BatchNorm1d]
+    assert type(model[3]) is ddpnorm.BatchNorm1d and type(model[4]) is nn.InstanceNorm1d
+
+
+def test_finding_nothing_among_buffers_is_said():
+    model = nn.Sequential(nn.Linear(3, 3))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ddpnorm.convert(model)
+    model[0].register_buffer("u", torch.ones(3))
+    with pytest.warns(UserWarning, match=r"nothing to convert.*: 0 \(Linear\)$"):
+        ddpnorm.convert(model)
+
+
+def test_reverting_to_local_layers():
+    model = nn.Sequential(
+        nn.BatchNorm3d(2), nn.SyncBatchNorm(2), nn.Conv2d(2, 3, 1), nn.SyncBatchNorm(3)
+    )
+    ddpnorm.SyncBatchNorm.convert_sync_batchnorm(model)
+    model[1](torch.randn(4, 2))
+    model.append(ddpnorm.BatchNorm1d(4, sync=True)).append(ddpnorm.SyncBatchNorm(5))
+    with pytest.warns(UserWarning, match=r"which local class.*: 5 \(SyncBatchNorm\)$"):
+        ddpnorm.revert(model, sync=False)
+    expected = [nn.BatchNorm3d, nn.BatchNorm1d, nn.Conv2d, nn.BatchNorm2d, nn.BatchNorm1d]
+    assert list(map(type, model)) == [*expected, nn.SyncBatchNorm]
+    assert vars(model[3]).keys() == vars(nn.BatchNorm2d(3)).keys()
+    assert b"ddpnorm" not in pickle.dumps(model)
 
 
 def test_revert_names_what_torch_lacks():

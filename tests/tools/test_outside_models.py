@@ -1,7 +1,7 @@
 """Other projects' models, after one convert(), against themselves on stock layers in float64."""
 
-import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,6 +9,8 @@ from torch import nn
 
 import ddpnorm
 
+from ..distributed.test_frameworks import describe_this_rank
+from ..ranks import run_ranks
 from ..support import assert_same, error, randomise
 
 pytestmark = pytest.mark.outside_models
@@ -79,7 +81,7 @@ def test_a_resnet(float64, make):
 
 
 @pytest.mark.parametrize(
-    ("options", "convertible"),
+    ("options", "fused"),
     [
         ({}, True),
         ({"act_layer": nn.SiLU}, True),
@@ -89,14 +91,92 @@ def test_a_resnet(float64, make):
         ({"drop_layer": nn.Dropout}, False),
     ],
 )
-def test_timms_fused_layer_is_converted_where_that_is_exact(float64, options, convertible):
+def test_timms_layer_is_fused_where_that_is_exact(float64, options, fused):
     from timm.layers import BatchNormAct2d
 
     stock, input = randomise(BatchNormAct2d(3, **options)).eval(), torch.randn(4, 3, 2, 2)
-    with contextlib.nullcontext() if convertible else pytest.warns(match="BatchNormAct2d"):
-        layer = ddpnorm.convert(copy.deepcopy(stock))
-    assert isinstance(layer, ddpnorm.BatchNormAct2d) == convertible
+    layer = pickle.loads(pickle.dumps(ddpnorm.convert(copy.deepcopy(stock))))
+    assert isinstance(layer, BatchNormAct2d) and isinstance(layer, ddpnorm.BatchNormAct2d) == fused
     assert_same((layer(input), layer.state_dict()), (stock(input), stock.state_dict()))
+    assert_same(torch.compile(layer, backend="aot_eager", fullgraph=True)(input), stock(input))
+    for each in (layer, stock):
+        each.act.register_forward_hook(lambda module, inputs, output: output + 1)
+    assert_same(layer(input), stock(input))
+    layer.act = stock.act = nn.Tanh()
+    assert_same(layer(input), stock(input))
+
+
+TIMM_FAMILIES = [
+    "test_efficientnet",
+    "test_byobnet",
+    "test_resnet",
+    "mobilenetv2_035",
+    "mobilenetv3_small_050",
+    "regnetx_002",
+    "ghostnet_050",
+    "mobilevit_xxs",
+]
+
+
+def _timm_families(rank):
+    import timm
+    import timm.utils
+
+    torch.set_default_dtype(torch.float64)
+    for name in TIMM_FAMILIES:
+        torch.manual_seed(0)
+        stock, input = timm.create_model(name, num_classes=3), torch.randn(4, 3, 64, 64)
+        model = copy.deepcopy(stock)
+        if name == TIMM_FAMILIES[0]:
+            model = timm.layers.convert_sync_batchnorm(model)
+        types = list(map(type, model.modules()))
+        ddpnorm.convert(model, sync=True)
+        with ddpnorm.use_backend("native"):
+            model(input.chunk(2)[rank])
+        stock(input)
+        assert_same(model.state_dict(), stock.state_dict(), 1e-8)
+
+        frozen = copy.deepcopy(model)
+        timm.utils.freeze(frozen)
+        before = copy.deepcopy(frozen.state_dict())
+        frozen(input)
+        assert_same(frozen.state_dict(), before, 0)
+
+        assert list(map(type, ddpnorm.revert(model, sync=False).modules())) == types
+        assert b"ddpnorm" not in pickle.dumps(model)
+
+
+def test_timms_families_synchronise_freeze_and_revert():
+    run_ranks(2, _timm_families)
+
+
+def _dgmr_under_its_trainer(rank):
+    import pytorch_lightning
+    from dgmr import DGMR
+
+    describe_this_rank(rank, elastic=True)
+    torch.manual_seed(0)
+    sizes = {"output_shape": 128, "latent_channels": 288, "context_channels": 96}
+    model = DGMR(forecast_steps=2, generation_steps=1, **sizes)
+    before = copy.deepcopy(model.state_dict())
+    torch.manual_seed(rank)
+    pytorch_lightning.Trainer(
+        strategy=ddpnorm.pytorch_lightning.DDPStrategy(),
+        accelerator="cpu",
+        devices=2,
+        sync_batchnorm=True,
+        max_epochs=1,
+        limit_val_batches=0,
+        barebones=True,
+    ).fit(model, iter([(torch.rand(1, 4, 1, 128, 128), torch.rand(1, 2, 1, 128, 128))]))
+    ddpnorm.check_replicas(model)
+    moved = {n.split(".")[0] for n, p in model.named_parameters() if not p.equal(before[n])}
+    assert {"discriminator", "sampler"} <= moved
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def test_a_dgmr_step_on_two_ranks():
+    run_ranks(2, _dgmr_under_its_trainer, group_timeout=300, timeout=580)
 
 
 def test_frozen_batch_norm_is_torchvisions(float64):

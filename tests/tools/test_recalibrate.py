@@ -11,6 +11,7 @@ import ddpnorm
 
 from ..ranks import run_ranks
 from ..support import SPECTRAL_APIS, assert_identical, assert_same, snapshot, textbook_batch_norm
+from .hand_written import BigGanLike, CallsTheFunction, OverTime
 
 
 def batches(*sizes):
@@ -174,3 +175,26 @@ def _in_groups_of_one(rank):
 
 def test_it_keeps_to_the_wrappers_group():
     assert run_ranks(2, _in_groups_of_one) == [[1, 2], [101, 102]]
+
+
+def test_a_forward_for_batches_of_any_form():
+    layer = ddpnorm.BatchNorm1d(2).double()
+    input, mask = torch.randn(6, 2, 5, dtype=torch.float64), torch.rand(6, 5) > 0.4
+    batches = [{"input": x, "mask": m} for x, m in zip(input.chunk(2), mask.chunk(2), strict=True)]
+    ddpnorm.recalibrate(layer, batches, forward=lambda model, batch: model(**batch))
+    real = input.transpose(1, 2)[mask]
+    assert_same((layer.running_mean, layer.running_var), (real.mean(0), real.var(0)))
+
+
+@pytest.mark.parametrize("change", [lambda layer: layer, ddpnorm.convert], ids=["stock", "ours"])
+@pytest.mark.parametrize("cls", [OverTime, CallsTheFunction])
+def test_a_subclass_gets_the_statistics_of_what_it_normalises(cls, change):
+    layer, input = change(cls(3).double()), torch.randn(4, 5, 3, dtype=torch.float64)
+    ddpnorm.recalibrate(layer, input.chunk(2))
+    assert_same((layer.running_mean, layer.running_var), (input.mean((0, 1)), input.var((0, 1))))
+
+
+def test_other_state_is_named():
+    model = nn.Sequential(ddpnorm.spectral_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3), BigGanLike())
+    with pytest.warns(UserWarning, match=r"up to date: 2 \(BigGanLike\)$"):
+        ddpnorm.recalibrate(model, [torch.randn(4, 3)])

@@ -1,9 +1,9 @@
 """Batch norm on torch's own fused operators."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..._compat.compiler import uses_cudnn
 from ..interface import Maybe, Wanted, accumulation_dtype
 from .formulas import Transform, affine, batch_count, finish, masked, spread
 from .moments import Running, Statistics, publish, record_dtype
@@ -23,7 +23,9 @@ def stock_batch_norm(
     if batches is not None:
         batches.add_(1)
     input = masked(input, transform.mask)
-    output = F.batch_norm(input, mean, var, weight, bias, training, momentum or 0.0, eps)
+    # Not F.batch_norm, which a protected module around this one would send back to us.
+    options = (training, momentum or 0.0, eps, uses_cudnn())
+    output = torch.batch_norm(input, weight, bias, mean, var, *options)
     if training and running is not None:
         for buffer, updated in ((running.mean, mean), (running.var, var)):
             if updated is not None and updated.dtype != buffer.dtype:

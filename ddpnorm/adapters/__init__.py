@@ -1,0 +1,1 @@
+"""What the modules for other frameworks share. It imports none of those frameworks itself."""

@@ -1,0 +1,88 @@
+"""Classes that are both someone else's and ours, made as they are needed.
+
+Ours comes between a subclass and torch's class, so the subclass's methods still win, and its
+`super().forward` is our forward.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+from typing import Any, Literal
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .._compat.layers import is_instance_norm
+from ..distributed.synchronised import GUARD
+from . import timm
+from .guard import Guard
+from .norm_base import NormBase
+from .variants import BatchNormAct2d
+
+# Whose forward it has: ours, ours for timm's layer, or its own under a Guard. Pickles hold these.
+Kind = Literal["ours", "timm", "guarded"]
+
+
+def nearest_stock(cls: type) -> type:
+    return next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn."))
+
+
+@functools.cache
+def derive(original: Any, ours: Any, kind: Kind) -> type:
+    """`ours` is the batch norm to put under `original`, or None."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original.__init__(self, *args, **kwargs)
+        if ours is not None and "_key" not in vars(self):
+            self._set_up(False, None)
+        equip(self)
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))
+        if make is copyreg.__newobj__ and arguments == (derived,):  # type: ignore[attr-defined]
+            return blank, (original, ours, kind), *state
+        return make, arguments, *state
+
+    @functools.wraps(original.forward, updated=())
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._ddpnorm_guard.run(self, original.forward, args, kwargs)
+
+    members: dict[str, Any] = {
+        "__init__": functools.wraps(original.__init__)(__init__),
+        "__reduce_ex__": __reduce_ex__,
+        "__module__": __name__,
+        "__doc__": original.__doc__,
+        "_ddpnorm_recipe": (original, ours, kind),
+    }
+    if kind != "ours":
+        members["forward"] = timm.forward if kind == "timm" else guarded
+    if ours is BatchNormAct2d:
+        members |= timm.FUSED_ATTRIBUTES
+    if (later := getattr(original, "cls_to_become", None)) is not None:  # it is lazy
+        later_ours = getattr(ours, "cls_to_become", None)
+        is_twin = later_ours is not None and issubclass(later_ours, later)
+        members["cls_to_become"] = later_ours if is_twin else derive(later, later_ours, kind)
+    between = [cls for cls in getattr(ours, "__mro__", ()) if issubclass(cls, NormBase)]
+    bases = (original, *between, nearest_stock(original)) if between else (original,)
+    derived = type(original)(original.__name__, bases, members)
+    return derived
+
+
+def blank(original: type, ours: type | None, kind: Kind) -> Any:
+    """Pickles name this function, since they can't name the class."""
+    cls: Any = derive(original, ours, kind)
+    return cls.__new__(cls)
+
+
+def equip(module: nn.Module) -> None:
+    """Give an instance of a derived class the Guard that its forward needs."""
+    if recipe_of(module)[2] == "guarded" and GUARD not in vars(module):
+        # An instance norm may call F.batch_norm on a reshaped batch, which is no batch to share.
+        vars(module)[GUARD] = Guard(redirects=not is_instance_norm(module))
+
+
+def recipe_of(module: nn.Module) -> tuple[Any, Any, Any]:
+    """The arguments that derived the module's class, or Nones."""
+    cls = parametrize.type_before_parametrizations(module)
+    return getattr(cls, "_ddpnorm_recipe", (None, None, None))
