@@ -9,6 +9,9 @@
 //   `...`, or for an array its dtype or None. Such fields are a call's `values`, in their order.
 // A call returns 0, or else does nothing and returns the bytes of scratch that it needs.
 //
+// Spectral norm takes a list of layers: `kernel(*others, **fields)`, with a dict of fields for each
+// further one. Their values follow the first's. A backward passes over a layer with no gradient.
+//
 // ddpnorm/backends/native is the only caller, and all that it passes has been checked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -164,23 +167,55 @@ template <class P>
 struct Prepared {
   using Assign = void (*)(Call<P>&, PyObject*);
 
+  // Takes its values from `values`, which it moves past them.
+  Call<P> fill(PyObject* const*& values) const {
+    Call<P> call = constants;
+    for (const Assign assign : given) assign(call, *values++);
+    for (const auto& [assign, function] : asked) {
+      assign(call, owned(PyObject_CallNoArgs(function.ptr())).ptr());
+    }
+    return call;
+  }
+
   Call<P> constants;
   std::vector<Assign> given;
   std::vector<std::pair<Assign, py::object>> asked;
 };
 
 template <class P>
-size_t run_with(const Prepared<P>& prepared, PyObject* const* values, size_t count) {
-  if (count != prepared.given.size()) throw py::type_error("wrong number of values");
-  Call<P> call = prepared.constants;
-  for (size_t i = 0; i < count; ++i) prepared.given[i](call, values[i]);
-  for (const auto& [assign, function] : prepared.asked) {
-    assign(call, owned(PyObject_CallNoArgs(function.ptr())).ptr());
-  }
+struct PreparedList {
+  std::vector<Prepared<P>> layers;  // the first has the Launch
+  size_t values = 0;
+};
 
+template <class P>
+void run_all(List<P> layers, const Launch& launch) {
+  const py::gil_scoped_release released;
+  if constexpr (std::is_base_of_v<Matrix, P>) {
+    if (layers.size) run(layers, launch);
+  } else {
+    run(*layers.items, launch);
+  }
+}
+
+template <class P>
+size_t run_with(const PreparedList<P>& prepared, PyObject* const* values, size_t count) {
+  if (count != prepared.values) throw py::type_error("wrong number of values");
+  const Call<P> first = prepared.layers[0].fill(values);
+  List<P> list{&first.parameters, 1};
+  std::vector<P> layers;
+  if (prepared.layers.size() > 1) {
+    layers.reserve(prepared.layers.size());
+    for (size_t i = 0; i < prepared.layers.size(); ++i) {
+      layers.push_back(i ? prepared.layers[i].fill(values).parameters : first.parameters);
+      if constexpr (std::is_same_v<SpectralNormBackward, P>) {
+        if (!layers.back().grad_output.data) layers.pop_back();
+      }
+    }
+    list = {layers.data(), layers.size()};
+  }
   try {
-    const py::gil_scoped_release released;
-    run(call.parameters, call.launch);
+    run_all(list, first.launch);
   } catch (const NeedsScratch& needs) {
     return needs.bytes;
   }
@@ -190,7 +225,7 @@ size_t run_with(const Prepared<P>& prepared, PyObject* const* values, size_t cou
 template <class P>
 PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    const auto* prepared = static_cast<Prepared<P>*>(PyCapsule_GetPointer(capsule, nullptr));
+    const auto* prepared = static_cast<PreparedList<P>*>(PyCapsule_GetPointer(capsule, nullptr));
     return PyLong_FromSize_t(run_with(*prepared, arguments, count));
   } catch (py::error_already_set& error) {
     error.restore();
@@ -205,25 +240,37 @@ PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) 
 }
 
 template <class P>
-py::object prepare(const py::kwargs& keywords) {
-  if (!methods.data_ptr) find_methods();
+Prepared<P> prepare_layer(const py::dict& keywords) {
   static const auto fields = fields_of<P>();
-  auto* prepared = new Prepared<P>;
-  const py::capsule owner(prepared, [](void* dead) { delete static_cast<Prepared<P>*>(dead); });
+  Prepared<P> prepared;
   for (const auto [name, value] : keywords) {
     const auto found = fields.find(py::str(name));
     if (found == fields.end()) throw py::type_error("no field " + std::string(py::str(name)));
     const Field<P>& field = found->second;
-    Array* const array = field.array(prepared->constants);
+    Array* const array = field.array(prepared.constants);
     if (array && !value.is_none()) array->dtype = dtype_of(value);
     if (array || value.ptr() == Py_Ellipsis) {
-      prepared->given.push_back(field.assign);
+      prepared.given.push_back(field.assign);
     } else if (PyCallable_Check(value.ptr())) {
-      prepared->asked.emplace_back(field.assign, py::reinterpret_borrow<py::object>(value));
+      prepared.asked.emplace_back(field.assign, py::reinterpret_borrow<py::object>(value));
     } else {
-      field.assign(prepared->constants, value.ptr());
+      field.assign(prepared.constants, value.ptr());
     }
   }
+  return prepared;
+}
+
+template <class P>
+py::object prepare(const py::args& others, const py::kwargs& keywords) {
+  if (!methods.data_ptr) find_methods();
+  if (!std::is_base_of_v<Matrix, P> && !others.empty()) throw py::type_error("takes one layer");
+  auto* list = new PreparedList<P>;
+  const py::capsule owner(list, [](void* dead) { delete static_cast<PreparedList<P>*>(dead); });
+  list->layers.push_back(prepare_layer<P>(keywords));
+  for (const py::handle other : others) {
+    list->layers.push_back(prepare_layer<P>(other.cast<py::dict>()));
+  }
+  for (const Prepared<P>& layer : list->layers) list->values += layer.given.size();
   static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(call<P>), METH_FASTCALL, nullptr};
   return owned(PyCFunction_New(&method, owner.ptr()));
 }

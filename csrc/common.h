@@ -14,6 +14,15 @@ struct Array {
   DType dtype = DType::kFloat32;
 };
 
+template <class Item>
+struct List {
+  const Item* begin() const { return items; }
+  const Item* end() const { return items + size; }
+
+  const Item* items;
+  size_t size;
+};
+
 struct NeedsScratch {
   size_t bytes;
 };

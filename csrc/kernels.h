@@ -13,8 +13,8 @@ namespace ddpnorm {
 std::vector<std::string> targets();
 
 // A failure is thrown as a std::exception.
-void run(const SpectralNormForward&, const Launch&);
-void run(const SpectralNormBackward&, const Launch&);
+void run(List<SpectralNormForward>, const Launch&);
+void run(List<SpectralNormBackward>, const Launch&);
 void run(const BatchNormStatistics&, const Launch&);
 void run(const BatchNormNormalise&, const Launch&);
 void run(const BatchNormGradientSums&, const Launch&);

@@ -4,6 +4,10 @@
 // float32 otherwise, and holds
 //   [u (rows), v (columns), scale, coupling]
 // such that  output = scale * W  and  grad_weight = scale * (G - coupling * <G, W> * u v^T).
+//
+// A call takes a list of layers, which is not empty. Their weights have one type, and each layer
+// gets the bits that it would get alone. If there are several, no weight has 2^31 elements and no
+// layer takes 256 iterations.
 #pragma once
 
 #include "common.h"

@@ -13,6 +13,7 @@ from .distributed.replicas import check_replicas
 from .modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
+from .tools.cached import cached
 from .tools.convert import convert
 from .tools.protect import protect
 from .tools.recalibrate import recalibrate
@@ -29,6 +30,7 @@ __all__ = [
     "DistributedDataParallel",
     "FrozenBatchNorm2d",
     "SyncBatchNorm",
+    "cached",
     "check_replicas",
     "convert",
     "functional",

@@ -10,7 +10,7 @@ namespace {
 
 // Counts the batch, and gives the weight of its statistics in the running ones.
 std::optional<double> count_batch(const BatchNormNormalise& p, double count) {
-  if (!p.running_mean.data || count < 2) return std::nullopt;
+  if (!p.running_mean.data || !(count >= 2)) return std::nullopt;  // NaN too
   const int64_t batches = p.batches.data ? ++*as<int64_t>(p.batches) : 0;
   return p.cumulative ? 1.0 / batches : p.momentum;
 }

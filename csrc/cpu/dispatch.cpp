@@ -39,8 +39,8 @@ static void dispatch(const Parameters& p, const Launch& launch) {
   baseline::run(p, launch);
 }
 
-void run(const SpectralNormForward& p, const Launch& launch) { dispatch(p, launch); }
-void run(const SpectralNormBackward& p, const Launch& launch) { dispatch(p, launch); }
+void run(List<SpectralNormForward> p, const Launch& launch) { dispatch(p, launch); }
+void run(List<SpectralNormBackward> p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormStatistics& p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormNormalise& p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormGradientSums& p, const Launch& launch) { dispatch(p, launch); }

@@ -3,8 +3,8 @@
 
 namespace ddpnorm::DDPNORM_ISA {
 
-void run(const SpectralNormForward&, const Launch&);
-void run(const SpectralNormBackward&, const Launch&);
+void run(List<SpectralNormForward>, const Launch&);
+void run(List<SpectralNormBackward>, const Launch&);
 void run(const BatchNormStatistics&, const Launch&);
 void run(const BatchNormNormalise&, const Launch&);
 void run(const BatchNormGradientSums&, const Launch&);

@@ -1,4 +1,7 @@
 // Spectral norm, forward and backward.
+#include <atomic>
+#include <new>
+
 #include "entry_points.h"
 #include "weight_matrix.h"
 
@@ -117,14 +120,49 @@ void backward(const SpectralNormBackward& p, const Launch& launch) {
                            as<T>(p.grad_weight), Order::kBackward);
 }
 
-}  // namespace
+// A layer that is a good part of all the work takes every thread. The rest take one each.
+template <class Layer, class Work>
+void share_out(List<Layer> layers, const Launch& launch, const Work& work) {
+  if (layers.size == 1) return work(*layers.items, launch);
+  const auto size = [](const Matrix& p) { return p.outer * p.rows * p.inner; };
+  int64_t total = 0, shared = 0;
+  for (const Layer& p : layers) total += size(p);
+  const auto takes_all = [&](const Matrix& p) {
+    return threads_for(size(p), launch) > 1 && size(p) * 4 * launch.threads > total;
+  };
+  for (const Layer& p : layers) {
+    if (takes_all(p)) {
+      work(p, launch);
+    } else {
+      shared += size(p);
+    }
+  }
 
-void run(const SpectralNormForward& p, const Launch& launch) {
-  with_type(p.weight, [&](auto* data) { forward<std::decay_t<decltype(*data)>>(p, launch); });
+  Launch alone = launch;
+  alone.threads = 1;
+  std::atomic<bool> out_of_memory{false};  // an exception can't leave the loop
+#pragma omp parallel for schedule(dynamic) num_threads(threads_for(shared, launch))
+  for (size_t i = 0; i < layers.size; ++i) {
+    try {
+      if (!takes_all(layers.items[i])) work(layers.items[i], alone);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  }
+  if (out_of_memory) throw std::bad_alloc();
 }
 
-void run(const SpectralNormBackward& p, const Launch& launch) {
-  with_type(p.weight, [&](auto* data) { backward<std::decay_t<decltype(*data)>>(p, launch); });
+}  // namespace
+
+void run(List<SpectralNormForward> layers, const Launch& launch) {
+  with_type(layers.items->weight,
+            [&](auto* data) { share_out(layers, launch, forward<std::decay_t<decltype(*data)>>); });
+}
+
+void run(List<SpectralNormBackward> layers, const Launch& launch) {
+  with_type(layers.items->weight, [&](auto* data) {
+    share_out(layers, launch, backward<std::decay_t<decltype(*data)>>);
+  });
 }
 
 }  // namespace ddpnorm::DDPNORM_ISA

@@ -8,6 +8,8 @@
 // first launch leaves partial results, and each block of the second merges those of its own tile.
 #pragma once
 
+#include <algorithm>
+
 #include "batch_norm.h"
 #include "block.cuh"
 #include "tile.cuh"

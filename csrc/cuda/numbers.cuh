@@ -29,7 +29,11 @@ void dispatch(DType dtype, Body body) {
 
 template <class T>
 __device__ T* elements(const Array& array) {
-  return static_cast<T*>(array.data);
+  T* const address = static_cast<T*>(array.data);
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));  // which isn't known of an address read from memory
+#endif
+  return address;
 }
 
 // Parameters and buffers have a type of their own. They are small, so it is a run-time choice.

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "block.cuh"
-#include "spectral_norm.h"
-#include "tile.cuh"
+#include "layer_list.cuh"
 
 namespace ddpnorm::cuda {
 
@@ -22,7 +21,7 @@ struct Vector {
 
 // The weight as the kernels see it. Packs run along `inner`, so if that is 1 this is the transpose.
 struct Orientation {
-  int64_t size() const { return shape.outer * shape.middle * shape.inner; }
+  __host__ __device__ int64_t size() const { return shape.outer * shape.middle * shape.inner; }
   __host__ __device__ int64_t scale_offset() const { return rows.length + columns.length; }
 
   Shape shape;
@@ -30,7 +29,8 @@ struct Orientation {
   bool transposed;
 };
 
-inline Orientation orient(const Matrix& matrix, Array u_buffer = {}, Array v_buffer = {}) {
+__host__ __device__ inline Orientation orient(const Matrix& matrix, Array u_buffer = {},
+                                              Array v_buffer = {}) {
   const Vector u{u_buffer, matrix.rows, 1, 0};
   const Vector v{v_buffer, matrix.outer * matrix.inner, matrix.channels, matrix.rows};
   if (matrix.inner == 1) return {{1, matrix.outer, matrix.rows}, v, u, true};
@@ -39,12 +39,12 @@ inline Orientation orient(const Matrix& matrix, Array u_buffer = {}, Array v_buf
 
 // The whole weight as one row, for work that ignores its shape.
 template <class T>
-Tiling tile_flat(const Orientation& matrix) {
+__host__ __device__ Tiling tile_flat(const Orientation& matrix) {
   return tile_rows({1, 1, matrix.size()}, kPackSize<T>, 1, 1);
 }
 
 template <class T>
-Tiling tile_matrix_columns(const Orientation& matrix) {
+__host__ __device__ Tiling tile_matrix_columns(const Orientation& matrix) {
   return tile_columns(matrix.shape, kPackSize<T>, 1, kFullGrid / 2);
 }
 

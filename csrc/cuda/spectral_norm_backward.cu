@@ -4,14 +4,58 @@
 
 namespace ddpnorm {
 namespace cuda {
+
+template <>
+struct Abridged<SpectralNormBackward> {
+  static Brief abridge(const SpectralNormBackward& b) {
+    return {{b.weight.data, b.grad_output.data, b.saved.data, b.grad_weight.data}};
+  }
+
+  static std::pair<double, double> shared_options(const SpectralNormBackward&) { return {}; }
+
+  __device__ static SpectralNormBackward expand(const Brief& brief, double, double) {
+    SpectralNormBackward b;
+    b.weight.data = brief.arrays[0], b.grad_output.data = brief.arrays[1];
+    b.saved.data = brief.arrays[2], b.grad_weight.data = brief.arrays[3];
+    return b;
+  }
+};
+
 namespace {
 
-constexpr size_t kSharedBytes = sizeof(double) * kThreads;
+struct BackwardPlan {
+  using Layer = SpectralNormBackward;
 
-struct Plan : SpectralNormBackward {
+  template <class T>
+  __host__ __device__ static BackwardPlan of(const Layer& b) {
+    BackwardPlan p{b.weight, b.grad_output, b.saved, b.grad_weight, orient(b)};
+    p.flat = tile_flat<T>(p.matrix), p.by_columns = tile_matrix_columns<T>(p.matrix);
+    p.one_block = fits_one_block(p.by_columns);
+    if (!p.one_block) {
+      p.flat = sliced(p.flat, kFullGrid), p.by_columns = sliced(p.by_columns, kFullGrid);
+    }
+    p.blocks = larger(p.flat.slices, p.gradient_grid().x * p.gradient_grid().y);
+    return p;
+  }
+
+  size_t scratch_bytes() const { return one_block ? 0 : sizeof(double) * flat.slices; }
+  __host__ __device__ void use(char* scratch) { partials = reinterpret_cast<double*>(scratch); }
+  __host__ __device__ dim3 gradient_grid() const { return one_block ? dim3(1) : by_columns.grid(); }
+
+  Array weight, grad_output, saved, grad_weight;
   Orientation matrix;
   Tiling flat, by_columns;
-  double* partials;  // [flat.slices], or null if one block does everything
+  double* partials;  // [flat.slices], unless one block does everything
+  bool one_block;
+  unsigned first_block, blocks;
+  Block block;
+};
+
+using Plan = BackwardPlan;
+
+struct Shared {
+  double workspace[kThreads];  // block.cuh's
+  Plan plan;
 };
 
 struct Fetched {
@@ -28,27 +72,34 @@ __device__ double projection(const Plan& p) {
   const auto fetch = [&](const Place& place) {
     return Fetched{load<T>(p.grad_output, place), load<T>(p.weight, place)};
   };
-  walk<2>(RowTile<T>{p.flat, 0}, block_steps(p.flat), fetch, [&](const Place&, const Fetched& in) {
-    const Values<T> grad = decode<T>(in.grad), weight = decode<T>(in.weight);
-    Real sum = 0;
+  walk<2>(RowTile<T>{p.flat, 0}, block_steps(p.flat, p.block), fetch,
+          [&](const Place&, const Fetched& in) {
+            const Values<T> grad = decode<T>(in.grad), weight = decode<T>(in.weight);
+            Real sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) sum = fma(grad[i], weight[i] * coupling, sum);
-    total += sum;
-  });
+            for (int i = 0; i < kPackSize<T>; ++i) sum = fma(grad[i], weight[i] * coupling, sum);
+            total += sum;
+          });
   return total;
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) projection_kernel(const Plan p) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    projection_kernel(const Job<Plan> job) {
+  Plan& p = shared<Shared>()->plan;
+  if (!find_plan(job, p, [](const Plan& own) { return own.flat.grid(); }) || p.one_block) return;
   const double total = reduce(projection<T>(p), 1);
-  if (threadIdx.x == 0) p.partials[blockIdx.y] = total;
+  if (threadIdx.x == 0) p.partials[p.block.y] = total;
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) weight_gradient_kernel(const Plan p) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    weight_gradient_kernel(const Job<Plan> job) {
   using Real = RealOf<T>;
+  Plan& p = shared<Shared>()->plan;
+  if (!find_plan(job, p, [](const Plan& own) { return own.gradient_grid(); })) return;
   const double along =
-      p.partials ? add_up(p.partials, int(p.flat.slices)) : all_reduce(projection<T>(p));
+      p.one_block ? all_reduce(projection<T>(p)) : add_up(p.partials, int(p.flat.slices));
   const Real scale = elements<Real>(p.saved)[p.matrix.scale_offset()];
   const auto saved = [&](const Vector& vector, int64_t position) {
     return elements<Real>(p.saved)[vector.saved_offset + vector.index(position)];
@@ -62,40 +113,40 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) weight_gradient_ker
                place.size ? saved(p.matrix.rows, place.position) : 0};
   };
 
-  for_each_tile<ColumnTile<T>>(p.by_columns, [&](const ColumnTile<T>& tile) {
+  const auto write_tile = [&](const ColumnTile<T>& tile) {
     const int64_t column = tile.output(threadIdx.x);
     const Real own = column >= 0 ? Real(-along * saved(p.matrix.columns, column)) : 0;
     const Values<T> factors = spread<kPackSize<T>>(own, tile.tiling.width);
-    walk<4>(tile, block_steps(tile.tiling), fetch, [&](const Place& place, const Row& row) {
-      Values<T> grad = decode<T>(row.grad);
+    walk<4>(tile, block_steps(tile.tiling, p.block), fetch,
+            [&](const Place& place, const Row& row) {
+              Values<T> grad = decode<T>(row.grad);
 #pragma unroll
-      for (int i = 0; i < kPackSize<T>; ++i) grad[i] = fma(row.factor, factors[i], grad[i]) * scale;
-      store<T>(p.grad_weight, place, grad);
-    });
-  });
+              for (int i = 0; i < kPackSize<T>; ++i)
+                grad[i] = fma(row.factor, factors[i], grad[i]) * scale;
+              store<T>(p.grad_weight, place, grad);
+            });
+  };
+  for_each_tile<ColumnTile<T>>(p.by_columns, write_tile, p.block);
 }
 
 template <class T>
-void backward(const SpectralNormBackward& b, const Launch& launch) {
-  const Orientation matrix = orient(b);
-  Plan p{b, matrix, tile_flat<T>(matrix), tile_matrix_columns<T>(matrix), nullptr};
-  if (fits_one_block(p.by_columns)) {
-    return start(weight_gradient_kernel<T>, dim3(1), kSharedBytes, p, launch);
-  }
-  p.flat = sliced(p.flat, kFullGrid);
-  p.by_columns = sliced(p.by_columns, kFullGrid);
-  p.partials = static_cast<double*>(launch.scratch(sizeof(double) * p.flat.slices));
-  start(projection_kernel<T>, p.flat.grid(), kSharedBytes, p, launch);
-  start(weight_gradient_kernel<T>, p.by_columns.grid(), kSharedBytes, p, launch);
+void backward(List<SpectralNormBackward> layers, const Launch& launch) {
+  bool projects = false;
+  const auto note = [&](const Plan& p) { projects |= !p.one_block; };
+  const Job<Plan> job = make_job<T, Plan>(layers, launch, note);
+  const auto grid = [&](dim3 own) { return job.table ? dim3(job.blocks) : own; };
+  if (projects)
+    start(projection_kernel<T>, grid(job.only.flat.grid()), sizeof(Shared), job, launch);
+  start(weight_gradient_kernel<T>, grid(job.only.gradient_grid()), sizeof(Shared), job, launch);
 }
 
 }  // namespace
 }  // namespace cuda
 
-void run(const SpectralNormBackward& p, const Launch& launch) {
+void run(List<SpectralNormBackward> layers, const Launch& launch) {
   const cuda::DeviceGuard guard(launch.device);
-  cuda::dispatch(p.weight.dtype,
-                 [&](auto element) { cuda::backward<decltype(element)>(p, launch); });
+  cuda::dispatch(layers.items->weight.dtype,
+                 [&](auto element) { cuda::backward<decltype(element)>(layers, launch); });
 }
 
 }  // namespace ddpnorm

@@ -7,6 +7,31 @@
 
 namespace ddpnorm {
 namespace cuda {
+
+template <>
+struct Abridged<SpectralNormForward> {
+  static Brief abridge(const SpectralNormForward& f) {
+    Brief brief{{f.weight.data, f.u.data, f.v.data, f.output.data, f.saved.data}};
+    brief.u_dtype = uint8_t(f.u.dtype), brief.v_dtype = uint8_t(f.v.dtype);
+    brief.iterations = uint8_t(f.iterations), brief.u_first = f.u_first, brief.clip = f.clip;
+    return brief;
+  }
+
+  static std::pair<double, double> shared_options(const SpectralNormForward& f) {
+    return {f.eps, f.target};
+  }
+
+  __device__ static SpectralNormForward expand(const Brief& brief, double eps, double target) {
+    SpectralNormForward f;
+    f.weight.data = brief.arrays[0], f.output.data = brief.arrays[3];
+    f.saved.data = brief.arrays[4];
+    f.u = {brief.arrays[1], DType(brief.u_dtype)}, f.v = {brief.arrays[2], DType(brief.v_dtype)};
+    f.iterations = brief.iterations, f.u_first = brief.u_first, f.clip = brief.clip;
+    f.eps = eps, f.target = target;
+    return f;
+  }
+};
+
 namespace {
 
 // Every block of the next stage adds up a sliced product's partial results, so they must be few.
@@ -32,13 +57,6 @@ struct Squares {
   double raised, plain, lowered;
 };
 
-template <class Real>
-struct Shared {
-  Registers<float, 8> workspace[kThreads];  // block.cuh's, for the most that a thread reduces
-  Real merged[kMostPartials / 2];           // the last product, if it was sliced
-  Real staged[kStaged];
-};
-
 // One side of the matrix: its vector, and the product that has an entry for each of the vector's.
 struct Side {
   Vector vector;
@@ -49,15 +67,83 @@ struct Side {
   int blocks;
 };
 
-struct Plan {
+__host__ __device__ Side make_side(const Vector& vector, Tiling tiling, bool one_block) {
+  if (one_block) return {vector, tiling, nullptr, nullptr, 1};
+  tiling = sliced(tiling, kMostPartials / vector.length);
+  return {vector, tiling, nullptr, nullptr, int(tiling.grid().x * tiling.grid().y)};
+}
+
+struct ForwardPlan {
+  using Layer = SpectralNormForward;
+
+  template <class T>
+  __host__ __device__ static ForwardPlan of(const Layer& f) {
+    const Orientation matrix = orient(f, f.u, f.v);
+    // Eight rows share each entry of the operand.
+    const Tiling by_rows = tile_rows(matrix.shape, kPackSize<T>, 1, 8);
+    const Tiling by_columns = tile_matrix_columns<T>(matrix);
+
+    ForwardPlan p{f.weight, f.output, f.saved};
+    p.one_block = fits_one_block(by_rows) && fits_one_block(by_columns);
+    p.rows = make_side(matrix.rows, by_rows, p.one_block);
+    p.columns = make_side(matrix.columns, by_columns, p.one_block);
+    p.flat = sliced(tile_flat<T>(matrix), p.one_block ? 1 : kFullGrid);
+    p.scale_offset = matrix.scale_offset();
+    p.iterates = f.iterations > 0;
+    p.rows_first = !p.iterates || f.u_first != matrix.transposed;
+    p.clip = f.clip, p.eps = f.eps, p.target = f.target;
+    p.products = p.iterates ? 2 * f.iterations : 1;
+    p.real_bytes = sizeof(RealOf<T>);
+    p.blocks = larger(larger(p.rows.blocks, p.iterates ? p.columns.blocks : 1), p.flat.slices);
+    return p;
+  }
+
+  __host__ __device__ size_t partial_bytes(const Side& side) const {
+    return real_bytes * side.tiling.slices * side.vector.length;
+  }
+
+  size_t scratch_bytes() const {
+    const size_t totals = sizeof(double) * (rows.blocks + columns.blocks);
+    return totals + partial_bytes(rows) + partial_bytes(columns);
+  }
+
+  __host__ __device__ void use(char* scratch) {
+    rows.totals = reinterpret_cast<double*>(scratch);
+    columns.totals = rows.totals + rows.blocks;
+    rows.partials = columns.totals + columns.blocks;
+    columns.partials = static_cast<char*>(rows.partials) + partial_bytes(rows);
+  }
+
+  __host__ __device__ bool is_by_rows(int64_t stage) const {
+    return rows_first == (stage % 2 == 0);
+  }
+
+  __host__ __device__ dim3 grid(int64_t stage) const {
+    if (one_block) return dim3(1);
+    if (stage == products) return flat.grid();
+    return is_by_rows(stage) ? rows.tiling.grid() : columns.tiling.grid();
+  }
+
   Array weight, output, saved;
   Side rows, columns;
   Tiling flat;
   int64_t scale_offset;
-  bool iterates, rows_first, clip;
+  bool iterates, rows_first, clip, one_block;
+  int real_bytes;
   double eps, target;
   int64_t products;
-  Range stages;  // those of this launch
+  unsigned first_block, blocks;
+  Block block;
+};
+
+using Plan = ForwardPlan;
+
+template <class Real>
+struct Shared {
+  Registers<float, 8> workspace[kThreads];  // block.cuh's, for the most that a thread reduces
+  Real merged[kMostPartials / 2];           // the last product, if it was sliced
+  Real staged[kStaged];
+  Plan plan;
 };
 
 // The product that an earlier stage left on a side. Creating one is a collective of the block.
@@ -123,14 +209,14 @@ class Product {
 
 // This block's slice of a tile's entries, in their owners. `operand(position)` is the other vector.
 template <class Tile, class Operand>
-__device__ TileReal<Tile> multiply_tile(const Array& weight, const Tile& tile, Operand operand) {
+__device__ TileReal<Tile> multiply_tile(const Plan& p, const Tile& tile, Operand operand) {
   using T = typename Tile::Element;
   using Real = RealOf<T>;
   constexpr int kOutputs = Tile::kOutputs;
   constexpr int kStagedSteps = Tile::kWalksAlongPacks ? kStaged / kPackSize<T> : kStaged;
   Real* staged = shared<Shared<Real>>()->staged;
   Registers<Real, kOutputs> totals{};
-  const Range steps = block_steps(tile.tiling);
+  const Range steps = block_steps(tile.tiling, p.block);
   for (int64_t begin = steps.begin; begin < steps.end; begin += kStagedSteps) {
     const int64_t end = smaller(begin + kStagedSteps, steps.end);
     const int64_t first = Tile::first_position(tile.tiling, begin);
@@ -140,7 +226,7 @@ __device__ TileReal<Tile> multiply_tile(const Array& weight, const Tile& tile, O
     __syncthreads();
 
     Registers<Real, kOutputs> sums{};
-    const auto fetch = [&](const Place& place) { return load<T>(weight, place); };
+    const auto fetch = [&](const Place& place) { return load<T>(p.weight, place); };
     walk<4>(tile, {begin, end}, fetch, [&](const Place& place, const Pack& pack) {
       const Values<T> values = decode<T>(pack);
       const Real* factors = staged + int(place.position - first);
@@ -175,29 +261,31 @@ __device__ void multiply(const Plan& p, const Side& from, const Side& to, bool f
 
   Squares squares{};
   double dot = 0;
-  for_each_tile<Tile>(to.tiling, [&](const Tile& tile) {
-    const Real entry = multiply_tile(p.weight, tile, operand);
+  const auto find_entry = [&](const Tile& tile) {
+    const Real entry = multiply_tile(p, tile, operand);
     const int64_t position = tile.output(threadIdx.x);
     if (position < 0) return;
     if (p.iterates) {
-      static_cast<Real*>(to.partials)[blockIdx.y * to.vector.length + position] = entry;
+      static_cast<Real*>(to.partials)[p.block.y * to.vector.length + position] = entry;
       squares = squares + Squares::of(entry);
     } else {
       dot = fma(read(to.vector.buffer, to.vector.index(position)), double(entry), dot);
     }
-  });
+  };
+  for_each_tile<Tile>(to.tiling, find_entry, p.block);
   const double total = p.iterates ? reduce(squares, 1).root() : reduce(dot, 1);
-  if (threadIdx.x == 0) to.totals[blockIdx.y * gridDim.x + blockIdx.x] = total;
+  if (threadIdx.x == 0) to.totals[p.block.y * p.block.width + p.block.x] = total;
 }
 
 // The last stage's blocks share out a vector, starting here.
-__device__ int64_t block_start() { return int64_t(blockIdx.y) * kThreads; }
+__device__ int64_t block_start(const Plan& p) { return int64_t(p.block.y) * kThreads; }
 
 // Saves a vector as it is, or else replaces it with `product` at unit length and saves that.
 template <class Real>
 __device__ void finish_vector(const Plan& p, const Vector& vector, bool replaced,
                               const Product<Real>& product) {
-  for (int64_t i = block_start() + threadIdx.x; i < vector.length; i += gridDim.y * kThreads) {
+  for (int64_t i = block_start(p) + threadIdx.x; i < vector.length;
+       i += p.block.height * kThreads) {
     const int64_t index = vector.index(i);
     const Real value = replaced ? product.unit(vector, i) : Real(read(vector.buffer, index));
     if (p.saved.data) elements<Real>(p.saved)[vector.saved_offset + index] = value;
@@ -214,7 +302,7 @@ __device__ double finish_vectors(const Plan& p, const Side& earlier, const Side&
   const bool replaced = p.iterates && sigma > 0;
   finish_vector(p, last.vector, replaced, product);
   // No barrier: of `merged`, each thread has read only the entries that it writes.
-  if (replaced && block_start() < earlier.vector.length) product = Product<Real>(earlier);
+  if (replaced && block_start(p) < earlier.vector.length) product = Product<Real>(earlier);
   finish_vector(p, earlier.vector, replaced, product);
   return sigma;
 }
@@ -227,32 +315,34 @@ __device__ void finish(const Plan& p) {
   const bool unscaled = sigma == 0 || (p.clip && sigma <= p.target);
   const bool floored = fabs(sigma) < p.eps;
   const Real scale = unscaled ? 1 : Real(p.target / (floored ? p.eps : sigma));
-  if (p.saved.data && blockIdx.y == 0 && threadIdx.x == 0) {
+  if (p.saved.data && p.block.y == 0 && threadIdx.x == 0) {
     elements<Real>(p.saved)[p.scale_offset] = scale;
     elements<Real>(p.saved)[p.scale_offset + 1] = unscaled || floored ? 0 : Real(1 / sigma);
   }
 
   const auto fetch = [&](const Place& place) { return load<T>(p.weight, place); };
-  walk<4>(RowTile<T>{p.flat, 0}, block_steps(p.flat), fetch, [&](const Place& place, Pack pack) {
-    Values<T> values = decode<T>(pack);
+  walk<4>(RowTile<T>{p.flat, 0}, block_steps(p.flat, p.block), fetch,
+          [&](const Place& place, Pack pack) {
+            Values<T> values = decode<T>(pack);
 #pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) values[i] *= scale;
-    store<T>(p.output, place, values);
-  });
-}
-
-__host__ __device__ bool is_by_rows(const Plan& p, int64_t stage) {
-  return p.rows_first == (stage % 2 == 0);
+            for (int i = 0; i < kPackSize<T>; ++i) values[i] *= scale;
+            store<T>(p.output, place, values);
+          });
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) spectral_norm_kernel(const Plan p) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    spectral_norm_kernel(const Job<Plan> job) {
+  Plan& p = shared<Shared<RealOf<T>>>()->plan;
+  if (!find_plan(job, p, [&](const Plan& own) { return own.grid(job.step); })) return;
+  if (job.step > (p.one_block ? 0 : p.products)) return;
+
   // In one block, the reduction that ends a stage is also its barrier. The total written after it
   // is read by the same thread.
-  for (int64_t stage = p.stages.begin; stage < p.stages.end; ++stage) {
+  for (int64_t stage = job.step; stage <= (p.one_block ? p.products : job.step); ++stage) {
     if (stage == p.products) {
       finish<T>(p);
-    } else if (is_by_rows(p, stage)) {
+    } else if (p.is_by_rows(stage)) {
       multiply<RowTile<T>>(p, p.columns, p.rows, stage == 0);
     } else {
       multiply<ColumnTile<T>>(p, p.rows, p.columns, stage == 0);
@@ -260,60 +350,23 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) spectral_norm_kerne
   }
 }
 
-Side make_side(const Vector& vector, Tiling tiling, bool one_block) {
-  if (one_block) return {vector, tiling, nullptr, nullptr, 1};
-  tiling = sliced(tiling, kMostPartials / vector.length);
-  return {vector, tiling, nullptr, nullptr, int(tiling.grid().x * tiling.grid().y)};
-}
-
-template <class Real>
-void allocate(Side& a, Side& b, const Launch& launch) {
-  const int64_t a_size = a.tiling.slices * a.vector.length;
-  const int64_t b_size = b.tiling.slices * b.vector.length;
-  const size_t bytes = sizeof(double) * (a.blocks + b.blocks) + sizeof(Real) * (a_size + b_size);
-  a.totals = static_cast<double*>(launch.scratch(bytes));
-  b.totals = a.totals + a.blocks;
-  a.partials = b.totals + b.blocks;
-  b.partials = static_cast<Real*>(a.partials) + a_size;
-}
-
 template <class T>
-void forward(const SpectralNormForward& f, const Launch& launch) {
-  const Orientation matrix = orient(f, f.u, f.v);
-  // Eight rows share each entry of the operand.
-  const Tiling by_rows = tile_rows(matrix.shape, kPackSize<T>, 1, 8);
-  const Tiling by_columns = tile_matrix_columns<T>(matrix);
-  const bool one_block = fits_one_block(by_rows) && fits_one_block(by_columns);
-
-  Plan p{f.weight, f.output, f.saved};
-  p.rows = make_side(matrix.rows, by_rows, one_block);
-  p.columns = make_side(matrix.columns, by_columns, one_block);
-  allocate<RealOf<T>>(p.rows, p.columns, launch);
-  p.flat = sliced(tile_flat<T>(matrix), one_block ? 1 : kFullGrid);
-  p.scale_offset = matrix.scale_offset();
-  p.iterates = f.iterations > 0;
-  p.rows_first = !p.iterates || f.u_first != matrix.transposed;
-  p.clip = f.clip, p.eps = f.eps, p.target = f.target;
-  p.products = p.iterates ? 2 * f.iterations : 1;
-
-  const auto run_stages = [&](Range stages, dim3 grid) {
-    p.stages = stages;
-    start(spectral_norm_kernel<T>, grid, sizeof(Shared<RealOf<T>>), p, launch);
-  };
-  if (one_block) return run_stages({0, p.products + 1}, dim3(1));
-  for (int64_t stage = 0; stage < p.products; ++stage) {
-    run_stages({stage, stage + 1}, (is_by_rows(p, stage) ? p.rows : p.columns).tiling.grid());
+void forward(List<SpectralNormForward> layers, const Launch& launch) {
+  int64_t last = 0;
+  const auto note = [&](const Plan& p) { last = larger(last, p.one_block ? 0 : p.products); };
+  for (Job<Plan> job = make_job<T, Plan>(layers, launch, note); job.step <= last; ++job.step) {
+    const dim3 grid = job.table ? dim3(job.blocks) : job.only.grid(job.step);
+    start(spectral_norm_kernel<T>, grid, sizeof(Shared<RealOf<T>>), job, launch);
   }
-  run_stages({p.products, p.products + 1}, p.flat.grid());
 }
 
 }  // namespace
 }  // namespace cuda
 
-void run(const SpectralNormForward& p, const Launch& launch) {
+void run(List<SpectralNormForward> layers, const Launch& launch) {
   const cuda::DeviceGuard guard(launch.device);
-  cuda::dispatch(p.weight.dtype,
-                 [&](auto element) { cuda::forward<decltype(element)>(p, launch); });
+  cuda::dispatch(layers.items->weight.dtype,
+                 [&](auto element) { cuda::forward<decltype(element)>(layers, launch); });
 }
 
 }  // namespace ddpnorm

@@ -13,10 +13,15 @@ struct Range {
   int64_t begin, end;
 };
 
-__device__ inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+// A block's place in a tiling's grid. That is the launch's, unless several layers share the launch.
+struct Block {
+  unsigned x, y, width, height;
+};
 
-__device__ inline Range block_segments(const Tiling& tiling) {
-  const int64_t begin = blockIdx.y * tiling.slice_segments;
+__device__ inline Block this_block() { return {blockIdx.x, blockIdx.y, gridDim.x, gridDim.y}; }
+
+__device__ inline Range block_segments(const Tiling& tiling, Block block = this_block()) {
+  const int64_t begin = block.y * tiling.slice_segments;
   return {begin, smaller(begin + tiling.slice_segments, tiling.segments())};
 }
 
@@ -32,8 +37,8 @@ __device__ inline Range segment_steps(const Tiling& tiling, int64_t segment) {
   return {begin, smaller(begin + tiling.part_steps, (group + 1) * tiling.group_steps)};
 }
 
-__device__ inline Range block_steps(const Tiling& tiling) {
-  const Range segments = block_segments(tiling);
+__device__ inline Range block_steps(const Tiling& tiling, Block block = this_block()) {
+  const Range segments = block_segments(tiling, block);
   if (segments.begin == segments.end) return {0, 0};
   return {segment_steps(tiling, segments.begin).begin, segment_steps(tiling, segments.end - 1).end};
 }
@@ -151,8 +156,8 @@ __device__ int owners(const Tiling& tiling) {
 }
 
 template <class Tile, class Body>
-__device__ void for_each_tile(const Tiling& tiling, Body body) {
-  for (int64_t index = blockIdx.x; index < tiling.tiles; index += gridDim.x) {
+__device__ void for_each_tile(const Tiling& tiling, Body body, Block block = this_block()) {
+  for (int64_t index = block.x; index < tiling.tiles; index += block.width) {
     body(Tile{tiling, index});
   }
 }

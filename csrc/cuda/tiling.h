@@ -10,8 +10,6 @@
 // A tiling depends on the shape alone, never on the GPU or an address.
 #pragma once
 
-#include <algorithm>
-
 #include "launch.h"
 
 namespace ddpnorm::cuda {
@@ -26,6 +24,9 @@ constexpr int64_t kFewestPacks = 4;
 constexpr int64_t kPacksInOneLaunch = 16;
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+__host__ __device__ constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+__host__ __device__ constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
 
 struct Shape {
   int64_t outer, middle, inner;
@@ -46,8 +47,10 @@ struct Tiling {
   __host__ __device__ int64_t segments() const { return groups * parts; }
   __host__ __device__ int depth() const { return kThreads / width; }
 
-  int64_t thread_packs() const { return groups * ceil_div(group_steps, depth()); }  // in a tile
-  dim3 grid() const { return dim3(std::min(tiles, kMaxTileBlocks), slices); }
+  __host__ __device__ int64_t thread_packs() const {
+    return groups * ceil_div(group_steps, depth());
+  }  // in a tile
+  __host__ __device__ dim3 grid() const { return dim3(smaller(tiles, kMaxTileBlocks), slices); }
 };
 
 // The least power of two that holds `count`, up to a block's threads.
@@ -58,20 +61,22 @@ __host__ __device__ constexpr int threads_for(int64_t count) {
 }
 
 // An output per row, with `least_width` rows to a tile if there are as many. Not yet sliced.
-inline Tiling tile_rows(Shape shape, int pack_size, int64_t groups, int least_width) {
+__host__ __device__ inline Tiling tile_rows(Shape shape, int pack_size, int64_t groups,
+                                            int least_width) {
   const int64_t run_packs = ceil_div(shape.inner, pack_size);
   const int64_t steps = groups ? shape.outer / groups * run_packs : 0;
   // Short rows leave threads for more rows. Many rows can share the cost of a block's reduction.
   const int spare_threads = kThreads / threads_for(steps);
-  const int spare_rows = std::min(8, threads_for(ceil_div(shape.middle + 1, 2 * kFullGrid)));
+  const int spare_rows = smaller(8, threads_for(ceil_div(shape.middle + 1, 2 * kFullGrid)));
   const int width =
-      std::min(threads_for(shape.middle), std::max({least_width, spare_threads, spare_rows}));
+      smaller(threads_for(shape.middle), larger(least_width, larger(spare_threads, spare_rows)));
   const int64_t tiles = ceil_div(shape.middle, width);
-  return {shape, std::max<int64_t>(run_packs, 1), width, tiles, groups, steps};
+  return {shape, larger(run_packs, 1), width, tiles, groups, steps};
 }
 
 // An output per column, with a cache line to a tile if that leaves `enough_tiles`. Not yet sliced.
-inline Tiling tile_columns(Shape shape, int pack_size, int64_t groups, int64_t enough_tiles) {
+__host__ __device__ inline Tiling tile_columns(Shape shape, int pack_size, int64_t groups,
+                                               int64_t enough_tiles) {
   const int64_t run_packs = ceil_div(shape.inner, pack_size);
   const int64_t lanes = shape.outer * run_packs;
   const int64_t steps = groups ? shape.middle / groups : 0;
@@ -79,20 +84,21 @@ inline Tiling tile_columns(Shape shape, int pack_size, int64_t groups, int64_t e
   const int spare_threads = kThreads / threads_for(steps);
   const int one_output_a_thread = kThreads / pack_size;
   const int width =
-      std::min({threads_for(lanes), std::max(line, spare_threads), one_output_a_thread});
+      smaller(smaller(threads_for(lanes), one_output_a_thread), larger(line, spare_threads));
   return {shape, run_packs, width, ceil_div(lanes, width), groups, steps};
 }
 
 // Whether one block, taking the tiles in turn, would finish about as soon as a second launch.
-inline bool fits_one_block(const Tiling& tiling) {
+__host__ __device__ inline bool fits_one_block(const Tiling& tiling) {
   const int64_t tile_cost = tiling.thread_packs() + kFewestPacks;  // its reduction, in packs
   return tiling.thread_packs() <= kPacksInOneLaunch && tiling.tiles * tile_cost <= 40;
 }
 
 // Cuts the steps into enough slices to fill the GPU, within the limits given.
-inline Tiling sliced(Tiling tiling, int64_t most_slices, int64_t fewest_slices = 1) {
-  const int64_t useful = std::min(kFullGrid / tiling.tiles, tiling.thread_packs() / kFewestPacks);
-  const int64_t slices = std::max({std::min(useful, most_slices), fewest_slices, int64_t{1}});
+__host__ __device__ inline Tiling sliced(Tiling tiling, int64_t most_slices,
+                                         int64_t fewest_slices = 1) {
+  const int64_t useful = smaller(kFullGrid / tiling.tiles, tiling.thread_packs() / kFewestPacks);
+  const int64_t slices = larger(smaller(useful, most_slices), larger(fewest_slices, 1));
   if (slices == 1) return tiling;
   if (slices <= tiling.groups) {
     tiling.slice_segments = ceil_div(tiling.groups, slices);

@@ -22,6 +22,19 @@ def not_compiled(function: _Function) -> _Function:
     return cast(_Function, _disable(function))
 
 
+def call_uncompiled(function: Callable[[], None]) -> None:
+    """`not_compiled`, without importing the compiler for the purpose."""
+    is_possible = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
+    (_call_uncompiled if is_possible else _call)(function)
+
+
+def _call(function: Callable[[], None]) -> None:
+    function()
+
+
+_call_uncompiled = not_compiled(_call)
+
+
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """Within this, compiled code runs as it was written."""
     if "torch._dynamo" not in sys.modules:  # then nothing is compiled
@@ -76,6 +89,15 @@ def will_be_run_again() -> bool:
     except (TypeError, AttributeError):
         return True
     return in_checkpoint and not backend_name().startswith(("inductor", "aot_", "cudagraphs"))
+
+
+@_run_while_tracing
+def is_compiling_only(function_name: str) -> bool:
+    """Whether the graph being traced starts in a function of this name, and so ends with it."""
+    try:
+        return bool(find(_TRANSLATOR)().f_code.co_name == function_name)
+    except (TypeError, AttributeError):
+        return True
 
 
 @_run_while_tracing

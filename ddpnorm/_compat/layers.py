@@ -66,6 +66,11 @@ def is_instance_norm(module: nn.Module) -> bool:
     return isinstance(module, _StockInstanceNorm)
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """By either version of FSDP."""
+    return "_is_fsdp_managed_module" in module.__dict__
+
+
 def has_no_forward(module: nn.Module) -> bool:
     return type(module).forward is nn.Module.forward
 

@@ -99,7 +99,18 @@ def allocator(
 
 def version(tensor: Tensor) -> int | None:
     """How often the tensor has been written, if it keeps count."""
-    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+    try:
+        return tensor._version
+    except (RuntimeError, AttributeError):  # the first is for a tensor made in inference mode
+        return None
+
+
+def address(tensor: Tensor) -> int:
+    """Where its values are, or 0 if it is a tracer's or a transform's, and has none of its own."""
+    try:
+        return tensor.data_ptr() if type(tensor) in _PLAIN_TYPES else 0
+    except RuntimeError:
+        return 0
 
 
 def bare_apply(function: Any) -> Callable[..., Tensor]:

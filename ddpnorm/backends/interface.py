@@ -4,7 +4,7 @@ A backend prepares once for a kind of call, from an example, and is then given e
 as one plain tuple. Results are fresh tensors. Only `u`, `v` and the running statistics are written.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -88,6 +88,11 @@ SpectralNormForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Maybe]]
 # From the output's gradient, the weight and `saved`: the weight's gradient.
 SpectralNormBackward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+# Those two for several layers of one device and type. The forward takes a flat sequence, with each
+# layer's three tensors in turn. The backward passes over a layer whose gradient is None.
+SpectralNormsForward = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[Maybe]]]
+SpectralNormsBackward = Callable[[Sequence[Maybe], Sequence[Tensor], Sequence[Maybe]], list[Maybe]]
+
 
 class Backend(Protocol):
     def batch_norm_forward(
@@ -110,3 +115,11 @@ class Backend(Protocol):
     def spectral_norm_backward(
         self, weight: Tensor, options: SpectralOptions
     ) -> SpectralNormBackward: ...
+
+    def spectral_norms_forward(
+        self, tensors: Sequence[Tensor], options: Sequence[SpectralOptions], has_backward: bool
+    ) -> SpectralNormsForward: ...
+
+    def spectral_norms_backward(
+        self, weights: Sequence[Tensor], options: Sequence[SpectralOptions]
+    ) -> SpectralNormsBackward: ...

@@ -14,6 +14,7 @@ from ..backends.reference.convolution import Convolution
 from ..ops.checks import vector_sizes
 from ..ops.replay import new_key
 from ..ops.spectral_norm import spectral_norm
+from .cached_weight import CachedWeight
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -24,6 +25,7 @@ class PowerIteration:
     dim: int
     n_power_iterations: int
     eps: float
+    _cached: CachedWeight | None = None
 
     def _set_iteration(self, n_power_iterations: int, dim: int, eps: float) -> None:
         if n_power_iterations <= 0:

@@ -36,19 +36,29 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         layers.prepend_load_hook(module, AcceptOtherKeys(self.name))
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
-        tensors, options = layers.hooked_tensors(module, self.name), self.options(module.training)
         if is_dynamo_compiling():
-            return setattr(module, self.name, normalise(tensors, options, self._key))
+            return setattr(module, self.name, self.compute_weight(module, module.training))
         if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
             _refuse_if_symbolic(module, self.name)
-        weight = normalise(tensors, options, self._key)
+        tensors, training = layers.hooked_tensors(module, self.name), module.training
+        if self._cached is None:
+            weight = normalise(tensors, self.options(training), self._key)
+        elif (usual := self._cached.if_usual(tensors[0], training)) is not None:
+            return layers.set_weight(module, self.name, usual)
+        else:
+            weight = self.compute_weight(module, training)
         if current_task() != NO_TASK:
             restore_after_backward(module, self.name, weight)
         layers.set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        tensors = layers.hooked_tensors(module, self.name)
-        return normalise(tensors, self.options(do_power_iteration), self._key)
+        tensors, options = (
+            layers.hooked_tensors(module, self.name),
+            self.options(do_power_iteration),
+        )
+        if self._cached is None:
+            return normalise(tensors, options, self._key)
+        return self._cached.use(tensors, options, self._key, module.training)
 
     def remove(self, module: nn.Module) -> None:
         original, u, v = layers.hooked_tensors(module, self.name)

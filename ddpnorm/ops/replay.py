@@ -71,11 +71,15 @@ def read(key: Tensor, present: State, needed: int, watched: bool) -> State | Non
         if (key := _key_in(None, key, present)) not in _unrecorded:
             _unrecorded[key] = _summary(present)
         return None
-    for region in recording:  # also one that starts inside a recomputation
+    record(recording, key, state, present)  # also with one that starts inside a recomputation
+    return None if replaying is None else state
+
+
+def record(regions: Iterable[Any], key: Tensor, state: State, present: State) -> None:
+    for region in regions:
         tape, own = _tape(region), _key_in(region, key, present)
         tape.keys.append(own)
         tape.calls[id(own)].append(state)
-    return None if replaying is None else state
 
 
 def _key_in(region: Any, key: Tensor, present: State) -> Tensor:

@@ -1,6 +1,6 @@
 """Spectral norm as a differentiable function."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,6 +14,13 @@ from ..backends.selection import settings
 from . import state
 from .checks import check_spectral_norm, check_spectral_norm_backward
 from .plans import Plans, Tensors, go_without, obstacle
+
+
+class Given(NamedTuple):
+    """On a checkpoint's tape, in place of the options of a call that used a cached weight."""
+
+    iterations: int
+    weight: Tensor
 
 
 def spectral_norm(
@@ -44,6 +51,8 @@ def _planned(tensors: Tensors, options: Any, mode: str) -> Tensor:
 
 
 def _traced(tensors: Tensors, options: Any, mode: str) -> Tensor:
+    if type(options) is Given:
+        return options.weight
     (weight, u, v), options = tensors, SpectralOptions(*options)
     if not is_jit_tracing(weight):  # which would record the checks
         check_spectral_norm(weight, u, v, options.dim, options.operator)

@@ -57,7 +57,7 @@ def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
         if type(norm) in (SpectralNorm, _SpectralNorm) and norm.has_stock_options():
             is_hook = isinstance(norm, SpectralNorm)
             norm.__class__ = layers.StockHook if is_hook else layers.StockParametrization
-            for attribute in ("target", "clip", "convolution", "_key", "_owner"):
+            for attribute in ("target", "clip", "convolution", "_key", "_owner", "_cached"):
                 vars(norm).pop(attribute, None)
             drop_key_hooks(module, name)
         elif isinstance(norm, PowerIteration):

@@ -86,7 +86,7 @@ class SpectralCase:
     clip: bool = False
     zero_vectors: bool = False
 
-    def results(self, backend, place):
+    def arguments(self, place):
         draw = _drawer()
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         # Positive means keep sigma clear of cancellation, even before an iteration.
@@ -97,9 +97,31 @@ class SpectralCase:
         options = SpectralOptions(
             self.iterations, self.dim, self.u_first, 1e-12, self.target, self.clip
         )
+        return weight, u, v, options, grad
+
+    def results(self, backend, place):
+        weight, u, v, options, grad = self.arguments(place)
         output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
         grad_weight = backend.spectral_norm_backward(weight, options)(grad, weight, saved)
         return {"output": output, "u": u, "v": v, "grad_weight": grad_weight}
+
+
+@dataclass(frozen=True)
+class ListCase:
+    layers: tuple[SpectralCase, ...]
+    launches: tuple[int, int]  # forward and backward
+    unused: tuple[int, ...] = ()
+
+    def results(self, backend, place):
+        weights, us, vs, options, grads = zip(
+            *(x.arguments(place) for x in self.layers), strict=True
+        )
+        tensors = [tensor for layer in zip(weights, us, vs, strict=True) for tensor in layer]
+        outputs, saved = backend.spectral_norms_forward(tensors, options, True)(tensors)
+        grads = [None if index in self.unused else grad for index, grad in enumerate(grads)]
+        grads = backend.spectral_norms_backward(weights, options)(grads, weights, saved)
+        columns = {"output": outputs, "u": us, "v": vs, "grad_weight": grads}
+        return {f"{name} {i}": x for name, each in columns.items() for i, x in enumerate(each)}
 
 
 def _drawer():
@@ -212,9 +234,24 @@ SPECTRAL_CASES = {
     "below the target": SpectralCase((5, 7), _ONE, target=50.0, clip=True),
 }
 
+
+def _layers(*names):
+    return tuple(SPECTRAL_CASES[name] for name in names)
+
+
+LIST_CASES = {
+    "one block each": ListCase(_layers("one block", "one block, eval", "clipped"), (3, 2)),
+    "every size": ListCase(
+        _layers("whole products", "one block", "eval", "channels last", "a sliced column product"),
+        (4, 3),
+        unused=(0,),
+    ),
+}
+
 SMALL_CASES = {
     **{f"batch norm: {name}": case for name, case in BATCH_CASES.items()},
     **{f"spectral norm: {name}": case for name, case in SPECTRAL_CASES.items()},
+    **{f"spectral norms: {name}": case for name, case in LIST_CASES.items()},
 }
 # These take seconds each on the simulator, and nothing in them depends on the type.
 LARGE_CASES = {
@@ -223,5 +260,6 @@ LARGE_CASES = {
     "batch norm: the merge limits the slices": _last((2, 3, 370, 370), (1, 214)),
     "spectral norm: both sliced": SpectralCase((600, 1030), ((65, 2), (75, 2), (1, 151))),
     "spectral norm: long operands": SpectralCase((2049, 2051), ((129, 1), (257, 1), (1, 457))),
+    "spectral norms: two briefings": ListCase(_layers("one block") * 57, (3, 3)),
 }
 CASES = {**SMALL_CASES, **LARGE_CASES}

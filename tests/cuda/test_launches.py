@@ -9,7 +9,16 @@ import torch
 from .. import simulator
 from ..simulator.device import Backend
 from ..support import FLOATS
-from .cases import BATCH_CASES, CASES, SMALL_CASES, SPECTRAL_CASES, BatchCase, SpectralCase, placer
+from .cases import (
+    BATCH_CASES,
+    CASES,
+    SMALL_CASES,
+    SPECTRAL_CASES,
+    BatchCase,
+    ListCase,
+    SpectralCase,
+    placer,
+)
 
 pytestmark = pytest.mark.cuda_sim
 
@@ -21,7 +30,11 @@ def launches(case, dtype=torch.float32, last_blocks=0):
     """Those of the forward, and those of the backward."""
     with simulator.device().configured(last_blocks=last_blocks), simulator.device().record() as log:
         case.results(simulator.backend(), placer(dtype))
-    forward = [launch for launch in log if launch.kernel.startswith(_FORWARD)]
+    forward = [
+        launch
+        for launch in log
+        if launch.kernel.startswith(_FORWARD) or "ForwardPlan" in launch.kernel
+    ]
     return forward, log[len(forward) :]
 
 
@@ -33,8 +46,18 @@ def planned(case, dtype=torch.float32):
 @pytest.mark.parametrize("name", CASES)
 def test_each_case_takes_the_branch_that_it_is_named_for(name):
     case = CASES[name]
-    grids = tuple(launch.grid for launch in planned(case)[0])
-    assert grids == case.grids if isinstance(case, SpectralCase) else grids[-1] == case.grid
+    forward, backward = planned(case)
+    grids = tuple(launch.grid for launch in forward)
+    if isinstance(case, ListCase):
+        assert (len(forward), len(backward)) == case.launches
+    else:
+        assert grids == case.grids if isinstance(case, SpectralCase) else grids[-1] == case.grid
+
+
+@pytest.mark.parametrize("layers", [2, 12, 56])
+def test_a_list_takes_the_same_launches_at_any_length(layers):
+    case = ListCase((SPECTRAL_CASES["whole products"],) * layers, None)
+    assert [len(part) for part in planned(case)] == [4, 3]
 
 
 def test_the_cases_reach_every_kernel(simulated):
@@ -51,6 +74,8 @@ def test_launch_budgets(name):
     case = SMALL_CASES[name]
     if isinstance(case, SpectralCase):
         budget = (max(2 * case.iterations + 1, 2), 2)
+    elif isinstance(case, ListCase):
+        budget = (4, 3)
     else:
         budget = (3, 3) if case.synchronised else (2, 2)
     forward, backward = planned(case)

@@ -53,8 +53,9 @@ def first_failure(backend, prefix=""):
 
 @pytest.mark.parametrize(("file", "line"), BARRIERS)
 def test_every_barrier_is_needed(simulated, file, line):
+    prefix = "spectral" if re.match("spectral|layer_list", file) else ""
     with simulated.configured(dropped_file=file.encode(), dropped_line=line):
-        failure = first_failure(simulator.backend(), "spectral" if "spectral" in file else "")
+        failure = first_failure(simulator.backend(), prefix)
     assert re.search("race on|read of unwritten", failure), failure
 
 

@@ -92,7 +92,9 @@ class Device:
         """The name of every kernel in the module, by address."""
         symbols = subprocess.check_output(["nm", "--demangle", self._path], text=True)
         symbols = re.sub(r"\w+::|\(anonymous namespace\)::", "", symbols)
-        found = re.findall(r"^(\w+) \w void (\w+_kernel(?:<[\w<> ]+>)?)\(\w+\)$", symbols, re.M)
+        found = re.findall(
+            r"^(\w+) \w void (\w+_kernel(?:<[\w<>, ]+>)?)\([\w<> ]+\)$", symbols, re.M
+        )
         return {int(address, 16): name.replace(" ", "") for address, name in found}
 
     @contextlib.contextmanager
@@ -125,29 +127,21 @@ class Device:
         finally:
             self._guarded = False
 
-    def _prepare(self, kernel, **fields):
-        call = getattr(self._module, kernel)(**fields)
-        roles = dict.fromkeys(
-            _BUFFERS if fields.get("training") or fields.get("iterations") else (), _STATE
-        )
-        roles.update(dict.fromkeys(_OUTPUTS[kernel], _OUTPUT))
-        names = [
-            name
-            for name, value in fields.items()
-            if value is None or value is ... or isinstance(value, torch.dtype)
-        ]
-        return lambda *values: self._call(kernel, call, roles, zip(names, values, strict=True))
+    def _prepare(self, kernel, *others, **fields):
+        call = getattr(self._module, kernel)(*others, **fields)
+        slots = [slot for layer in (fields, *others) for slot in _slots(kernel, layer)]
+        return lambda *values: self._call(kernel, call, zip(slots, values, strict=True))
 
-    def _call(self, kernel, call, roles, named):
+    def _call(self, kernel, call, named):
         (_, scratch), (_, size), *named = named
         with self._lock, contextlib.ExitStack() as cleanup:
             cleanup.callback(self.library.simulator_release)
             cleanup.callback(self._drain_log)
             values = [
-                self._admit(name, value, roles.get(name, _INPUT), cleanup)
+                self._admit(name, value, role, cleanup)
                 if isinstance(value, torch.Tensor)
                 else value
-                for name, value in named
+                for (name, role), value in named
             ]
             # Hold the kernel to the scratch that it asks for, whatever it was offered.
             if needed := call(None, 0, *values):
@@ -184,6 +178,16 @@ class Device:
             if self._log is not None:
                 address, stream, device, x, y, *traffic = record
                 self._log.append(Launch(self.kernels[address], stream, device, (x, y), *traffic))
+
+
+def _slots(kernel, fields):
+    """The name and role of each value that a call takes for these fields."""
+    state = _BUFFERS if fields.get("training") or fields.get("iterations") else ()
+    return [
+        (name, _OUTPUT if name in _OUTPUTS[kernel] else _STATE if name in state else _INPUT)
+        for name, value in fields.items()
+        if value is None or value is ... or isinstance(value, torch.dtype)
+    ]
 
 
 def _copy(address, tensor, size):

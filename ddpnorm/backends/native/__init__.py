@@ -1,7 +1,7 @@
 """The compiled kernels as a backend. They get bare addresses, and trust ops/checks.py."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -17,10 +17,12 @@ from ..interface import (
     GradientTensors,
     SpectralNormBackward,
     SpectralNormForward,
+    SpectralNormsBackward,
+    SpectralNormsForward,
     SpectralOptions,
     Wanted,
 )
-from . import batch_norm, spectral_norm
+from . import batch_norm, spectral_norm, spectral_norms
 
 
 class Native:
@@ -30,10 +32,10 @@ class Native:
         self.module = module
         self.instruction_set = instruction_set
 
-    def prepare(self, kernel: str, **fields: Any) -> Callable[..., object]:
+    def prepare(self, kernel: str, *others: Any, **fields: Any) -> Callable[..., object]:
         """A function that runs `kernel`. csrc/bindings.cpp explains the fields."""
         return getattr(self.module, kernel)(
-            instruction_set=self.instruction_set, threads=torch.get_num_threads, **fields
+            *others, instruction_set=self.instruction_set, threads=torch.get_num_threads, **fields
         )
 
     def batch_norm_forward(self, tensors: BatchTensors, options: BatchOptions) -> BatchNormForward:
@@ -59,6 +61,16 @@ class Native:
     ) -> SpectralNormBackward:
         return spectral_norm.prepare_backward(self.prepare, weight, options)
 
+    def spectral_norms_forward(
+        self, tensors: Sequence[Tensor], options: Sequence[SpectralOptions], has_backward: bool
+    ) -> SpectralNormsForward:
+        return spectral_norms.prepare_forward(self.prepare, tensors, options, has_backward)
+
+    def spectral_norms_backward(
+        self, weights: Sequence[Tensor], options: Sequence[SpectralOptions]
+    ) -> SpectralNormsBackward:
+        return spectral_norms.prepare_backward(self.prepare, weights, options)
+
 
 class NativeCuda(Native):
     """A compiled module on one GPU."""
@@ -69,10 +81,10 @@ class NativeCuda(Native):
         self.device = torch.device("cuda", index)
         self.stream: Callable[[], int] = functools.partial(current_stream, index)
 
-    def prepare(self, kernel: str, **fields: Any) -> Callable[..., object]:
+    def prepare(self, kernel: str, *others: Any, **fields: Any) -> Callable[..., object]:
         where = {"device": self.index, "stream": self.stream}
         call = getattr(self.module, kernel)(
-            **where, scratch_memory=torch.bool, scratch_bytes=..., **fields
+            *others, **where, scratch_memory=torch.bool, scratch_bytes=..., **fields
         )
         device, most_needed = self.device, 0
 

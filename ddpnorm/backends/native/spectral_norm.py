@@ -1,6 +1,8 @@
 """Spectral norm's kernels, prepared for one shape and layout of weight."""
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +18,42 @@ from ..interface import (
 from .memory import CONTIGUOUS, Prepare, dense_layout, publish
 
 
+class Layer(NamedTuple):
+    """One weight's part in a kernel's call."""
+
+    fields: dict[str, Any]
+    layout: torch.memory_format
+    new_weight: Callable[[], Tensor]
+    new_saved: Callable[[], Tensor]
+
+    def is_dense(self, weight: Tensor, u: Tensor, v: Tensor) -> bool:
+        are_dense = u.is_contiguous() and v.is_contiguous()
+        return are_dense and weight.is_contiguous(memory_format=self.layout)
+
+
+def forward_layer(weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions) -> Layer:
+    iterations, dim, u_first, eps, target, clip, _ = options
+    numbers = {"iterations": iterations, "u_first": u_first, "eps": eps, "target": target}
+    arrays = {"weight": weight.dtype, "u": u.dtype, "v": v.dtype, "output": weight.dtype}
+    return _layer(weight, dim, clip=clip, **numbers, **arrays)
+
+
+def backward_layer(weight: Tensor, options: SpectralOptions) -> Layer:
+    arrays = dict.fromkeys(("grad_output", "weight", "grad_weight"), weight.dtype)
+    return _layer(weight, options.dim, **arrays)
+
+
+def _layer(example: Tensor, dim: int, **fields: Any) -> Layer:
+    layout, matrix = _as_matrix(example, dim)
+    rows, dtype = example.shape[dim], accumulation_dtype(example.dtype)
+    return Layer(
+        {**matrix, **fields, "saved": dtype},
+        layout,
+        allocator(example.shape, example.dtype, example.device, layout),
+        allocator([rows + example.numel() // rows + 2], dtype, example.device),
+    )
+
+
 def prepare_forward(
     prepare: Prepare,
     weight: Tensor,
@@ -24,25 +62,9 @@ def prepare_forward(
     options: SpectralOptions,
     has_backward: bool,
 ) -> SpectralNormForward:
-    iterations, dim, u_first, eps, target, clip, _ = options
-    layout, matrix = _as_matrix(weight, dim)
-    dtype = accumulation_dtype(weight.dtype)
-    new_weight = allocator(weight.shape, weight.dtype, weight.device, layout)
-    new_saved = allocator([len(u) + len(v) + 2], dtype, weight.device)
-    kernel = prepare(
-        "spectral_norm_forward",
-        **matrix,
-        iterations=iterations,
-        u_first=u_first,
-        eps=eps,
-        target=target,
-        clip=clip,
-        weight=weight.dtype,
-        u=u.dtype,
-        v=v.dtype,
-        output=weight.dtype,
-        saved=dtype,
-    )
+    layer, iterations = forward_layer(weight, u, v, options), options.iterations
+    fields, layout, new_weight, new_saved = layer
+    kernel = prepare("spectral_norm_forward", **fields)
 
     def forward(weight: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Maybe]:
         output, saved = new_weight(), new_saved() if has_backward else None
@@ -58,25 +80,14 @@ def prepare_forward(
             publish((u, v), (dense_u, dense_v))
         return results
 
-    is_dense = (
-        weight.is_contiguous(memory_format=layout) and u.is_contiguous() and v.is_contiguous()
-    )
-    return forward if is_dense else forward_on_copies
+    return forward if layer.is_dense(weight, u, v) else forward_on_copies
 
 
 def prepare_backward(
     prepare: Prepare, weight: Tensor, options: SpectralOptions
 ) -> SpectralNormBackward:
-    layout, matrix = _as_matrix(weight, options.dim)
-    new_weight = allocator(weight.shape, weight.dtype, weight.device, layout)
-    kernel = prepare(
-        "spectral_norm_backward",
-        **matrix,
-        grad_output=weight.dtype,
-        weight=weight.dtype,
-        saved=accumulation_dtype(weight.dtype),
-        grad_weight=weight.dtype,
-    )
+    fields, layout, new_weight, _ = backward_layer(weight, options)
+    kernel = prepare("spectral_norm_backward", **fields)
 
     def backward(grad: Tensor, weight: Tensor, saved: Tensor) -> Tensor:
         if layout is CONTIGUOUS:  # and then the weight may not be
@@ -84,7 +95,7 @@ def prepare_backward(
         else:
             grad = grad.contiguous(memory_format=layout)
         grad_weight = new_weight()
-        kernel(grad, weight, saved, grad_weight)
+        kernel(grad, weight, grad_weight, saved)
         return grad_weight
 
     return backward

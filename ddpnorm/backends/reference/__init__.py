@@ -25,7 +25,7 @@ from .moments import (
 )
 from .spectral_norm import prepare_backward as spectral_norm_backward
 from .spectral_norm import prepare_forward as spectral_norm_forward
-from .spectral_norm import spectral_norm
+from .spectral_norm import spectral_norm, spectral_norms_backward, spectral_norms_forward
 from .stock import stock_batch_norm, stock_training
 
 __all__ = [
@@ -44,6 +44,8 @@ __all__ = [
     "spectral_norm",
     "spectral_norm_backward",
     "spectral_norm_forward",
+    "spectral_norms_backward",
+    "spectral_norms_forward",
     "standardise",
     "stock_batch_norm",
     "stock_training",

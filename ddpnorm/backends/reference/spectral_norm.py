@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from ..interface import (
     Operator,
     SpectralNormBackward,
     SpectralNormForward,
+    SpectralNormsBackward,
+    SpectralNormsForward,
     SpectralOptions,
     accumulation_dtype,
 )
@@ -25,6 +28,26 @@ def prepare_forward(
 
 def prepare_backward(weight: Tensor, options: SpectralOptions) -> SpectralNormBackward:
     return functools.partial(_backward, options=options)
+
+
+def spectral_norms_forward(
+    tensors: Sequence[Tensor], options: Sequence[SpectralOptions], has_backward: bool
+) -> SpectralNormsForward:
+    def forward(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        results = list(map(spectral_norm, tensors[::3], tensors[1::3], tensors[2::3], options))
+        return [output for output, _ in results], [saved for _, saved in results]
+
+    return forward
+
+
+def spectral_norms_backward(
+    weights: Sequence[Tensor], options: Sequence[SpectralOptions]
+) -> SpectralNormsBackward:
+    def backward(*given: Sequence[Any]) -> list[Any]:
+        layers = zip(*given, options, strict=True)
+        return [None if layer[0] is None else _backward(*layer) for layer in layers]
+
+    return backward
 
 
 class _Matrix(NamedTuple):

@@ -49,8 +49,9 @@ __global__ void faulty_kernel(const SpectralNormBackward p) {
 
 }  // namespace cuda
 
-void run(const SpectralNormBackward& p, const Launch& launch) {
+void run(List<SpectralNormBackward> layers, const Launch& launch) {
   using namespace cuda;
+  const SpectralNormBackward& p = *layers.items;
   const DeviceGuard guard(launch.device);
   const dim3 grid(p.rows == kEmptyGrid ? 0 : p.inner / kThreads, p.rows == kTallGrid ? 65536 : 1);
   const size_t bytes = sizeof(float) * kThreads * (p.rows == kTooMuchSharedMemory ? 49 : 1);
