@@ -1,4 +1,7 @@
-"""`python -m ddpnorm`: prints the build and the devices, and checks each against the reference."""
+"""`python -m ddpnorm`: prints the build and the devices, and checks each against the reference.
+
+`python -m ddpnorm check` checks a training script instead.
+"""
 
 import platform
 import sys
@@ -46,4 +49,8 @@ def _check(index: int) -> str:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["check"]:
+        from .check import command
+
+        sys.exit(command.main(sys.argv[2:]))
     sys.exit(main())

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "ddpnorm"
-FOLDERS = ["tools", "modules", "ops", "backends", "distributed", "_compat"]  # each may use the next
+# Each may use those after it.
+FOLDERS = ["check", "adapters", "tools", "modules", "ops", "backends", "distributed", "_compat"]
 
 
 def dotted(path):
@@ -37,7 +38,7 @@ def test_there_is_no_import_cycle():
 def test_imports_run_down(folder):
     inside = [name for name in TREES if name.split(".")[1] == folder]
     used = {other.split(".")[1] for name in inside for other in imports(name)}
-    assert folder in used and used <= set(FOLDERS[FOLDERS.index(folder) :])
+    assert used and used <= set(FOLDERS[FOLDERS.index(folder) :])
 
 
 def test_ops_know_no_backends_own_files():

@@ -131,6 +131,16 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def comm_hook_names(wrapper: Any) -> list[str]:
+    return [getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ())]
+
+
+def is_in_torchs_join(wrapper: Any) -> bool:
+    """Or has been. Torch's wrapper isn't told when that ends."""
+    config = getattr(wrapper, "_join_config", None)
+    return not isinstance(wrapper, ManualDDP) and getattr(config, "enable", False)
+
+
 def ignored_names(module: nn.Module) -> Iterable[str]:
     """The parameters and buffers that DDP would leave alone, if it wrapped this module."""
     return getattr(module, "_ddp_params_and_buffers_to_ignore", ())

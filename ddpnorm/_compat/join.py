@@ -22,7 +22,8 @@ def surround(
     join: Any, scope: Callable[[Callable[[], None]], AbstractContextManager[None]]
 ) -> None:
     """Run the block of an enabled `join` in `scope(finish)`, which calls torch's own exit."""
-    join.__class__ = _surrounded(type(join))
+    base: Any = type(join)
+    join.__class__ = _surrounded(base)
     join._ddpnorm_scope = scope
 
 
@@ -42,6 +43,6 @@ def _surrounded(base: Any) -> type:
 
         def __exit__(self, *error: Any) -> None:
             if self._enable:
-                vars(self).pop("_ddpnorm_entered").__exit__(*error)
+                self.__dict__.pop("_ddpnorm_entered").__exit__(*error)
 
     return type(base.__name__, (Surrounded,), {})

@@ -127,6 +127,11 @@ def drop_stock_state_dict_hooks(module: nn.Module, hook: StockHook) -> None:
     )
 
 
+def is_compiled(module: nn.Module) -> bool:
+    is_wrapper = type(module).__name__ == "OptimizedModule"
+    return is_wrapper or module.__dict__.get("_compiled_call_impl") is not None
+
+
 def forget_compiled_call(module: nn.Module) -> None:
     """Undo `module.compile()`."""
     vars(module).pop("_compiled_call_impl", None)

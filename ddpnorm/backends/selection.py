@@ -35,9 +35,16 @@ devices: dict[int, Native | str] = {}
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     """Choose how this thread's layers compute, within a `with` block.
 
-    "auto" takes the compiled kernels where it can, and "reference" takes plain torch. "native"
-    raises where "auto" would fall back. A backward or a recomputation follows its forward.
-    The default is the environment's DDPNORM_BACKEND, or else "auto".
+    A backward or a recomputation follows its forward. The default is the environment's
+    DDPNORM_BACKEND, or else "auto".
+
+    Args:
+        name: "auto" takes the compiled kernels where it can, and "reference" takes plain torch.
+            "native" raises where "auto" would fall back.
+
+    Example:
+        >>> with ddpnorm.use_backend("reference"):
+        ...     output = ddpnorm.BatchNorm1d(4)(torch.randn(8, 4))
     """
     return _using(_checked(name, "the backend"))
 

@@ -20,6 +20,10 @@ def pcgrad(gradients: Tensor) -> Tensor:
 
     Returns:
         The sum of the projected gradients. It is non-finite if any gradient is.
+
+    Example:
+        >>> ddpnorm.pcgrad(torch.tensor([[1.0, 0.0], [-1.0, 1.0]]))
+        tensor([0.5000, 1.5000])
     """
     if not isinstance(gradients, Tensor) or not gradients.is_floating_point():
         found = getattr(gradients, "dtype", type(gradients).__name__)

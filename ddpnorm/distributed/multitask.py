@@ -45,6 +45,11 @@ def multitask_backward(
             DDP wrapper, or else those of the default group, if there is one.
         aggregator: Maps a tasks x parameters matrix to a vector. Its random choices are the same
             on every rank, and leave the caller's random state as it was.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> first, second = model(torch.randn(8, 4)).unbind(1)
+        >>> ddpnorm.multitask_backward([first.mean(), second.square().mean()], model)
     """
     require_module(model)
     if not callable(aggregator):
@@ -55,7 +60,7 @@ def multitask_backward(
 
     # Under Lightning, the model is inside its wrapper.
     averagers = averagers_of(parameters)
-    wrappers = [averager.wrapper for averager in averagers]
+    wrappers: list[nn.Module] = [averager.wrapper for averager in averagers]
     wrappers += [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
     group = replica_group(model, averagers[0].wrapper.process_group if averagers else None)
     syncing = bool(wrappers) and all(wrapper.require_backward_grad_sync for wrapper in wrappers)

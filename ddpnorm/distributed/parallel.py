@@ -34,6 +34,7 @@ class DistributedDataParallel(compat.ManualDDP):
 
     Args:
         module: The model.
+        *args: Those of torch's wrapper, by position or by name.
         always_overlap: Send gradients during the backward even when it makes other collectives,
             as synchronised layers do. Only for models whose ranks all use the same parameters.
 

@@ -45,6 +45,9 @@ def check_replicas(model: nn.Module, process_group: dist.ProcessGroup | None = N
 
     Raises:
         RuntimeError: Naming what differs, on which ranks, by how much, and the likely cause.
+
+    Example:
+        >>> ddpnorm.check_replicas(ddpnorm.DistributedDataParallel(nn.Linear(4, 2)))
     """
     group = replica_group(model, process_group)
     if group is None:

@@ -92,7 +92,7 @@ class Round(Job):
         thawed, source = averager.roster.thawed(), 0
         if attendance := averager.attendance:
             joined = self._first_active is not None
-            source = self._first_active if joined else attendance.announce()
+            source = attendance.announce() if self._first_active is None else self._first_active
             attendance.prepare(averager.parameters, list(thawed.values()), joined)
 
         averager.survey_buffers()

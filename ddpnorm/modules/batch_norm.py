@@ -37,20 +37,63 @@ class DropIn(NormBase):
 
 
 class BatchNorm1d(DropIn, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d`. With `sync=True`, it trains on the batch of all `process_group`."""
+    """`torch.nn.BatchNorm1d`, for inputs of shape [N, C] or [N, C, L]. A call may pass a `mask`.
+
+    Args:
+        num_features: The number of channels.
+        eps, momentum, affine, track_running_stats, device, dtype, bias, sync, process_group: As
+            for `BatchNorm2d`.
+
+    Example:
+        >>> output = ddpnorm.BatchNorm1d(4, sync=True)(torch.randn(8, 4))
+    """
 
 
 class BatchNorm2d(DropIn, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d`. With `sync=True`, it trains on the batch of all `process_group`."""
+    """`torch.nn.BatchNorm2d`, for inputs of shape [N, C, H, W]. A call may also pass a `mask`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        momentum: A batch's weight in the running statistics, or None for a plain average.
+        affine: Whether to learn a scale and a shift.
+        track_running_stats: Whether to keep statistics for eval mode.
+        device: Where to make the parameters and buffers.
+        dtype: Their type.
+        bias: Whether there is a shift.
+        sync: Train on the joined batch of all ranks.
+        process_group: Those ranks. Defaults to all.
+
+    Example:
+        >>> output = ddpnorm.BatchNorm2d(4, sync=True)(torch.randn(8, 4, 5, 5))
+    """
 
 
 class BatchNorm3d(DropIn, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d`. With `sync=True`, it trains on the batch of all `process_group`."""
+    """`torch.nn.BatchNorm3d`, for inputs of shape [N, C, D, H, W]. A call may also pass a `mask`.
+
+    Args:
+        num_features: The number of channels.
+        eps, momentum, affine, track_running_stats, device, dtype, bias, sync, process_group: As
+            for `BatchNorm2d`.
+
+    Example:
+        >>> output = ddpnorm.BatchNorm3d(4, sync=True)(torch.randn(8, 4, 2, 5, 5))
+    """
 
 
 # Not a subclass of nn.SyncBatchNorm, because DDP refuses those on the CPU.
 class SyncBatchNorm(DropIn, StockBatchNorm):
-    """`torch.nn.SyncBatchNorm`, on any device: batch norm over the joined batch of all ranks."""
+    """`torch.nn.SyncBatchNorm`, on any device: batch norm over the joined batch of all ranks.
+
+    Args:
+        num_features: The number of channels, in an input of any number of dimensions.
+        process_group: The ranks. Defaults to all.
+        eps, momentum, affine, track_running_stats, device, dtype, bias, sync: As for `BatchNorm2d`.
+
+    Example:
+        >>> output = ddpnorm.SyncBatchNorm(4)(torch.randn(8, 4, 5))
+    """
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from ..ops import replay
 from ..ops.spectral_norm import Given, spectral_norm
 from . import freshness
 
-OUTSIDE = Regions([], None, None)
+_OUTSIDE = Regions([], None, None)
 
 
 class CachedWeight:
@@ -32,7 +32,7 @@ class CachedWeight:
         source: Tensor,
         training: bool,
         stamp: tuple[int | None, int] | None,
-        regions: Regions = OUTSIDE,
+        regions: Regions | None = None,
         is_direct: bool = True,
     ) -> None:
         self.output: Tensor | None = output
@@ -70,11 +70,12 @@ class CachedWeight:
             return self._checked(tensors[0], training, self.is_fresh())
 
         recording, replaying, run = find_regions()
-        if replaying is not self.regions.replaying or run != self.regions.run:
+        on_entry = self.regions or _OUTSIDE
+        if replaying is not on_entry.replaying or run != on_entry.run:
             return spectral_norm(tensors, options, key)  # which recalls what its first run used
         output = self._checked(tensors[0], training, self.is_fresh())
         # A checkpoint around the whole block will enter it again.
-        inner = [region for region in recording if region not in self.regions.recording]
+        inner = [region for region in recording if region not in on_entry.recording]
         state = replay.State((None, None), Given(0, output), "auto")
         replay.record(inner, key, state, state)
         return output

@@ -101,10 +101,20 @@ def spectral_norm(
     """`torch.nn.utils.spectral_norm`: divide the parameter `name` by its largest singular value.
 
     Args:
+        module: The layer. It is changed in place, and returned.
+        name: Which of its parameters.
+        n_power_iterations: How many steps refine the estimate in each training call.
+        eps: The least that the weight is divided by.
+        dim: The weight's dimension of outputs. Defaults to 0, or 1 in a transposed convolution.
         target: The norm wanted.
         clip: Scale the weight only when its norm is above `target`.
         input_size: A convolution's spatial input size. With it, the norm is that of the
             convolution as an operator, and not that of its weight as a matrix.
+
+    Example:
+        >>> layer = ddpnorm.spectral_norm(nn.Linear(4, 2))
+        >>> sorted(layer.state_dict())
+        ['bias', 'weight_orig', 'weight_u', 'weight_v']
     """
     if _find(module, name) is not None:
         raise RuntimeError(f"Cannot register two spectral_norm hooks on the same parameter {name}")
@@ -133,7 +143,17 @@ def spectral_norm(
 
 
 def remove_spectral_norm(module: ModuleT, name: str = "weight") -> ModuleT:
-    """`torch.nn.utils.remove_spectral_norm`: leave the normalised weight as a plain parameter."""
+    """`torch.nn.utils.remove_spectral_norm`: leave the normalised weight as a plain parameter.
+
+    Args:
+        module: A layer with the hook, ours or torch's. It is changed in place, and returned.
+        name: Which of its parameters.
+
+    Example:
+        >>> layer = ddpnorm.remove_spectral_norm(ddpnorm.spectral_norm(nn.Linear(4, 2)))
+        >>> sorted(layer.state_dict())
+        ['bias', 'weight']
+    """
     key = _find(module, name)
     if key is None:
         raise ValueError(f"spectral_norm of {name!r} not found in {module}")

@@ -68,7 +68,18 @@ def spectral_norm(
     clip: bool = False,
     input_size: int | Sequence[int] | None = None,
 ) -> ModuleT:
-    """`torch.nn.utils.parametrizations.spectral_norm`, with `ddpnorm.spectral_norm`'s options."""
+    """`torch.nn.utils.parametrizations.spectral_norm`: the weight is normalised when it is read.
+
+    Args:
+        module: The layer. It is changed in place, and returned.
+        name, n_power_iterations, eps, dim, target, clip, input_size: As for
+            `ddpnorm.spectral_norm`.
+
+    Example:
+        >>> layer = ddpnorm.parametrizations.spectral_norm(nn.Linear(4, 1), target=2.0)
+        >>> round(layer.weight.norm().item(), 3)
+        2.0
+    """
     weight = getattr(module, name, None)
     if not isinstance(weight, Tensor):
         raise ValueError(f"expected {module} to have a parameter or buffer {name!r}")

@@ -52,7 +52,16 @@ def normalise_and_activate(
 class BatchNormAct2d(NormBase):
     """`activation(BatchNorm2d(input) + residual)` in one pass, with `BatchNorm2d`'s keys.
 
-    `activation` is "relu", "leaky_relu" (with `negative_slope`), "silu" or "identity".
+    Args:
+        num_features: The number of channels.
+        activation: "relu", "leaky_relu", "silu" or "identity".
+        negative_slope: That of "leaky_relu".
+        eps, momentum, affine, track_running_stats, device, dtype, bias, sync, process_group: As
+            for `BatchNorm2d`.
+
+    Example:
+        >>> images = torch.randn(8, 4, 5, 5)
+        >>> output = ddpnorm.BatchNormAct2d(4, activation="silu")(images, residual=images)
     """
 
     def __init__(
@@ -93,7 +102,16 @@ class BatchNormAct2d(NormBase):
 class ConditionalBatchNorm2d(NormBase):
     """`normalise(input) * (1 + gain(cond)) + shift(cond)` in one pass, as in SNGAN and BigGAN.
 
-    `gain` and `shift` are linear layers, with a bias unless `bias=False`.
+    Args:
+        num_features: The number of channels.
+        cond_features: The length of each sample's condition.
+        bias: Whether the linear layers `gain` and `shift` have one.
+        eps, momentum, track_running_stats, device, dtype, sync, process_group: As for
+            `BatchNorm2d`.
+
+    Example:
+        >>> layer = ddpnorm.ConditionalBatchNorm2d(4, cond_features=10)
+        >>> output = layer(torch.randn(8, 4, 5, 5), torch.randn(8, 10))
     """
 
     def __init__(
@@ -132,7 +150,19 @@ class ConditionalBatchNorm2d(NormBase):
 
 
 class FrozenBatchNorm2d(nn.Module):
-    """`torchvision.ops.FrozenBatchNorm2d`: statistics and affine parameters are fixed buffers."""
+    """`torchvision.ops.FrozenBatchNorm2d`: statistics and affine parameters are fixed buffers.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        sync, process_group: Unused, since nothing here can differ. They let one factory build any
+            batch norm.
+
+    Example:
+        >>> frozen = ddpnorm.FrozenBatchNorm2d(4)
+        >>> frozen.load_state_dict(nn.BatchNorm2d(4).state_dict())
+        <All keys matched successfully>
+    """
 
     weight: Tensor
     bias: Tensor
@@ -147,7 +177,6 @@ class FrozenBatchNorm2d(nn.Module):
         sync: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        # `sync` and `process_group` let one factory build any batch norm. Nothing here can differ.
         super().__init__()
         self.num_features = num_features
         self.eps = eps

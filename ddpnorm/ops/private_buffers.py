@@ -100,7 +100,7 @@ def _publish(real: Buffers, given: Buffers, private: Buffers, versions: Buffers)
     for name in real.keys() - private.keys():
         del real[name]
     for name, value in private.items():
-        buffer = real.setdefault(name, None)
+        buffer: Any = real.setdefault(name, None)
         if value is buffer:
             continue
         if not _fits(buffer, value):

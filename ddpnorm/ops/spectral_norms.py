@@ -64,7 +64,7 @@ def _by_kind(tensors: list[Any], options: list[Any], mode: str) -> Sequence[Tens
     kinds = [(weight.dtype, weight.device) for weight in weights]
     if kinds.count(kinds[0]) == len(kinds):
         return _planned(tensors, options, mode)
-    outputs = {}
+    outputs: dict[int, Tensor] = {}
     for kind in dict.fromkeys(kinds):
         chosen = [index for index, other in enumerate(kinds) if other == kind]
         theirs = [tensor for index in chosen for tensor in tensors[3 * index : 3 * index + 3]]

@@ -18,7 +18,7 @@ from .._compat.ddp import all_modules
 from .._compat.tensors import address, version
 from ..distributed.groups import require_module
 from ..modules import freshness
-from ..modules.cached_weight import OUTSIDE, CachedWeight
+from ..modules.cached_weight import CachedWeight
 from ..modules.power_iteration import PowerIteration
 from ..ops.spectral_norm import spectral_norm
 from ..ops.spectral_norms import spectral_norms
@@ -111,7 +111,7 @@ def _together(found: list[_Layer]) -> list[CachedWeight]:
     tensors = list(itertools.chain.from_iterable(triples))
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, [norm._key for norm in norms])
-    weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else OUTSIDE
+    weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
     stamps = zip(map(version, weights), map(address, weights), strict=True)
     made = list(map(CachedWeight, outputs, weights, modes, stamps, itertools.repeat(regions)))
     for norm, new in zip(norms, made, strict=True):
@@ -136,7 +136,7 @@ def _alone(layer: _Layer, traced: bool) -> CachedWeight:
     output = spectral_norm((weight, u, v), norm.options(training), norm._key)
     if traced:
         return CachedWeight(output, source, training, None, is_direct=chain is None)
-    regions = find_regions() if may_be_in_checkpoint() else OUTSIDE
+    regions = find_regions() if may_be_in_checkpoint() else None
     stamp = version(source), address(source)
     return CachedWeight(output, source, training, stamp, regions, chain is None)
 

@@ -89,7 +89,7 @@ def _call(model: nn.Module, batch: Any) -> None:
 
 def _stale(model: nn.Module, pools: list[_Pool]) -> list[str]:
     """Modules that store floating-point buffers which are neither frozen nor set here."""
-    known = [vector for _, *norm in spectral_norms(model) for vector in vectors_of(*norm)]
+    known = [vector for found in spectral_norms(model) for vector in vectors_of(*found[1:])]
     for pool in pools:
         if pool.batches or GUARD not in vars(pool.layer):  # or it may have statistics by hand
             known += [pool.layer.running_mean, pool.layer.running_var]
@@ -117,7 +117,7 @@ class _Pool:
     def normalise(self, tensors: Any, variant: Variant) -> Tensor:
         """In place of our layer's own method."""
         options = (True, 0.0, self.layer.eps, variant, None)
-        output = batch_norm((*tensors[:5], None, None, None), options, None)
+        output = batch_norm(tensors[:5] + (None,) * 3, options, None)
         self.add(tensors[0], tensors[4])
         return output
 

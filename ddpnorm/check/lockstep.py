@@ -1,0 +1,166 @@
+"""Has the ranks compare what they are about to do, before each collective of a synchronised layer.
+
+A rank that skips a layer shows it by reaching something else that all ranks must: the end of a
+backward that averages, an optimiser step, or the end of the script.
+"""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import unserializable_hook
+
+from .._compat import engine
+from .._compat.ddp import all_modules, is_in_torchs_join, own_parameters
+from ..distributed import joining
+from ..distributed.containers import find_tensors
+from ..distributed.synchronised import is_synchronised
+from ..modules.norm_base import NormBase
+from ..ops.replay import is_recomputing
+from .findings import Findings
+from .inspection import Call, Inspection
+from .link import Link, Links, wait_until
+
+# After this, a rank goes on to the collective itself. The others may just be busy.
+_PATIENCE_SECONDS = 20
+_MEND = (
+    "On every rank, call this layer in the same order and mode, and use its output in the loss. "
+    "Or keep it local: layer.sync = False"
+)
+Ranks = tuple[int, ...]
+
+
+class Lockstep(Inspection):
+    def __init__(self, findings: Findings, links: Links) -> None:
+        super().__init__(findings)
+        self._links = links
+        self._counts: collections.Counter[tuple[Link, Ranks]] = collections.Counter()
+        self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have been called
+        self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._ending: tuple[int, set[Ranks]] = (engine.NO_TASK, set())
+        self._has_absentees = False
+
+    def wrapped(self, wrapper: nn.Module) -> None:
+        self._wrapped.update(filter(_is_layer, all_modules(wrapper)))
+
+    def before(self, call: Call) -> None:
+        layer = call.module
+        if not _is_layer(layer) or self._links.current() is None:
+            return
+        self._layers.add(layer)
+        # Ours keep what they gathered for a recomputation.
+        if layer.training and not (isinstance(layer, NormBase) and is_recomputing()):
+            self._meet_at(layer, "forward")
+
+    def after(self, call: Call, output: object) -> None:
+        module = call.module
+        if isinstance(module, DistributedDataParallel):
+            self._watch_backward(module, output)
+        elif module in self._layers and module.training and _is_layer(module):
+            has_collective = any(tensor.requires_grad for tensor in find_tensors(call.args[:1]))
+            if has_collective and isinstance(output, Tensor) and output.grad_fn is not None:
+                output.grad_fn.register_prehook(lambda _: self._meet_at(module, "backward"))
+
+    def stepped(self, parameters: list[Tensor]) -> None:
+        if bare := [layer for layer in self._layers if layer not in self._wrapped]:
+            stepped = set(map(id, parameters))
+            theirs = [
+                layer for layer in bare if any(id(p) in stepped for p in own_parameters(layer))
+            ]
+            for ranks in sorted(set(map(_ranks, theirs))):
+                self._meet(ranks, {"event": "an optimiser step"})
+
+    def _watch_backward(self, wrapper: Any, output: object) -> None:
+        if self._links.current() is None or is_in_torchs_join(wrapper):
+            return
+        layers = list(filter(_is_layer, all_modules(wrapper)))
+        self._wrapped.update(layers)
+        if layers and wrapper.require_backward_grad_sync:
+            hook = partial(self._reach_output, weakref.ref(wrapper), set(map(_ranks, layers)))
+            for tensor in find_tensors(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(unserializable_hook(hook))
+
+    def _reach_output(self, wrapper: Any, groups: set[Ranks], _: Tensor) -> None:
+        if engine.task_is_restricted() or not getattr(
+            wrapper(), "require_backward_grad_sync", False
+        ):
+            return
+        if self._ending[0] != engine.current_task():
+            self._ending = engine.current_task(), set()
+            engine.call_when_task_ends(partial(self._end_backward, self._ending[1]))
+        self._ending[1].update(groups)
+
+    def _end_backward(self, groups: set[Ranks]) -> None:
+        for ranks in sorted(groups):
+            self._meet(ranks, {"event": "the end of a backward"})
+
+    def _meet_at(self, layer: Any, direction: str) -> None:
+        path, _, structure = self.findings.names.of(layer)
+        place = self.findings.names.describe(layer)
+        identity = {"width": layer.num_features, "path": path, "structure": structure}
+        self._meet(_ranks(layer), {"event": direction, "layer": place, **identity})
+
+    def _meet(self, ranks: Ranks, own: dict[str, Any]) -> None:
+        link = self._links.current()
+        if link is None or len(ranks) < 2 or joining.sessions or self._has_absentees:
+            return
+        self._counts[link, ranks] += 1
+        name, count = f"lockstep {hash(ranks)}", self._counts[link, ranks]
+        link.put(f"{name} {count}", own)
+        events = {link.rank: own}
+
+        def have_all_come() -> bool:
+            for rank in set(ranks) - set(events):
+                if event := link.get(f"{name} {count}", rank):
+                    events[rank] = event
+                elif (ending := link.get("ended", rank)) is not None:
+                    late = link.get(f"{name} {count}", rank)
+                    events[rank] = late or {"event": "the end of the script", **ending}
+            return len(events) == len(ranks)
+
+        if wait_until(have_all_come, _PATIENCE_SECONDS):
+            link.drop(f"{name} {count - 1}", link.rank)  # they have all read that one
+        else:
+            self._has_absentees = not all(link.get("present", rank) for rank in ranks)
+        self._raise_any_disagreement(dict(sorted(events.items())))
+
+    def _raise_any_disagreement(self, events: dict[int, dict[str, Any]]) -> None:
+        first = next((event for event in events.values() if "layer" in event), None)
+        if first is None or any(event.get("was_cut_short") for event in events.values()):
+            return
+        if all(_agree(first, event) for event in events.values()):
+            return
+        detail = "; ".join(
+            f"rank {rank} is at {_describe(event)}" for rank, event in events.items()
+        )
+        self.findings.add_place("disagreement", _MEND, first["layer"], detail)
+        raise RuntimeError(f"the ranks are about to disagree on a synchronised layer: {detail}")
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, NormBase | nn.SyncBatchNorm) and is_synchronised(module)
+
+
+def _ranks(layer: Any) -> Ranks:
+    group = layer.process_group or dist.group.WORLD
+    return tuple(dist.get_process_group_ranks(group)) if dist.get_world_size(group) > 0 else ()
+
+
+def _agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """Paths mean the same only in models of one structure."""
+    if (a["event"], a["width"]) != (b["event"], b.get("width")):
+        return False
+    return a["structure"] != b["structure"] or a["path"] == b["path"]
+
+
+def _describe(event: dict[str, Any]) -> str:
+    if "layer" not in event:
+        return event["event"]
+    return f"the {event['event']} of {event['layer']}, of width {event['width']}"

@@ -1,0 +1,147 @@
+"""Finds spectral norms that don't divide by their weight's norm."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._compat import layers
+from .._compat.ddp import all_modules
+from .._compat.tensors import address, first_unusual
+from .._compat.tracers import without_function_modes
+from ..backends import reference
+from ..backends.interface import SpectralOptions
+from ..ops.replay import is_recomputing
+from .findings import RECALIBRATE, Findings
+from .inspection import Call, Inspection
+from .places import frames
+
+# How far the norm may be above its estimate. Vectors that are being trained lag, most at first.
+_LIMIT, _LIMIT_IN_TRAINING = 1.1, 2.0
+_ITERATIONS = 15
+_PARAMETRIZE = "ddpnorm.parametrizations.spectral_norm(layer)  # in place of the hook"
+_PRODUCTS = ("linear", "conv", "matmul", "mm", "einsum", "embedding", "multi_head_attention")
+_WATCHED_CALLS = 3
+
+
+def _hooks(module: nn.Module) -> Iterator[Any]:
+    return (h for h in layers.forward_pre_hooks(module).values() if isinstance(h, layers.StockHook))
+
+
+class StaleVectors(Inspection):
+    def __init__(self, findings: Findings) -> None:
+        super().__init__(findings)
+        self._trained: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._evaluations: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def before(self, call: Call) -> None:
+        module = call.module
+        for hook in _hooks(module):
+            self._see(module, hook, layers.hooked_tensors(module, hook.name))
+        if isinstance(module, layers.StockParametrization):
+            vectors = layers.parametrization_vectors(module)
+            if vectors and not _is_being_registered():
+                self._see(module, module, (call.args[0], *vectors))
+
+    def _see(self, module: nn.Module, norm: Any, tensors: tuple[Tensor, ...]) -> None:
+        if module.training:
+            self._trained[norm] = weakref.ref(tensors[1])
+            return
+        count = self._evaluations[norm] = self._evaluations.get(norm, 0) + 1
+        is_due = count & (count - 1) == 0 or count % 16 == 0
+        if not is_due or first_unusual(tensors) or _is_lightnings_trial():
+            return
+        estimate, norm_ = (_sigma(norm, tensors, iterations) for iterations in (0, _ITERATIONS))
+        is_live = norm in self._trained or self._is_copied(tensors[1])
+        if norm_ > estimate * (_LIMIT_IN_TRAINING if is_live else _LIMIT):
+            detail = f"it divides by {estimate:.3g}, and the norm is {norm_:.3g}"
+            mend = f"{RECALIBRATE}  # before eval. Without batch norms, batches may be []."
+            self.findings.add("stale", mend, module, detail)
+
+    def _is_copied(self, u: Tensor) -> bool:
+        """From a layer in training, as a moving average of a model may do with its buffers."""
+        others = [other() for other in self._trained.values()]
+        return any(
+            other is not None
+            and (other.shape, other.device) == (u.shape, u.device)
+            and u.equal(other.to(u.dtype))
+            for other in others
+        )
+
+
+@torch.no_grad()
+def _sigma(norm: Any, tensors: tuple[Tensor, ...], iterations: int) -> float:
+    weight, u, v = (tensor.detach().clone() for tensor in tensors)
+    operator = getattr(norm, "convolution", None)
+    options = SpectralOptions(iterations, norm.dim, False, 0.0, operator=operator)
+    return float(1 / reference.spectral_norm(weight, u, v, options)[1][-2].real)
+
+
+def _is_being_registered() -> bool:
+    return any(frame.f_code.co_name == "register_parametrization" for frame in frames())
+
+
+def _is_lightnings_trial() -> bool:
+    """It validates a few batches before it trains, and discards the results."""
+    return any(frame.f_code.co_name == "_run_sanity_check" for frame in frames())
+
+
+class IdleHooks(Inspection):
+    """Until its hook has run, a module's weight is its parameter's bare values."""
+
+    def __init__(self, findings: Findings) -> None:
+        super().__init__(findings)
+        self._have_run: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+    def before(self, call: Call) -> None:
+        model = call.module
+        self._have_run.update(_hooks(model))
+        # The mode would turn a transformer's inference path off, and so change its rounding.
+        if not call.is_outermost or not (model.training or torch.is_grad_enabled()):
+            return
+        self._calls[model] = self._calls.get(model, 0) + 1
+        if self._calls[model] > _WATCHED_CALLS or is_recomputing():
+            return
+        modules = all_modules(model)
+        idle = {
+            address(weight): (module, hook)
+            for module in modules
+            for hook in _hooks(module)
+            if hook not in self._have_run
+            and type(weight := vars(module).get(hook.name)) is Tensor
+            and not weight.requires_grad
+        }
+        if idle and not any(map(layers.is_compiled, modules)):
+            call.notes["mode"] = _Products(self, idle).__enter__()
+
+    def after(self, call: Call, output: object) -> None:
+        if "mode" in call.notes:
+            call.notes["mode"].__exit__(None, None, None)
+
+    def note_use(self, module: nn.Module, hook: Any) -> None:
+        if hook not in self._have_run:
+            self.findings.add("idle hook", _PARAMETRIZE, module, hook.name)
+
+
+class _Products(TorchFunctionMode):
+    def __init__(self, owner: IdleHooks, idle: dict[int, tuple[nn.Module, Any]]) -> None:
+        super().__init__()
+        self._owner, self._idle = owner, idle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and getattr(func, "__name__", "").strip(
+            "_"
+        ).startswith(_PRODUCTS):
+            with without_function_modes():
+                for value in (*args, *kwargs.values()):
+                    is_bare = type(value) is Tensor and not value.requires_grad
+                    if is_bare and (found := self._idle.get(address(value) or -1)):
+                        self._owner.note_use(*found)
+        return func(*args, **kwargs)
