@@ -103,6 +103,10 @@ def rows(rounds: int) -> Iterator[tuple[str, str, Tensor, Tensor]]:
         "batch norm": (lambda: ddpnorm.BatchNorm2d(8), lambda: nn.BatchNorm2d(8)),
         "batch norm and ReLU": (lambda: ddpnorm.BatchNormAct2d(8), lambda: Activated(8)),
     }
+    batch_norms["protected subclass"] = (
+        lambda: ddpnorm.convert(Activated(8)),
+        lambda: Activated(8),
+    )
     for (name, layers), (label, work) in itertools.product(batch_norms.items(), works.items()):
         ours, stock = marginal([(work, layer) for layer in layers], rounds)
         yield name, label, ours, stock

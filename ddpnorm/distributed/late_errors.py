@@ -29,7 +29,8 @@ class LateErrors(threading.local):
         if len(self._flags) < _BATCH:
             return
 
-        on_host, arrival = torch.cat(self._flags).to("cpu", non_blocking=True), None
+        batch = torch.cat(self._flags)
+        on_host, arrival = batch.to("cpu", non_blocking=True), None
         if not flags.is_cpu:
             arrival = (
                 torch.get_device_module(flags.device).current_stream(flags.device).record_event()

@@ -60,7 +60,7 @@ def multitask_backward(
 
     # Under Lightning, the model is inside its wrapper.
     averagers = averagers_of(parameters)
-    wrappers: list[nn.Module] = [averager.wrapper for averager in averagers]
+    wrappers: list[Any] = [averager.wrapper for averager in averagers]
     wrappers += [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
     group = replica_group(model, averagers[0].wrapper.process_group if averagers else None)
     syncing = bool(wrappers) and all(wrapper.require_backward_grad_sync for wrapper in wrappers)

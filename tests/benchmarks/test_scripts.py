@@ -91,3 +91,11 @@ def test_the_gpu_report_records_each_outcome_and_keeps_to_its_time(tmp_path):
     assert list(report["tests"]["results"]["failed"].values()) == ["ValueError: off by one"]
     assert report["timings"]["results"] == [1.5]
     assert gpu_report.report(steps[2:], 300, tmp_path / "out.json")
+
+
+def test_cached_has_its_rows():
+    command = [sys.executable, ROOT / "benchmarks/cached_norms.py", "--quick"]
+    output = subprocess.check_output(
+        command, env={**os.environ, "PYTHONPATH": str(ROOT)}, text=True
+    )
+    assert "| 48 small layers, hook |" in output and "| SNGAN discriminator" in output
