@@ -36,8 +36,9 @@ _REQUIRE_GPU = 'raise SystemExit(0 if gpus else "no GPU is visible to torch")'
 _KERNEL_CASES = """
 import sys, torch
 from ddpnorm.backends import selection
+from tests import simulator
 from tests.cuda.cases import SMALL_CASES, check
-backend = selection.open_device(0 if sys.argv[1] == "cuda" else -1)
+backend = selection.open_device(0) if sys.argv[1] == "cuda" else simulator.backend()
 for case in SMALL_CASES.values():
     for dtype in (torch.float32, torch.bfloat16):
         check(case, backend, dtype, sys.argv[1])
@@ -68,7 +69,7 @@ def plan(folder: Path, rehearse: bool) -> list[Step]:
     ]
     cases = [python, "-c", _KERNEL_CASES, device]
     if rehearse:
-        return [*steps, Step("the sanitizer's cases, without it", cases, 1)]
+        return [*steps, Step("the sanitizer's cases, on the simulator", cases, 1)]
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(f"{home}/bin/compute-sanitizer")
     tools = ("memcheck", "racecheck", "synccheck")

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from builder import cuda_toolkit
+
 from . import backends
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -25,3 +27,11 @@ def device(request):
     """Forces each backend in turn, and gives the device for its tensors."""
     with backends.use(request.param) as device:
         yield device
+
+
+@pytest.fixture
+def nvcc():
+    found = cuda_toolkit.find_nvcc()
+    if not found and os.environ.get("DDPNORM_CUDA") != "1":
+        pytest.skip("nvcc was not found")
+    return cuda_toolkit.require_nvcc()

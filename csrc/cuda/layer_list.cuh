@@ -23,7 +23,7 @@ struct Job {
   const Plan* table;  // or null
   int layers;         // in the table
   unsigned blocks;
-  int64_t step;  // counts the launches of one kernel
+  int step;  // counts the launches of one kernel
 };
 
 // Puts the plan of this block's layer in `own`, which is in shared memory, with the block's place

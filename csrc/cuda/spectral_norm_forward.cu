@@ -339,7 +339,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   // In one block, the reduction that ends a stage is also its barrier. The total written after it
   // is read by the same thread.
-  for (int64_t stage = job.step; stage <= (p.one_block ? p.products : job.step); ++stage) {
+  for (int stage = job.step;; ++stage) {
     if (stage == p.products) {
       finish<T>(p);
     } else if (p.is_by_rows(stage)) {
@@ -347,6 +347,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     } else {
       multiply<ColumnTile<T>>(p, p.rows, p.columns, stage == 0);
     }
+    if (!p.one_block || stage == p.products) return;
   }
 }
 

@@ -12,6 +12,7 @@ import pkgutil
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
@@ -123,8 +124,10 @@ def outcomes_without(name):
 
 
 def in_a_new_process(name):
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(outcomes_without, [name])
+    # After a fork torch makes its thread pool again, and gloo's threads would race to do so.
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, [1]) as pool:
+        return pool.submit(outcomes_without, name).result()
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Module:
             self.devices.update(v.device for v in (scratch, *values) if torch.is_tensor(v))
             return 0 if size else 64
 
-        return lambda **fields: call
+        return lambda *others, **fields: call
 
 
 @pytest.mark.parametrize("name", SMALL_CASES)

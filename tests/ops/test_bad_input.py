@@ -139,7 +139,7 @@ def test_a_saved_tensor_that_comes_back_changed_reaches_no_kernel(device, kind, 
     norm, saved = ddpnorm.BatchNorm1d(3, device=device), []
 
     def spoil(tensor):  # a batch norm's kernels take its weight in any floating type
-        return tensor.flatten()[:1] if resized else tensor.int() if victim else tensor.half()
+        return tensor.flatten()[:1] if resized else tensor.cfloat() if victim else tensor.half()
 
     def pack(tensor):
         saved.append(None)
