@@ -80,7 +80,7 @@ def will_be_run_again() -> bool:
     """Whether the code being traced is in a checkpoint that its backend will run as it stands.
 
     A backend built on AOTAutograd puts the recomputation in the backward's graph instead, without
-    its side effects.
+    its side effects. But before torch 2.13 it may recompute what an inner checkpoint has saved.
     """
     try:
         in_checkpoint = "checkpoint" in str(
@@ -88,7 +88,8 @@ def will_be_run_again() -> bool:
         )
     except (TypeError, AttributeError):
         return True
-    return in_checkpoint and not backend_name().startswith(("inductor", "aot_", "cudagraphs"))
+    is_rewritten = backend_name().startswith(("inductor", "aot_", "cudagraphs"))
+    return in_checkpoint and not (is_rewritten and torch.__version__ >= "2.13")
 
 
 @_run_while_tracing

@@ -113,6 +113,16 @@ def address(tensor: Tensor) -> int:
         return 0
 
 
+# Under saved-tensor hooks, older torch unpacks a leaf as a stand-in whose death unhooks the leaf.
+UNPACKING_REMOVES_HOOKS = torch.__version__ < "2.13"
+
+
+def off_the_leaf(tensor: Any) -> Any:
+    """The same values and gradient, in a tensor that is safe to save."""
+    is_at_risk = tensor is not None and tensor.requires_grad and tensor.is_leaf
+    return tensor[...] if is_at_risk and tensor.layout == torch.strided else tensor
+
+
 def bare_apply(function: Any) -> Callable[..., Tensor]:
     """`function.apply` for plain tensors, without the Python that prepares for torch.func.
 

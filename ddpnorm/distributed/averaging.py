@@ -47,6 +47,7 @@ class Averager:
     def __init__(self, wrapper: Any, buckets: compat.Buckets) -> None:
         # Hooks keep this object alive, and the wrapper's death removes them.
         self.wrapper = weakref.proxy(wrapper)
+        self._wrapper_if_alive = weakref.ref(wrapper)  # The collector may run at any moment.
         self.serial_number = next(_serial_numbers)
         self.buffers = BufferSync(wrapper.module)
         self.attendance: Attendance | None = None  # Inside `join`.
@@ -154,7 +155,8 @@ class Averager:
             return False
         if self.input_has_history or synchronised.outside_layers:
             return False
-        modules = (m for other in others for m in compat.all_modules(other.wrapper.module))
+        wrappers = filter(None, [other._wrapper_if_alive() for other in others])
+        modules = (m for wrapper in wrappers for m in compat.all_modules(wrapper.module))
         return not any(map(is_synchronised, modules))
 
     def syncs_buffers(self) -> bool:

@@ -19,6 +19,10 @@ class _Watch(NamedTuple):
     hook: RemovableHandle
     storage: weakref.ref[Any]  # A cast replaces both.
 
+    def is_on(self, parameter: Tensor) -> bool:
+        is_hooked = self.hook.hooks_dict_ref() is not None  # see UNPACKING_REMOVES_HOOKS
+        return is_hooked and self.storage() is parameter.untyped_storage()
+
 
 class Roster:
     """`parameters` are the reducer's. The others were frozen when it was built."""
@@ -56,9 +60,7 @@ class Roster:
         """Hook each accumulation. An index past those of `parameters` is a thawed one's."""
         for index, parameter in enumerate((*self.parameters, *self.frozen)):
             watch = self._watches.get(index)
-            if not parameter.requires_grad or (
-                watch and watch.storage() is parameter.untyped_storage()
-            ):
+            if not parameter.requires_grad or (watch and watch.is_on(parameter)):
                 continue
             if index < len(self._dtypes) and parameter.dtype != self._dtypes[index]:
                 raise RuntimeError(

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.compiler import is_compiling_to_run
+from .._compat.tensors import UNPACKING_REMOVES_HOOKS, off_the_leaf
 from .._compat.tracers import active_tracer, unobserved, without_function_modes
 from ..backends.selection import settings
 from . import compiled, replay
@@ -43,6 +44,8 @@ def call(
 
     is_traced = watched and active_tracer() is not None
     if key is not None and may_be_in_checkpoint():
+        if UNPACKING_REMOVES_HOOKS:
+            tensors = (*map(off_the_leaf, tensors[:first]), *tensors[first:])
         present = replay.State(tensors[first:], options, TRACED if is_traced else mode)
         if recalled := replay.read(key, present, needed, watched):
             buffers, options, mode = recalled

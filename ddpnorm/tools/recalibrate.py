@@ -98,7 +98,10 @@ def _stale(model: nn.Module, pools: list[_Pool]) -> list[str]:
         describe(path, module)
         for path, module in model.named_modules()
         if not type(module).__name__.startswith("FrozenBatchNorm")
-        and any(b.is_floating_point() and id(b) not in done for b in stored_buffers(module))
+        and any(
+            b.is_floating_point() and b.numel() and id(b) not in done
+            for b in stored_buffers(module)
+        )
     ]
 
 

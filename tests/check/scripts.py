@@ -169,6 +169,12 @@ def broadcast(mended):
     (first * model(data())).sum().backward()
 
 
+def real_and_fake(mended):
+    inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model = DistributedDataParallel(inner)
+    train(model, lambda: (model(data()) * model(data())).sum().backward())
+
+
 def _disagreeing(mended, step):
     model = ddpnorm.DistributedDataParallel(Heads(sync=not mended))
     train(model, lambda: step(model, dist.get_rank()).square().sum().backward())

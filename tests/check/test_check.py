@@ -122,6 +122,14 @@ def test_on_two_ranks(name):
     assert statuses == (0, 0), (reports, errors)
 
 
+def test_two_forwards_are_named_exactly_where_torch_raises():
+    statuses, reports, errors = zip(*run_ranks(2, _check_on_a_rank, "real_and_fake"), strict=True)
+    has_raised = "modified by an inplace operation" in errors[0]
+    assert statuses == (has_raised, has_raised)
+    assert ("1 (BatchNorm1d) in Sequential: running_" in "".join(reports)) == has_raised
+    assert has_raised or torch.__version__ >= "2.7"
+
+
 def test_healthy_ranks_are_clean():
     results = run_ranks(2, _check_on_a_rank, "healthy_ranks")
     assert [status for status, *_ in results] == [0, 0], results

@@ -118,6 +118,25 @@ def test_a_graph_replays_the_step_and_its_state():
     assert_identical((results, snapshot(model)), expected)
 
 
+def test_a_graph_replays_a_cached_block():
+    def cached_step(model, input):
+        with ddpnorm.cached(model):
+            loss = model(model(input)).sin().sum()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    model, twin, input = small_network().cuda(), small_network().cuda(), images(device="cuda")
+    expected = [cached_step(twin, input) for _ in range(3)][-1]
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        cached_step(model, input)
+    with torch.cuda.graph(graph, stream=stream):
+        results = cached_step(model, input)
+    for _ in range(2):
+        graph.replay()
+    assert_same((results, snapshot(model)), (expected, snapshot(twin)))
+
+
 def test_reduce_overhead_captures_every_layer():
     from torch._dynamo.utils import counters
 

@@ -311,3 +311,14 @@ def test_a_torch_that_hides_its_checkpoints_is_noticed(broken):
         warnings.simplefilter("always")
         checkpoint(small_network(), images(), use_reentrant=False)
     assert sum("can't follow activation checkpointing" in str(w.message) for w in seen) == broken
+
+
+def test_hooks_on_parameters_and_inputs_survive():
+    layers = nn.ModuleList([ddpnorm.BatchNorm1d(3), ddpnorm.spectral_norm(nn.Linear(3, 3))])
+    input, calls = torch.randn(4, 3, requires_grad=True), []
+    for leaf in (input, *layers.parameters()):
+        leaf.register_hook(calls.append)
+    for _ in range(2):
+        outputs = [checkpoint(layer, input, use_reentrant=False) for layer in layers]
+        sum(outputs).sin().sum().backward()
+    assert len(calls) == 2 * 5

@@ -82,7 +82,7 @@ def test_in_a_checkpoint_the_operators_take_a_gpus_tensors_and_forbid_capture(na
         assert torch.Tag.cudagraph_unsafe in operator.tags
 
 
-def test_a_checkpoint_inside_needs_no_operator():
+def test_a_checkpoint_inside_needs_operators_only_on_older_torch():
     model = nn.Sequential(ddpnorm.BatchNorm1d(3), nn.Tanh())
     graphs = []
 
@@ -97,7 +97,7 @@ def test_a_checkpoint_inside_needs_no_operator():
         torch.compile(lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True)(
             torch.randn(4, 3)
         )
-    assert graphs and not our_operators(graphs)
+    assert graphs and bool(our_operators(graphs)) == (torch.__version__ < "2.13")
 
 
 def _operators_under_a_wrapper(rank, wrapper):
