@@ -260,7 +260,7 @@ __device__ void multiply(const Plan& p, const Side& from, const Side& to, bool f
   };
 
   Squares squares{};
-  double dot = 0;
+  double& dot = squares.plain;  // only one of them is wanted, and registers are short
   const auto find_entry = [&](const Tile& tile) {
     const Real entry = multiply_tile(p, tile, operand);
     const int64_t position = tile.output(threadIdx.x);

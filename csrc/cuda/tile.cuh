@@ -156,7 +156,7 @@ __device__ int owners(const Tiling& tiling) {
 }
 
 template <class Tile, class Body>
-__device__ void for_each_tile(const Tiling& tiling, Body body, Block block = this_block()) {
+__device__ void for_each_tile(const Tiling& tiling, Body body, const Block& block = this_block()) {
   for (int64_t index = block.x; index < tiling.tiles; index += block.width) {
     body(Tile{tiling, index});
   }
