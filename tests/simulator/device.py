@@ -167,6 +167,8 @@ class Device:
         address = tensor.data_ptr()
         if role in (_OUTPUT, _SCRATCH) and not self._settings.last_blocks:
             ctypes.memset(address, 0xFF, size)  # NaN in every floating type
+        elif role == _SCRATCH:
+            ctypes.memset(address, 0, size)  # for the blocks that don't run
         unit = 4 if role == _SCRATCH else tensor.element_size()
         arguments = (name.encode(), ctypes.c_size_t(address), ctypes.c_size_t(size), unit, role)
         self.library.simulator_admit(*arguments)
