@@ -94,6 +94,11 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def spectral_hooks(module: nn.Module) -> list[Any]:
+    """Torch's and ours."""
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, StockHook)]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 

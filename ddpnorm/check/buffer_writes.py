@@ -139,10 +139,7 @@ def _differences(old: dict[str, Tensor], new: dict[str, Tensor]) -> list[str]:
 
 
 def _hook_of(module: nn.Module, buffer: str) -> Any:
-    hooks = layers.forward_pre_hooks(module).values()
-    return next(
-        (h for h in hooks if isinstance(h, layers.StockHook) and buffer[:-2] == h.name), None
-    )
+    return next((hook for hook in layers.spectral_hooks(module) if buffer[:-2] == hook.name), None)
 
 
 def _is_safe(module: nn.Module, buffer: str) -> bool:

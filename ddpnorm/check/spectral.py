@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,10 +28,6 @@ _PRODUCTS = ("linear", "conv", "matmul", "mm", "einsum", "embedding", "multi_hea
 _WATCHED_CALLS = 3
 
 
-def _hooks(module: nn.Module) -> Iterator[Any]:
-    return (h for h in layers.forward_pre_hooks(module).values() if isinstance(h, layers.StockHook))
-
-
 class StaleVectors(Inspection):
     def __init__(self, findings: Findings) -> None:
         super().__init__(findings)
@@ -41,7 +36,7 @@ class StaleVectors(Inspection):
 
     def before(self, call: Call) -> None:
         module = call.module
-        for hook in _hooks(module):
+        for hook in layers.spectral_hooks(module):
             self._see(module, hook, layers.hooked_tensors(module, hook.name))
         if isinstance(module, layers.StockParametrization):
             vectors = layers.parametrization_vectors(module)
@@ -101,7 +96,7 @@ class IdleHooks(Inspection):
 
     def before(self, call: Call) -> None:
         model = call.module
-        self._have_run.update(_hooks(model))
+        self._have_run.update(layers.spectral_hooks(model))
         # The mode would turn a transformer's inference path off, and so change its rounding.
         if not call.is_outermost or not (model.training or torch.is_grad_enabled()):
             return
@@ -112,7 +107,7 @@ class IdleHooks(Inspection):
         idle = {
             address(weight): (module, hook)
             for module in modules
-            for hook in _hooks(module)
+            for hook in layers.spectral_hooks(module)
             if hook not in self._have_run
             and type(weight := vars(module).get(hook.name)) is Tensor
             and not weight.requires_grad

@@ -46,15 +46,6 @@ class CachedWeight:
         source = self.source
         return not self.was_stepped and (version(source), address(source)) == self.stamp
 
-    def if_usual(self, weight: Tensor | None, training: bool) -> Tensor | None:
-        """The output, if an uncompiled call can simply have it. Otherwise use() decides."""
-        output = self.output
-        if weight is not self.source or training != self.training or output is None:
-            return None
-        if output.requires_grad != weight.requires_grad or may_be_in_checkpoint():
-            return None
-        return output if self.is_fresh() else None
-
     def use(self, tensors: Any, options: Any, key: Tensor, training: bool) -> Tensor:
         """In place of spectral_norm()."""
         if is_dynamo_compiling():

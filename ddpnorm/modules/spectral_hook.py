@@ -40,13 +40,11 @@ class SpectralNorm(PowerIteration, layers.StockHook):
             return setattr(module, self.name, self.compute_weight(module, module.training))
         if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
             _refuse_if_symbolic(module, self.name)
-        tensors, training = layers.hooked_tensors(module, self.name), module.training
+        tensors, options = layers.hooked_tensors(module, self.name), self.options(module.training)
         if self._cached is None:
-            weight = normalise(tensors, self.options(training), self._key)
-        elif (usual := self._cached.if_usual(tensors[0], training)) is not None:
-            return layers.set_weight(module, self.name, usual)
+            weight = normalise(tensors, options, self._key)
         else:
-            weight = self.compute_weight(module, training)
+            weight = self._cached.use(tensors, options, self._key, module.training)
         if current_task() != NO_TASK:
             restore_after_backward(module, self.name, weight)
         layers.set_weight(module, self.name, weight)

@@ -86,9 +86,7 @@ def _outermost(module: nn.Module) -> Iterator[nn.Module]:
 
 def _has_state(module: nn.Module) -> bool:
     """Whether it has buffers beside those of our spectral norms."""
-    hooks = layers.forward_pre_hooks(module).values()
-    names = [hook.name for hook in hooks if isinstance(hook, layers.StockHook)]
-    vectors = {name + suffix for name in names for suffix in ("_u", "_v")}
+    vectors = {hook.name + end for hook in layers.spectral_hooks(module) for end in ("_u", "_v")}
     buffers = own_buffers(module)
     if isinstance(module, layers.StockNormBase):  # which lists them even if it tracks nothing
         return any(buffer is not None for buffer in buffers.values())

@@ -19,9 +19,8 @@ def spectral_norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]
     """Each spectral norm, after its module's path, its module and the name of its tensor."""
     layers.warn_if_spectral_norms_are_hidden()
     for path, module in list(model.named_modules()):
-        for hook in layers.forward_pre_hooks(module).values():
-            if isinstance(hook, layers.StockHook):
-                yield path, module, hook.name, hook
+        for hook in layers.spectral_hooks(module):
+            yield path, module, hook.name, hook
         if parametrize.is_parametrized(module):
             for name, chain in module.parametrizations.items():
                 for link in chain:

@@ -104,17 +104,22 @@ def test_threads_on_their_own_streams():
     assert_identical(results, [expected] * len(jobs))
 
 
-def test_a_graph_replays_the_step_and_its_state():
-    expected = train(*make(), steps=4)
-    model, input = make()
+def warm_up_and_replay(step, model, input, replays):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         step(model, input)
     with torch.cuda.graph(graph, stream=stream):
         results = step(model, input)
-    for _ in range(3):
+    for _ in range(replays):
         graph.replay()
+    return results
+
+
+def test_a_graph_replays_the_step_and_its_state():
+    expected = train(*make(), steps=4)
+    model, input = make()
+    results = warm_up_and_replay(step, model, input, replays=3)
     assert_identical((results, snapshot(model)), expected)
 
 
@@ -126,14 +131,7 @@ def test_a_graph_replays_a_cached_block():
 
     model, twin, input = small_network().cuda(), small_network().cuda(), images(device="cuda")
     expected = [cached_step(twin, input) for _ in range(3)][-1]
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        cached_step(model, input)
-    with torch.cuda.graph(graph, stream=stream):
-        results = cached_step(model, input)
-    for _ in range(2):
-        graph.replay()
+    results = warm_up_and_replay(cached_step, model, input, replays=2)
     assert_same((results, snapshot(model)), (expected, snapshot(twin)))
 
 
