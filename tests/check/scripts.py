@@ -184,6 +184,16 @@ def another_layer(mended):
     _disagreeing(mended, lambda model, rank: model(data(), ("left", "right")[rank])[0])
 
 
+def another_order(mended):
+    orders = [("left", "right"), ("right", "left")]
+    _disagreeing(mended, lambda model, rank: sum(model(data(), *orders[rank])))
+
+
+def another_width(mended):
+    width = 4 + dist.get_rank()
+    ddpnorm.BatchNorm1d(width, sync=not mended)(torch.randn(8, width))
+
+
 def eval_on_one_rank(mended):
     _disagreeing(mended, lambda model, rank: model.train(rank == 0)(data(), "left")[0])
 

@@ -99,6 +99,8 @@ ON_RANKS = {
     "unused": ["no gradient", "right.weight in Heads", "ddpnorm.Dist"],
     "broadcast": ["pending backward", "1 (BatchNorm1d)", "convert"],
     "another_layer": ["rank 0 is at the forward of left", "rank 1 is at the forward of right"],
+    "another_order": ["rank 0 is at the forward of left", "rank 1 is at the forward of right"],
+    "another_width": ["of width 4", "rank 1 is at the forward of BatchNorm1d, of width 5"],
     "eval_on_one_rank": ["the forward of left", "rank 1 is at the end of a backward"],
     "head_left_out": ["rank 1 is at the backward of right"],
 }
