@@ -29,7 +29,8 @@ class BuildNative(build_ext):
             try:
                 if sys.platform != "linux":
                     raise BuildError("the kernels are built on Linux only")
-                build(Path(self.build_temp, name), output)
+                # Not for each Python, since only the bindings depend on which it is.
+                build(Path(self.build_temp).with_name(f"objects{name}"), output)
             except BuildError as error:
                 if name == cuda.MODULE and cuda.is_required():
                     raise CompileError(f"DDPNORM_CUDA=1 is set, but {error}") from error

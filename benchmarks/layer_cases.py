@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ ACTIVATIONS = {
     "2-D small": (32, 128),
     "2-D large": (1024, 2048),
 }
+LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 QUICK = {"dgmr 24x4", "dgmr 384x3456", "ResNet-50 stage 4", "DCGAN 32x32", "2-D small"}
 
 
@@ -73,7 +74,7 @@ def both_ways(
     return step
 
 
-def compiled(module: nn.Module) -> Any:
+def compiled(module: Callable[..., Tensor]) -> Any:
     torch.compiler.reset()
     return torch.compile(module, fullgraph=True, dynamic=False)
 
@@ -88,10 +89,22 @@ def contenders(
     return steps
 
 
-def floor(*tensors: Tensor) -> Step:
-    """Five passes: a read and a write, then two reads and a write, with nothing to compute."""
-    input, grad = (t.detach().as_strided((t.numel(),), (1,)).view(torch.int32) for t in tensors)
-    return lambda: (torch.bitwise_not(input), torch.bitwise_or(input, grad))
+def floor(input: Tensor, grad: Tensor, loops: str, residual: Tensor | None = None) -> Step:
+    """A kernel's passes with nothing to compute, as a word for each of its loops.
+
+    A word names the tensors that are read: x, g or r. If it ends in `!`, a result is written.
+    """
+    given = {"x": input, "g": grad, "r": input if residual is None else residual}
+    flat = {n: t.detach().as_strided((t.numel(),), (1,)).view(torch.float32) for n, t in given.items()}
+    writers = {1: torch.neg, 2: torch.add, 3: torch.addcmul}
+
+    def loop(word: str) -> Tensor:
+        tensors = [flat[name] for name in word.removesuffix("!")]
+        if word.endswith("!"):
+            return writers[len(tensors)](*tensors)
+        return tensors[0].sum() if len(tensors) == 1 else torch.dot(*tensors)
+
+    return lambda: [loop(word) for word in loops.split()]
 
 
 def spectral_norm(settings: Settings) -> Iterator[Case]:
@@ -100,15 +113,14 @@ def spectral_norm(settings: Settings) -> Iterator[Case]:
         stock = apis[api](Weight(shape).to(settings.device))
         weight, grad = next(stock.parameters()), torch.randn(shape, device=settings.device)
         steps = contenders(stock, settings.compile, lambda f, m, g=grad: both_ways(f, m, g))
-        steps[FLOOR] = floor(weight, grad)
+        steps[FLOOR] = floor(weight, grad, "x x x! xg g!")
         yield Case("spectral norm", f"{name}, {api}", steps, weight.nbytes)
 
 
 def batches(settings: Settings, shapes: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
     """A name, an input and a gradient, in each type and layout."""
     for (name, shape), dtype in itertools.product(shapes.items(), ("float32", "bfloat16")):
-        layouts = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-        for label, layout in layouts.items() if len(shape) == 4 else [("NC", layouts["NCHW"])]:
+        for label, layout in LAYOUTS.items() if len(shape) == 4 else [("NC", LAYOUTS["NCHW"])]:
             options = {"dtype": getattr(torch, dtype), "memory_format": layout}
             input, grad = (torch.randn(shape, device=settings.device).to(**options) for _ in "xg")
             yield f"{name}, {dtype} {label}", input.requires_grad_(), grad
@@ -130,16 +142,26 @@ def batch_norm(settings: Settings) -> Iterator[Case]:
             settings.compile,
             lambda f, m, g=grad, x=input: both_ways(f, m, g, x),
         )
-        yield case("batch norm", name, {**steps, FLOOR: floor(input, grad)}, input)
+        yield case("batch norm", name, {**steps, FLOOR: floor(input, grad, "x x! xg xg!")}, input)
 
 
 def batch_norm_eval(settings: Settings) -> Iterator[Case]:
     for name, input, grad in batches(settings, settings.shapes(ACTIVATIONS)):
         stock = stock_batch_norm(input).eval()
         steps = contenders(stock, False, lambda f, m, g=grad, x=input: both_ways(f, m, g, x))
-        yield case("eval with grad", name, steps, input)
+        yield case("eval with grad", name, {**steps, FLOOR: floor(input, grad, "x! xg!")}, input)
         steps = contenders(stock, False, lambda f, m, x=input: torch.no_grad()(lambda: (f(x),)))
-        yield case("eval without grad", name, steps, input)
+        yield case("eval without grad", name, {**steps, FLOOR: floor(input, grad, "x!")}, input)
+
+
+def reference(settings: Settings) -> Iterator[Case]:
+    """Plain batch norm on large inputs, as those without the kernels have it."""
+    for suite in (batch_norm, batch_norm_eval):
+        for each in suite(replace(settings, compile=False)):
+            if each.size >= 4 * 2**20:
+                steps = {name: each.contenders[name] for name in (OURS, STOCK)}
+                with ddpnorm.use_backend("reference"):
+                    yield replace(each, group=f"reference, {each.group}", contenders=steps)
 
 
 def variants(settings: Settings) -> Iterator[Case]:
@@ -148,14 +170,17 @@ def variants(settings: Settings) -> Iterator[Case]:
         for activation, operands in (("relu", 1), ("relu", 2), ("silu", 1)):
             inputs = (input, torch.randn_like(input).requires_grad_())[:operands]
             label = f"{name}, {activation}{' + residual' * (operands - 1)}"
-            fused = case("fused activation", label, _fused(activation, grad, inputs), input)
+            steps = _fused(activation, grad, inputs, settings.compile)
+            loops = "x xr! xgr! xg!" if operands == 2 else "x x! xg xg!"
+            steps[FLOOR] = floor(input, grad, loops, inputs[-1])
+            fused = case("fused activation", label, steps, input)
             if activation == "relu":  # each sign that rounding flips moves a gradient by about 1e-3
                 fused.tolerance = max(fused.tolerance, 0.01)
             yield fused
-        yield case("conditional", name, _conditional(grad, input), input)
+        yield case("conditional", name, _conditional(grad, input, settings.compile), input)
 
 
-def _fused(activation: str, grad: Tensor, inputs: tuple[Tensor, ...]) -> dict[str, Step]:
+def _fused(activation: str, grad: Tensor, inputs: tuple[Tensor, ...], compile: bool) -> dict[str, Step]:
     ours = ddpnorm.BatchNormAct2d(grad.shape[1], device=grad.device, activation=activation)
     stock = stock_batch_norm(grad)
 
@@ -163,13 +188,11 @@ def _fused(activation: str, grad: Tensor, inputs: tuple[Tensor, ...]) -> dict[st
         output = stock(input)  # in place from here on, as torchvision and timm write it
         return getattr(F, activation)(output if residual is None else output.add_(residual), True)
 
-    return {
-        OURS: both_ways(ours, ours, grad, *inputs),
-        STOCK: both_ways(sequence, stock, grad, *inputs),
-    }
+    rivals = {name: both_ways(call, stock, grad, *inputs) for name, call in _rivals(sequence, compile)}
+    return {OURS: both_ways(ours, ours, grad, *inputs), **rivals}
 
 
-def _conditional(grad: Tensor, input: Tensor) -> dict[str, Step]:
+def _conditional(grad: Tensor, input: Tensor, compile: bool) -> dict[str, Step]:
     ours = ddpnorm.ConditionalBatchNorm2d(input.shape[1], 128, device=input.device)
     stock = nn.BatchNorm2d(input.shape[1], affine=False, device=input.device)
     cond = torch.randn(len(input), 128, device=input.device, requires_grad=True)
@@ -178,10 +201,12 @@ def _conditional(grad: Tensor, input: Tensor) -> dict[str, Step]:
         gain, shift = (f(cond).to(input.dtype)[..., None, None] for f in (ours.gain, ours.shift))
         return stock(input) * (1 + gain) + shift
 
-    return {
-        OURS: both_ways(ours, ours, grad, input, cond),
-        STOCK: both_ways(sequence, ours, grad, input, cond),
-    }
+    calls = [(OURS, ours), *_rivals(sequence, compile)]
+    return {name: both_ways(call, ours, grad, input, cond) for name, call in calls}
+
+
+def _rivals(sequence: Any, compile: bool) -> list[tuple[str, Any]]:
+    return [(STOCK, sequence), (COMPILED, compiled(sequence))] if compile else [(STOCK, sequence)]
 
 
 def scaling(settings: Settings) -> Iterator[Case]:
@@ -196,7 +221,7 @@ def scaling(settings: Settings) -> Iterator[Case]:
             {OURS: both_ways(layer, layer, grad)},
             grad.nbytes,
         )
-        for label, layout in (("NCHW", torch.contiguous_format), ("NHWC", torch.channels_last)):
+        for label, layout in LAYOUTS.items():
             grad = torch.randn(16 * times, 64, 112, 112, device=device).to(memory_format=layout)
             norm, input = (
                 ddpnorm.BatchNorm2d(64, device=device),

@@ -1,12 +1,15 @@
 """Training steps of whole models, without the optimiser."""
 
 import copy
+import importlib.util
+import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from layer_cases import ACTIVATIONS, Settings, compiled, contenders
+from layer_cases import ACTIVATIONS, LAYOUTS, Settings, compiled, contenders
 from timing import OURS, STOCK, Case, Step
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
@@ -71,6 +74,26 @@ def discriminator(settings: Settings, allocator: str) -> Iterator[Case]:
     model = dgmr_like().to(settings.device)
     steps = contenders(model, False, lambda f, m: training_step(f, m, input))
     yield Case("whole model", f"dgmr-like, {allocator}", steps, tolerance=TOLERANCE)
+
+
+def classifiers(settings: Settings, allocator: str) -> Iterator[Case]:
+    """These need torchvision."""
+    if not importlib.util.find_spec("torchvision"):
+        return
+    from torchvision import models
+
+    device = settings.device
+    samples = 128 if device.type == "cuda" else 2 if settings.quick else 16
+    builders = {
+        "ResNet-50": partial(models.resnet50, zero_init_residual=True),
+        "MobileNetV3": partial(models.mobilenet_v3_large, dropout=0.0),
+    }
+    for (name, build), (label, layout) in itertools.product(builders.items(), LAYOUTS.items()):
+        input = torch.randn(samples, 3, 224, 224, device=device).to(memory_format=layout)
+        model = build().to(device, memory_format=layout)
+        steps = contenders(model, False, lambda f, m, x=input: training_step(f, m, x))
+        title = f"{name}, batch {samples}, {label}, {allocator}"
+        yield Case("image classifier", title, steps, tolerance=TOLERANCE)
 
 
 def penalty(settings: Settings, allocator: str) -> Iterator[Case]:

@@ -76,7 +76,7 @@ def speed_up(row: Row, *rivals: str) -> float | None:
     results = row["results"]
     if not all(rival in results for rival in rivals):
         return None
-    return min(results[rival]["median"] for rival in rivals) / results[OURS]["median"]
+    return min(results[rival]["over_ours"] for rival in rivals)
 
 
 def line(row: Row) -> str:

@@ -26,10 +26,12 @@ LAYER_SUITES = {
     "batch": layer_cases.batch_norm,
     "eval": layer_cases.batch_norm_eval,
     "variants": layer_cases.variants,
+    "reference": layer_cases.reference,
     "scaling": layer_cases.scaling,
 }
 MODEL_SUITES = {
     "model": model_cases.discriminator,
+    "vision": model_cases.classifiers,
     "penalty": model_cases.penalty,
     "compile": model_cases.under_compile,
 }

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import operator
 import os
 import platform
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -89,20 +91,23 @@ def _without_tf32() -> Iterator[None]:
 def _time_in_turn(
     steps: dict[str, Step], device: torch.device, seconds: float, agree: Callable[[int], int]
 ) -> dict[str, dict[str, float]]:
-    slowest = max(min(_time(step, 1, device) for _ in range(3)) for step in steps.values())
+    slowest = max(min(_time(step, 1, device) for _ in range(2)) for step in steps.values())
     # Several calls to a sample, so that none pays for the cache that the last contender left.
-    calls = agree(min(max(int(0.004 / slowest), 2), 200))
+    calls = agree(1 if slowest > 0.2 else min(max(int(0.004 / slowest), 2), 200))
     rounds = agree(min(max(int(seconds / (len(steps) * calls * slowest)), 7), 200))
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(rounds):
         for name in list(steps)[:: 1 if turn % 2 else -1]:
-            steps[name]()
+            if calls > 1:
+                steps[name]()
             samples[name].append(_time(steps[name], calls, device))
 
     results = {}
     for name, times in samples.items():
         low, median, high = torch.tensor(times).quantile(torch.tensor([0.1, 0.5, 0.9])).tolist()
-        results[name] = {"median": median, "p10": low, "p90": high}
+        # A shared machine's speed drifts, so each ratio is of two times from one round.
+        ratio = statistics.median(map(operator.truediv, times, samples[OURS]))
+        results[name] = {"median": median, "p10": low, "p90": high, "over_ours": ratio}
     return results
 
 

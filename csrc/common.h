@@ -8,7 +8,8 @@ namespace ddpnorm {
 
 enum class DType : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kBool };
 
-// A dense array, aligned to its element and no further. Null when absent, or when empty.
+// A dense array, aligned to its element, or to 16 bytes if it is an output that torch has just
+// allocated. Null when absent, or when empty.
 struct Array {
   void* data = nullptr;
   DType dtype = DType::kFloat32;

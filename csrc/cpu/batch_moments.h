@@ -4,7 +4,7 @@
 // float64, unless the input has 16 bits and float32 turns out to have been enough.
 #pragma once
 
-#include "batch_tiles.h"
+#include "batch_walks.h"
 
 namespace ddpnorm::DDPNORM_ISA {
 

@@ -1,7 +1,7 @@
 // What batch norm does to a standardised value, and the derivative of that.
 #pragma once
 
-#include "batch_tiles.h"
+#include "batch_walks.h"
 
 namespace ddpnorm::DDPNORM_ISA {
 
@@ -63,8 +63,8 @@ class Affine {
     const A *centre, *scale, *shift;
     int64_t stride;
 
-    template <int W>
-    Constants<W> load(Channels<W> channels) const {
+    template <class Extent>
+    Constants<Extent::value> load(Channels<Extent> channels) const {
       return {channels.load(centre), channels.load(scale, stride), channels.load(shift, stride)};
     }
   };

@@ -23,6 +23,8 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+constexpr bool kMasksLanes = kVectorBytes == 64;
+
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
@@ -39,6 +41,21 @@ using Vec = typename VectorOf<T, W>::type;
 
 template <int W>
 using Width = std::integral_constant<int, W>;
+
+// The first `count` lanes of a vector of W, which are at least one.
+template <int W>
+struct Part : Width<W> {
+  // A bit for each of their bytes.
+  template <class T>
+  uint64_t bytes_of(const T*) const {
+    return ~uint64_t{0} >> (64 - count * sizeof(T));
+  }
+
+  int count;
+};
+
+template <class Extent>
+constexpr bool kIsPart = !std::is_empty_v<Extent>;
 
 template <class To, class From>
 To bits_as(From from) {
@@ -105,6 +122,22 @@ void for_lanes(int64_t count, Body body) {
   for (; i < count; ++i) body(Width<1>{}, i);
 }
 
+// Like for_lanes(), but where the processor can mask lanes, the rest is a Part of one vector.
+template <class A, int kWidest, class Body>
+void for_vectors(int64_t count, Body body) {
+  if constexpr (kMasksLanes) {
+    int64_t i = 0;
+    for (; i + kWidest <= count; i += kWidest) body(Width<kWidest>{}, i);
+    const int rest = int(count - i);
+    if constexpr (kWidest > kLanes<A>) {
+      if (rest > kLanes<A>) return body(Part<kWidest>{{}, rest}, i);
+    }
+    if (rest) body(Part<kLanes<A>>{{}, rest}, i);
+  } else {
+    for_lanes<A, kWidest>(count, body);
+  }
+}
+
 // A running sum that takes vectors of each width that for_lanes() uses. Sum{} is zero.
 template <class A>
 class Sum {
@@ -120,6 +153,11 @@ class Sum {
     } else {
       one_ += term;
     }
+  }
+
+  void operator+=(const Sum& other) {
+    wide_ += other.wide_;
+    if constexpr (!kMasksLanes) four_ += other.four_, one_ += other.one_;
   }
 
   double total() const {

@@ -74,19 +74,36 @@ Vec<uint16_t, W> to_bfloat16(Vec<float, W> value) {
   return convert<uint16_t, uint32_t, W>(value == value ? nearest_even : Bits{} + 0x7fc0);
 }
 
-template <class A, int W, class T>
-Lanes<A, W> load(const T* source) {
+// W elements as they lie in memory. The lanes that a Part leaves out are 0, and aren't touched.
+template <class Raw, class T, class Extent>
+Raw read(const T* source, [[maybe_unused]] Extent extent) {
+  Raw raw;
+#ifdef __AVX512F__
+  if constexpr (kIsPart<Extent>) {
+    const uint64_t bytes = extent.bytes_of(source);
+    if constexpr (sizeof raw == 64) return Raw(_mm512_maskz_loadu_epi8(bytes, source));
+    if constexpr (sizeof raw == 32) return Raw(_mm256_maskz_loadu_epi8(bytes, source));
+    const auto loaded = _mm_maskz_loadu_epi8(bytes, source);
+    return std::memcpy(&raw, &loaded, std::min(sizeof raw, sizeof loaded)), raw;
+  }
+#endif
+  std::memcpy(&raw, source, sizeof raw);
+  return raw;
+}
+
+template <class A, int W, class T, class Extent = Width<W>>
+Lanes<A, W> load(const T* source, Extent extent = {}) {
   constexpr bool interleaves = std::is_same_v<Lanes<A, W>, Interleaved>;
-  if constexpr (interleaves && std::is_same_v<T, float>) {
+  if constexpr (interleaves && std::is_same_v<T, float> && kIsPart<Extent>) {  // never arranged
+    const Part<W / 2> rest{{}, extent.count - W / 2};
+    return Interleaved::from_sequence(load<A, W / 2>(source), load<A, W / 2>(source + W / 2, rest));
+  } else if constexpr (interleaves && std::is_same_v<T, float>) {
     return {load<A, W / 2>(source), load<A, W / 2>(source + W / 2)};
   } else if constexpr (interleaves) {
     static_assert(std::is_same_v<T, BFloat16>);
-    Interleaved::Bits raw;
-    std::memcpy(&raw, source, sizeof raw);
-    return Interleaved::from_bfloat16(raw);
+    return Interleaved::from_bfloat16(read<Interleaved::Bits>(source, extent));
   } else if constexpr (std::is_enum_v<T>) {
-    Vec<uint16_t, W> raw;
-    std::memcpy(&raw, source, sizeof raw);
+    const auto raw = read<Vec<uint16_t, W>>(source, extent);
     if constexpr (std::is_same_v<T, Float16>) {
       return convert<A, float, W>(from_float16<W>(raw));
     } else {
@@ -94,28 +111,29 @@ Lanes<A, W> load(const T* source) {
           bits_as<Vec<float, W>>(convert<uint32_t, uint16_t, W>(raw) << 16));
     }
   } else {
-    Vec<T, W> raw;
-    std::memcpy(&raw, source, sizeof raw);
-    return convert<A, T, W>(raw);
+    return convert<A, T, W>(read<Vec<T, W>>(source, extent));
   }
 }
 
 // With `stream`, a whole aligned vector bypasses the cache, which saves reading the line first.
-template <class Raw>
-void write(void* target, Raw raw, [[maybe_unused]] bool stream) {
+template <class T, class Raw, class Extent>
+void write(T* target, Raw raw, [[maybe_unused]] bool stream, [[maybe_unused]] Extent extent) {
+#ifdef __AVX512F__
+  if constexpr (kIsPart<Extent>) {
+    const uint64_t bytes = extent.bytes_of(target);
+    if constexpr (sizeof raw == 64) {
+      return _mm512_mask_storeu_epi8(target, bytes, __m512i(raw));
+    } else {
+      return _mm256_mask_storeu_epi8(target, bytes, __m256i(raw));
+    }
+  }
+#endif
 #ifdef __AVX2__
-  if constexpr (sizeof raw % 16 == 0) {
+  if constexpr (sizeof raw >= 16 && sizeof raw <= kVectorBytes) {
     if (stream && reinterpret_cast<uintptr_t>(target) % sizeof raw == 0) {
-      using Part = Vec<long long, sizeof raw == 16 ? 2 : 4>;
-      for (size_t i = 0; i < sizeof raw / sizeof(Part); ++i) {
-        Part part;
-        std::memcpy(&part, reinterpret_cast<char*>(&raw) + i * sizeof part, sizeof part);
-        if constexpr (sizeof part == 16) {
-          _mm_stream_si128(static_cast<__m128i*>(target), part);
-        } else {
-          _mm256_stream_si256(static_cast<__m256i*>(target) + i, part);
-        }
-      }
+      if constexpr (sizeof raw == 16) _mm_stream_si128((__m128i*)target, bits_as<__m128i>(raw));
+      if constexpr (sizeof raw == 32) _mm256_stream_si256((__m256i*)target, bits_as<__m256i>(raw));
+      if constexpr (sizeof raw == 64) _mm512_stream_si512((__m512i*)target, bits_as<__m512i>(raw));
       return;
     }
   }
@@ -130,18 +148,18 @@ inline void finish_streaming() {
 #endif
 }
 
-template <int W, class T>
-void store(T* target, Lanes<Wide<T>, W> value, bool stream = false) {
+template <int W, class T, class Extent = Width<W>>
+void store(T* target, Lanes<Wide<T>, W> value, bool stream = false, Extent extent = {}) {
   constexpr bool interleaves = std::is_same_v<decltype(value), Interleaved>;
   if constexpr (interleaves && std::is_same_v<T, float>) {
     store<W / 2>(target, value.even), store<W / 2>(target + W / 2, value.odd);
   } else if constexpr (interleaves) {
-    write(target, value.to_bfloat16(), stream);
+    write(target, value.to_bfloat16(), stream, extent);
   } else if constexpr (std::is_enum_v<T>) {
     write(target, std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value),
-          stream);
+          stream, extent);
   } else {
-    write(target, value, stream);
+    write(target, value, stream, extent);
   }
 }
 

@@ -1,20 +1,25 @@
 // Batch norm's gradient sums and input gradient.
-#include "batch_norm.cuh"
+//
+// One kernel sums a batch, differentiates it, or does both. It does both unless the gradient has to
+// wait for the sums of other blocks. A small launch then adds up the slices, samples or ranks.
+#include "batch_transform.cuh"
 #include "kernels.h"
+#include "workspace.h"
 
 namespace ddpnorm {
 namespace cuda {
 namespace {
 
 // The sums of g, and of g times the input: centred while a block adds them up, then xhat.
-struct alignas(16) Sums {
-  __device__ Sums operator+(const Sums& other) const {
+template <class Real>
+struct alignas(2 * sizeof(Real)) SumsOf {
+  __device__ SumsOf operator+(const SumsOf& other) const {
     return {plain + other.plain, tilted + other.tilted};
   }
-  __device__ Sums operator*(double weight) const { return {plain * weight, tilted * weight}; }
 
-  double plain, tilted;
+  Real plain, tilted;
 };
+using Sums = SumsOf<double>;
 
 // grad_input = g * scale + (input - centre) * slope + offset
 template <class Real>
@@ -22,309 +27,234 @@ struct Coefficients : Affine<Real> {
   Real slope, offset;
 };
 
-struct SumsPlan : BatchNormGradient {
-  Tiling tiling;
-  double* sums;    // the record, for the launch that completes it
-  Sums* partials;  // [segments, channels], if there are two launches
+// Sums pass between launches as rows like the `sums` record, one for each slice and group.
+struct Plan : BatchNormInputGradient {
+  BatchTiling tiling;
+  bool adds, differentiates;
+  Array added;  // where a launch that adds leaves its rows, if they are wanted
+  Array total;  // the one row that the input's gradient needs, unless the same launch adds
+  float narrow_slope = float(negative_slope);
 };
 
-struct InputGradientPlan : BatchNormInputGradient {
-  Tiling tiling;
-  const Sums* partials;
-  bool needs_own_sums;
+struct MergePlan : BatchNormGradient {
+  Array from, to;  // `to` is optional
+  int64_t rows, outputs;
+  bool of_slices;  // and so not yet weighted
 };
 
-template <class Tile>
-constexpr size_t kSharedBytes =
-    std::max(sizeof(Sums) * Tile::kOutputs, sizeof(Coefficients<TileReal<Tile>>)) * kThreads;
-
-struct Fetched {
-  Pack grad, input, residual;
-  unsigned real;
-};
-
-template <class Tile>
-__device__ Fetched fetch(const BatchNormGradient& p, const Place& place, bool needs_input) {
-  using T = typename Tile::Element;
-  const bool activated = p.activation != Activation::kIdentity;
-  return {load<T>(p.grad_output, place),
-          needs_input || activated ? load<T>(p.input, place) : Pack{},
-          activated && p.residual.data ? load<T>(p.residual, place) : Pack{},
-          real_elements<Tile>(p, place)};
+// `index` counts the outputs of all rows.
+__device__ double* place_in(const Array& rows, const Batch& batch, int64_t index) {
+  return elements<double>(rows) + 2 * index - channel_of(batch, index);
 }
 
-// g: the gradient at the activation's input.
-template <class T, class Channels>
-__device__ Values<T> through_activation(const Transform& transform, const Channels& channels,
-                                        const Fetched& in) {
-  using Real = RealOf<T>;
-  Values<T> grad = decode<T>(in.grad);
-  if (transform.activation == Activation::kIdentity) return zero_unless(in.real, grad);
-  const Values<T> values = preactivation<T>(transform, channels, decode<T>(in.input), in.residual);
-  if (transform.activation == Activation::kRelu) {
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) grad[i] = values[i] <= 0 ? 0 : grad[i];
-  } else if (transform.activation == Activation::kLeakyRelu) {
-    const Real slope = Real(transform.negative_slope);
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) grad[i] *= values[i] > 0 ? 1 : slope;
-  } else {
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) {
-      const Real gate = sigmoid(values[i]);
-      grad[i] *= gate * fma(values[i], 1 - gate, Real(1));
-    }
-  }
-  return zero_unless(in.real, grad);
+__device__ void write_sums(const Array& rows, const Batch& batch, int64_t index, Sums sums) {
+  if (!rows.data) return;
+  double* const place = place_in(rows, batch, index);
+  place[0] = sums.plain, place[batch.channels] = sums.tilted;
 }
 
-__device__ ChannelStatistics statistics_of(const BatchNormGradient& p, int64_t channel) {
-  const double* record = elements<double>(p.statistics);
-  return {record[channel], record[p.channels + channel]};
+// Writes the parameters' gradients from an output's complete sums, and gives those weighted.
+__device__ Sums settle(const BatchNormGradient& p, int64_t output, Sums sums) {
+  if (p.grad_weight.data) write(p.grad_weight, output, sums.tilted);
+  if (p.grad_bias.data) write(p.grad_bias, output, sums.plain);
+  const double weight = read_or(p.weight, output, 1);
+  return {sums.plain * weight, sums.tilted * weight};
 }
 
-__device__ void write_parameter_gradients(const BatchNormGradient& p, int64_t index, Sums sums) {
-  if (p.grad_weight.data) write(p.grad_weight, index, sums.tilted);
-  if (p.grad_bias.data) write(p.grad_bias, index, sums.plain);
-}
-
-// The unweighted sums of one segment, in each channel's owner.
-template <class Tile>
-__device__ Sums segment_sums(const BatchNormGradient& p, const Tile& tile, int64_t segment) {
-  using T = typename Tile::Element;
-  using Real = RealOf<T>;
-  constexpr int kOutputs = Tile::kOutputs;
-  const Tiling& tiling = tile.tiling;
-  const int64_t channel = tile.output(threadIdx.x);
-  const int64_t index = group_of(tiling, segment) * p.channels + channel;
-  Affine<Real> own{};
-  if (channel >= 0) own = Affine<Real>::of(p, index, statistics_of(p, channel));
-  const auto affine = spread<kOutputs>(own, tiling.width);
-
-  Registers<Real, kOutputs> plain{}, tilted{};
-  const auto get = [&](const Place& place) { return fetch<Tile>(p, place, true); };
-  walk<2>(tile, segment_steps(tiling, segment), get, [&](const Place&, const Fetched& in) {
-    const Values<T> grad = through_activation<T>(p, affine, in);
-    const Values<T> input = zero_unless(in.real, decode<T>(in.input));
-    // A pack is summed apart, which makes the long chain of roundings shorter.
-    Registers<Real, kOutputs> pack_plain{}, pack_tilted{};
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) {
-      const int k = i % kOutputs;
-      pack_plain[k] += grad[i];
-      pack_tilted[k] = fma(grad[i], input[i] - affine[k].centre, pack_tilted[k]);
-    }
-#pragma unroll
-    for (int k = 0; k < kOutputs; ++k) plain[k] += pack_plain[k], tilted[k] += pack_tilted[k];
-  });
-
-  Registers<Sums, kOutputs> widened;
-#pragma unroll
-  for (int k = 0; k < kOutputs; ++k) widened[k] = {plain[k], tilted[k]};
-  Sums sums = reduce(widened, tiling.width);
-  if (channel >= 0) {
-    const auto [mean, invstd] = statistics_of(p, channel);
-    sums.tilted = (sums.tilted - (mean - Real(mean)) * sums.plain) * invstd;
-    if (tiling.parts == 1) write_parameter_gradients(p, index, sums);
-  }
-  return sums;
-}
-
-// The total of `term(segment, channel)` over `segments`, in each channel's owner.
-template <class Tile, class Term>
-__device__ Sums add_segments(const Tile& tile, Range segments, Term term) {
-  const int width = owners<Tile>(tile.tiling);
-  const int64_t channel = tile.output(threadIdx.x % width);
-  Sums sums{};
-  if (channel >= 0) {
-    for (int64_t i = segments.begin + threadIdx.x / width; i < segments.end;
-         i += kThreads / width) {
-      sums = sums + term(i, channel);
-    }
-  }
-  return reduce(sums, width);
-}
-
-__device__ double weight_of(const BatchNormGradient& p, const Tiling& tiling, int64_t segment,
-                            int64_t channel) {
-  return read_or(p.weight, group_of(tiling, segment) * p.channels + channel, 1);
-}
-
-// The weighted sums of this block's slice, in each channel's owner. Each segment's own sums go to
-// `partials`, if there are any.
-template <class Tile>
-__device__ Sums slice_sums(const BatchNormGradient& p, const Tile& tile, Sums* partials) {
-  const int64_t channel = tile.output(threadIdx.x);
-  const Range segments = block_segments(tile.tiling);
-  Sums total{};
-  for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
-    const Sums sums = segment_sums(p, tile, segment);
-    if (channel < 0) continue;
-    if (partials) partials[segment * p.channels + channel] = sums;
-    total = total + sums * weight_of(p, tile.tiling, segment, channel);
-  }
-  return total;
-}
-
-// The weighted sums of all slices, in each channel's owner. Also writes the parameter gradients of
-// groups that no single block has seen whole.
-template <class Tile>
-__device__ Sums merge_slices(const BatchNormGradient& p, const Tile& tile, const Sums* partials) {
-  const Tiling& tiling = tile.tiling;
-  const auto partial = [&](int64_t segment, int64_t channel) {
-    return partials[segment * p.channels + channel];
+// Calls `use(place, g, input, real)` for each of this thread's packs. `real` has its mask's bits.
+template <Order kOrder, class Tile, class Outputs, class Use>
+__device__ void for_each_pack(const Plan& p, const Tile& tile, const Outputs& outputs, Use use) {
+  const Variant<Tile> variant{p, p.narrow_slope};
+  struct Fetched {
+    typename Tile::Raw grad, input, residual;
   };
-  const int64_t owned = tile.output(threadIdx.x);
-  if (tiling.groups == 1) {  // one weight, and so one sum for both purposes
-    const Sums sums = add_segments(tile, {0, tiling.parts}, partial);
-    if (owned < 0) return {};
-    if (blockIdx.y == 0) write_parameter_gradients(p, owned, sums);
-    return sums * read_or(p.weight, owned, 1);
-  }
-  for (int64_t group = blockIdx.y; tiling.parts > 1 && group < tiling.groups; group += gridDim.y) {
-    const int64_t first = group * tiling.parts;
-    const Sums sums = add_segments(tile, {first, first + tiling.parts}, partial);
-    if (owned >= 0) write_parameter_gradients(p, group * p.channels + owned, sums);
-  }
-  return add_segments(tile, {0, tiling.segments()}, [&](int64_t segment, int64_t channel) {
-    return partial(segment, channel) * weight_of(p, tiling, segment, channel);
+  const auto fetch = [&](auto place) {
+    Fetched in{};
+    in.grad = Tile::load(p.grad_output, place), in.input = Tile::load(p.input, place);
+    if (variant.has_residual()) in.residual = Tile::load(p.residual, place);
+    return in;
+  };
+  // A residual is a third tensor, and eight outputs' constants leave it few registers.
+  constexpr int kTensors = Tile::kind != Kind::kAny ? 2 : Tile::kOutputs < 8 ? 3 : 4;
+  constexpr int kSteps = (Tile::kInFlight + 1) / kTensors;
+  tile.template walk<kSteps, kOrder>(fetch, [&](auto place, const Fetched& in) {
+    const unsigned real = tile.real_elements(p.mask, place);
+    const auto grad = variant.backward(outputs, in.input, in.residual, Tile::decode(in.grad));
+    use(place, variant.keep(real, grad), variant.keep(real, Tile::decode(in.input)), real);
   });
 }
 
-__device__ void write_sums(const SumsPlan& p, int64_t channel, Sums sums) {
-  p.sums[channel] = sums.plain;
-  p.sums[p.channels + channel] = sums.tilted;
-}
-
-__device__ Sums add_ranks(const BatchNormInputGradient& p, int64_t channel) {
-  Sums total{};
-  const double* record = elements<double>(p.sums);
-  for (int64_t rank = 0; rank < p.ranks; ++rank, record += 2 * p.channels) {
-    total = total + Sums{record[channel], record[p.channels + channel]};
-  }
-  return total;
-}
-
-template <class Real>
-__device__ Coefficients<Real> coefficients(const BatchNormGradient& p, int64_t group,
-                                           int64_t channel, Sums sums) {
-  const ChannelStatistics stats = statistics_of(p, channel);
-  const double count = elements<double>(p.statistics)[2 * p.channels];
-  const Sums pull = sums * (-stats.invstd / fmax(count, 1.0));
-  const double slope = pull.tilted * stats.invstd;
-  const double offset = pull.plain - (stats.mean - Real(stats.mean)) * slope;
-  return {Affine<Real>::of(p, group * p.channels + channel, stats), Real(slope), Real(offset)};
-}
-
-// Writes this block's slice of the gradients. `channel` and `sums` are those that the thread owns.
-template <class Tile>
-__device__ void differentiate_slice(const BatchNormInputGradient& p, const Tile& tile,
-                                    int64_t channel, Sums sums) {
-  using T = typename Tile::Element;
-  const Tiling& tiling = tile.tiling;
-  const auto get = [&](const Place& place) { return fetch<Tile>(p, place, p.training); };
-  const Range segments = block_segments(tiling);
-  for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
-    Coefficients<RealOf<T>> own{};
-    if (channel >= 0) own = coefficients<RealOf<T>>(p, group_of(tiling, segment), channel, sums);
-    const auto channels = spread<Tile::kOutputs>(own, tiling.width);
-    walk<2>(tile, segment_steps(tiling, segment), get, [&](const Place& place, const Fetched& in) {
-      Values<T> grad = through_activation<T>(p, channels, in);
-      if (p.grad_residual.data) store<T>(p.grad_residual, place, grad);
-      if (!p.grad_input.data) return;
-      const Values<T> input = decode<T>(in.input);
+// The unweighted sums of a block's task, in each output's owner.
+template <class Tile, class Real>
+__device__ Sums add(const Plan& p, const Tile& tile, ChannelStatistics stats, Affine<Real> own) {
+  constexpr int kOutputs = Tile::kOutputs;
+  const auto outputs = tile.scatter(own);
+  Registers<SumsOf<Real>, kOutputs> totals{};
+  for_each_pack<Order::kForward>(p, tile, outputs, [&](auto, auto grad, auto input, unsigned) {
+    // A pack of one output is summed apart, which shortens the long chain of roundings.
+    auto sums = kOutputs < Tile::kSize ? decltype(totals){} : totals;
 #pragma unroll
-      for (int i = 0; i < kPackSize<T>; ++i) {
-        const auto& c = channels[i % Tile::kOutputs];
-        const auto through_statistics = fma(input[i] - c.centre, c.slope, c.offset);
-        grad[i] = fma(grad[i], c.scale, p.training ? through_statistics : 0);
-      }
-      store<T>(p.grad_input, place, zero_unless(in.real, grad));
+    for (int i = 0; i < Tile::kSize; ++i) {
+      const int k = i % kOutputs;
+      sums[k].plain += grad[i];
+      sums[k].tilted = fma(grad[i], input[i] - outputs[k].centre, sums[k].tilted);
+    }
+    if (kOutputs < Tile::kSize) sums[0] = totals[0] + sums[0];
+    totals = sums;
+  });
+  const auto [plain, tilted] = tile.gather(totals);
+  return {plain, (tilted - (stats.mean - own.centre) * plain) * stats.invstd};
+}
+
+template <class Tile, class Real>
+__device__ void differentiate(const Plan& p, const Tile& tile, ChannelStatistics stats,
+                              Affine<Real> affine, Sums sums) {
+  Coefficients<Real> own{affine};
+  if (tile.output >= 0 && p.training) {
+    const double pull = -stats.invstd / fmax(elements<double>(p.statistics)[2 * p.channels], 1.0);
+    const double slope = sums.tilted * pull * stats.invstd;
+    own = {affine, Real(slope), Real(sums.plain * pull - (stats.mean - affine.centre) * slope)};
+  }
+  const auto outputs = tile.scatter(own);
+
+  if (Tile::kind == Kind::kPlain && !p.training) {  // which has no need to read the input
+    const auto fetch = [&](auto place) { return Tile::load(p.grad_output, place); };
+    return tile.template walk<Tile::kInFlight, Order::kBackward>(fetch, [&](auto place, auto pack) {
+      auto grad = Tile::decode(pack);
+#pragma unroll
+      for (int i = 0; i < Tile::kSize; ++i) grad[i] *= outputs[i % Tile::kOutputs].scale;
+      Tile::store(p.grad_input, place, grad);
     });
   }
-}
-
-template <class Tile>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) slice_sums_kernel(const SumsPlan p) {
-  for_each_tile<Tile>(p.tiling, [&](const Tile& tile) {
-    const Sums sums = slice_sums(p, tile, p.partials);
-    const int64_t channel = tile.output(threadIdx.x);
-    if (channel >= 0 && !p.partials) write_sums(p, channel, sums);
-  });
-}
-
-template <class Tile>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) merge_sums_kernel(const SumsPlan p) {
-  for_each_tile<Tile>(p.tiling, [&](const Tile& tile) {
-    const Sums sums = merge_slices(p, tile, p.partials);
-    const int64_t channel = tile.output(threadIdx.x);
-    if (channel >= 0) write_sums(p, channel, sums);
-  });
-}
-
-template <class Tile>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    input_gradient_kernel(const InputGradientPlan p) {
-  for_each_tile<Tile>(p.tiling, [&](const Tile& tile) {
-    const int64_t channel = tile.output(threadIdx.x);
-    Sums sums{};
-    if (p.needs_own_sums) {
-      sums = p.partials ? merge_slices(p, tile, p.partials) : slice_sums(p, tile, nullptr);
-    } else if (channel >= 0) {
-      sums = add_ranks(p, channel);
+  const auto finish = [&](auto place, auto grad, auto input, unsigned real) {
+    if constexpr (Tile::kind == Kind::kAny) {
+      if (p.grad_residual.data) Tile::store(p.grad_residual, place, grad);
+      if (!p.grad_input.data) return;
     }
-    if (p.grad_input.data || p.grad_residual.data) differentiate_slice(p, tile, channel, sums);
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i) {
+      const auto& c = outputs[i % Tile::kOutputs];
+      const Real through_statistics = fma(input[i] - c.centre, c.slope, c.offset);
+      grad[i] = fma(grad[i], c.scale, p.training ? through_statistics : 0);
+    }
+    Tile::store(p.grad_input, place, Variant<Tile>::keep(real, grad));
+  };
+  for_each_pack<Order::kBackward>(p, tile, outputs, finish);
+}
+
+template <class Tile>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) backward_kernel(const Plan p) {
+  using Real = typename Tile::Real;
+  for_each_task<Tile>(p.tiling, p.adds ? Order::kForward : Order::kBackward, [&](const Tile& tile) {
+    ChannelStatistics stats{};
+    Affine<Real> affine{};
+    Sums sums{};
+    if (tile.output >= 0) {
+      const int64_t channel = channel_of(p, tile.output);
+      stats = ChannelStatistics::in(p.statistics, p.channels, channel);
+      affine = Affine<Real>::of(p, tile.output, stats);
+      const double* const total = elements<double>(p.total);
+      if (!p.adds && p.total.data) sums = {total[channel], total[p.channels + channel]};
+    }
+    if (p.adds) {
+      sums = add(p, tile, stats, affine);
+      if (tile.output >= 0) {
+        if (p.tiling.slices == 1) sums = settle(p, tile.output, sums);
+        write_sums(p.added, p, tile.slice * p.tiling.outputs + tile.output, sums);
+      }
+    }
+    if (p.differentiates) differentiate(p, tile, stats, affine, sums);
   });
 }
 
-// The first of two launches. Returns where it leaves its results.
-template <class Tile>
-Sums* start_partials(const BatchNormGradient& p, const Tiling& tiling, const Launch& launch) {
-  Sums* partials =
-      static_cast<Sums*>(launch.scratch(sizeof(Sums) * tiling.segments() * p.channels));
-  const SumsPlan plan{p, tiling, nullptr, partials};
-  start(slice_sums_kernel<Tile>, tiling.grid(), kSharedBytes<Tile>, plan, launch);
-  return partials;
+__global__ void __launch_bounds__(kThreads) merge_sums_kernel(const MergePlan p) {
+  const RowMerge merge(p.rows, p.outputs);
+  const double* const first = place_in(p.from, p, merge.column());
+  Sums sums{};
+  merge.for_each_row([&](int64_t row, int64_t) {
+    sums = sums + Sums{first[2 * row * p.outputs], first[2 * row * p.outputs + p.channels]};
+  });
+  sums = reduce(sums, merge.width);
+  if (!merge.owns()) return;
+  write_sums(p.to, p, merge.column(), p.of_slices ? settle(p, merge.column(), sums) : sums);
 }
 
-template <class Tile>
-void gradient_sums(const BatchNormGradientSums& p, const Tiling& tiling, const Launch& launch) {
-  SumsPlan plan{p, tiling, static_cast<double*>(p.sums.data), nullptr};
-  if (tiling.slices == 1) {
-    return start(slice_sums_kernel<Tile>, tiling.grid(), kSharedBytes<Tile>, plan, launch);
+void start_merge(const MergePlan& p, const Launch& launch) {
+  start(merge_sums_kernel, RowMerge(p.rows, p.outputs).blocks(), sizeof(Sums) * kThreads, p,
+        launch);
+}
+
+void start_pass(const Plan& p, const Launch& launch) {
+  with_tile(p, p.tiling, kind_of(p, p.residual.data || p.grad_residual.data), [&](auto* tile) {
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    using Real = typename Tile::Real;
+    const size_t bytes = larger(sizeof(SumsOf<Real>) * Tile::kOutputs, sizeof(Coefficients<Real>));
+    start(backward_kernel<Tile>, p.tiling.blocks, bytes * kThreads, p, launch);
+  });
+}
+
+// Opens the workspace. Writes the parameters' gradients, and if `has_total`, this rank's sums.
+void start_adding(Plan& p, Workspace& workspace, bool has_total, const Launch& launch) {
+  const BatchTiling& tiling = p.tiling;
+  const bool adds_slices = tiling.slices > 1, adds_groups = has_total && tiling.groups > 1;
+  Array slices, groups;
+  if (adds_slices) workspace.reserve(slices, sizeof(Sums) * tiling.slices * tiling.outputs);
+  if (adds_groups) workspace.reserve(groups, sizeof(Sums) * tiling.outputs);
+  workspace.open(launch);
+
+  const Array settled = adds_groups ? groups : p.total;
+  p.adds = true, p.added = adds_slices ? slices : settled;
+  start_pass(p, launch);
+  if (adds_slices) start_merge({p, slices, settled, tiling.slices, tiling.outputs, true}, launch);
+  if (adds_groups) start_merge({p, groups, p.total, tiling.groups, p.channels, false}, launch);
+  p.adds = false;
+}
+
+// Tiles the batch, and reserves room for the inputs that need aligning.
+Workspace prepare(Plan& p, bool adds, int slots) {
+  if (p.activation == Activation::kIdentity) p.residual = {};
+  p.tiling = tile_batch(p, p.per_sample, adds, slots);
+  Workspace workspace;
+  if (p.tiling.packing != Packing::kElements) {
+    for (Array* input : {&p.grad_output, &p.input, &p.residual}) {
+      workspace.align(*input, p.tiling.bytes);
+    }
   }
-  plan.partials = start_partials<Tile>(p, tiling, launch);
-  start(merge_sums_kernel<Tile>, dim3(tiling.grid().x), kSharedBytes<Tile>, plan, launch);
-}
-
-bool needs_own_sums(const BatchNormInputGradient& p) {
-  return !p.ranks && ((p.training && p.grad_input.data) || p.grad_weight.data || p.grad_bias.data);
-}
-
-template <class Tile>
-void input_gradient(const BatchNormInputGradient& p, const Tiling& tiling, const Launch& launch) {
-  InputGradientPlan plan{p, tiling, nullptr, needs_own_sums(p)};
-  if (plan.needs_own_sums && tiling.slices > 1)
-    plan.partials = start_partials<Tile>(p, tiling, launch);
-  start(input_gradient_kernel<Tile>, tiling.grid(), kSharedBytes<Tile>, plan, launch);
+  return workspace;
 }
 
 }  // namespace
 }  // namespace cuda
 
-void run(const BatchNormGradientSums& p, const Launch& launch) {
-  const cuda::DeviceGuard guard(launch.device);
-  cuda::with_tiling(p, p.per_sample, true, [&](const cuda::Tiling& tiling, auto tag) {
-    cuda::gradient_sums<typename decltype(tag)::type>(p, tiling, launch);
-  });
+void run(const BatchNormGradientSums& given, const Launch& launch) {
+  using namespace cuda;
+  const DeviceGuard guard(launch.device);
+  Plan p{{given}};
+  p.total = given.sums;
+  Workspace workspace = prepare(p, true, guard.slots());
+  start_adding(p, workspace, true, launch);
 }
 
-void run(const BatchNormInputGradient& p, const Launch& launch) {
-  const cuda::DeviceGuard guard(launch.device);
-  const bool merges = cuda::needs_own_sums(p);
-  cuda::with_tiling(p, p.per_sample, merges, [&](const cuda::Tiling& tiling, auto tag) {
-    cuda::input_gradient<typename decltype(tag)::type>(p, tiling, launch);
-  });
+void run(const BatchNormInputGradient& given, const Launch& launch) {
+  using namespace cuda;
+  const DeviceGuard guard(launch.device);
+  Plan p{given};
+  const bool needs_sums = p.training && p.grad_input.data;
+  const bool adds = !p.ranks && (needs_sums || p.grad_weight.data || p.grad_bias.data);
+  Workspace workspace = prepare(p, adds, guard.slots());
+  const bool waits = needs_sums && (p.ranks || !p.tiling.reduces_in_one_block());
+  if (waits) workspace.reserve(p.total, sizeof(Sums) * p.channels);
+
+  p.differentiates = !waits && (p.grad_input.data || p.grad_residual.data);
+  if (adds) {
+    start_adding(p, workspace, waits, launch);
+    if (!waits) return;
+  } else {
+    workspace.open(launch);
+    if (waits) start_merge({p, p.sums, p.total, p.ranks, p.channels, false}, launch);
+  }
+  p.differentiates |= waits;
+  start_pass(p, launch);
 }
 
 }  // namespace ddpnorm

@@ -1,65 +1,28 @@
 // Batch norm's statistics and normalisation.
-#include "batch_norm.cuh"
+//
+// One kernel measures a batch, normalises it, or does both. It does both if a block has a tile to
+// itself. Otherwise a small launch comes between the two, and merges the slices or the ranks.
+#include "batch_moments.cuh"
+#include "batch_transform.cuh"
 #include "kernels.h"
-#include "moments.cuh"
+#include "workspace.h"
 
 namespace ddpnorm {
 namespace cuda {
 namespace {
 
+struct Plan : BatchNormNormalise {
+  BatchTiling tiling;
+  bool measures, normalises;
+  Array partials;     // Moments [slices, channels], if they are merged
+  Array own_moments;  // the record, if that is all that is wanted
+  float narrow_slope = float(negative_slope);
+};
+
 // A channel's entries in the `moments` record.
 struct Summary {
   double mean, squares, count;
 };
-
-struct MomentsPlan : Batch {
-  Tiling tiling;
-  double* moments;  // the record, for the launch that completes it
-  void* partials;   // Moments [slices, channels], if there are two launches
-
-  // The first of two launches copies `batches`, so that the second is free to write it.
-  const int64_t* batches;
-  int64_t* batches_copy;
-};
-
-struct NormalisePlan : BatchNormNormalise {
-  Tiling tiling;
-  const void* partials;
-  const int64_t* batches_before;  // if cumulative
-  // With no earlier launch to copy `batches`, only the block that will write it may read it.
-  bool first_block_publishes;
-};
-
-template <class Tile>
-constexpr size_t kSharedBytes = sizeof(Moments<TileReal<Tile>>) * Tile::kOutputs * kThreads;
-
-struct Fetched {
-  Pack input, residual;
-  unsigned real;
-};
-
-// The moments of this block's slice, in each channel's owner.
-template <class Tile>
-__device__ Moments<TileReal<Tile>> slice_moments(const Batch& batch, const Tile& tile) {
-  using T = typename Tile::Element;
-  using Real = RealOf<T>;
-  Registers<Moments<Real>, Tile::kOutputs> moments{};
-  const auto fetch = [&](const Place& place) {
-    return Fetched{load<T>(batch.input, place), {}, real_elements<Tile>(batch, place)};
-  };
-  walk<4>(tile, block_steps(tile.tiling), fetch, [&](const Place&, const Fetched& fetched) {
-    if (!fetched.real) return;
-    const Values<T> values = decode<T>(fetched.input);
-    if constexpr (Tile::kWalksAlongPacks) {
-      moments[0].add(values, fetched.real);
-    } else {
-      const Real share = 1 / (moments[0].count + 1);
-#pragma unroll
-      for (int i = 0; i < Tile::kOutputs; ++i) moments[i].add(values[i], share);
-    }
-  });
-  return reduce(moments, tile.tiling.width);
-}
 
 template <class Real>
 __device__ Summary summarise(const Moments<Real>& moments) {
@@ -68,57 +31,20 @@ __device__ Summary summarise(const Moments<Real>& moments) {
   return {double(moments.high) + moments.low, squares, moments.count};
 }
 
-// The moments of all slices, in each channel's owner.
-template <class Tile>
-__device__ Summary merge_slices(const Batch& batch, const Tile& tile, const void* partials) {
-  using Partial = Moments<TileReal<Tile>>;
-  const int width = owners<Tile>(tile.tiling);
-  const int64_t channel = tile.output(threadIdx.x % width);
-  Partial moments{};
-  int64_t exact_count = 0;
-  if (channel >= 0) {
-#pragma unroll 4
-    for (int slice = threadIdx.x / width; slice < tile.tiling.slices; slice += kThreads / width) {
-      const Partial partial =
-          static_cast<const Partial*>(partials)[slice * batch.channels + channel];
-      moments = moments + partial;
-      exact_count += int(partial.count);
-    }
-  }
-  Summary summary = summarise(reduce(moments, width));
-  summary.count = double(reduce(exact_count, width));
-  return summary;
-}
-
-__device__ Summary merge_ranks(const BatchNormNormalise& p, int64_t channel) {
-  Moments<double> total{};
-  const double* record = elements<double>(p.moments);
-#pragma unroll 1
-  for (int64_t rank = 0; rank < p.ranks; ++rank, record += 2 * p.channels + 1) {
-    total = total + Moments<double>{record[2 * p.channels], record[channel], 0,
-                                    record[p.channels + channel]};
-  }
-  return summarise(total);
-}
-
-__device__ void write_record(double* record, int64_t channels, int64_t channel, double first,
+__device__ void write_record(const Array& record, int64_t channels, int64_t channel, double first,
                              double second, double count) {
-  record[channel] = first;
-  record[channels + channel] = second;
-  if (channel == 0) record[2 * channels] = count;
-}
-
-__device__ void write_moments(const MomentsPlan& p, int64_t channel, const Summary& batch) {
-  write_record(p.moments, p.channels, channel, batch.mean, batch.squares, batch.count);
+  if (!record.data) return;
+  elements<double>(record)[channel] = first;
+  elements<double>(record)[channels + channel] = second;
+  if (channel == 0) elements<double>(record)[2 * channels] = count;
 }
 
 __device__ double inverse_std(double variance, double eps) {
-  return variance + eps == 0 ? 0 : 1 / sqrt(variance + eps);
+  return variance + eps == 0 ? 0 : rsqrt(variance + eps);
 }
 
-__device__ void publish(const NormalisePlan& p, int64_t channel, const Summary& batch) {
+__device__ void publish(const Plan& p, int64_t channel, const Summary& batch, double factor) {
   if (!p.running_mean.data || batch.count < 2) return;
-  const double factor = p.cumulative ? 1 / double(*p.batches_before + 1) : p.momentum;
   const double unbiased = batch.squares / (batch.count - 1);
   const double mean = (1 - factor) * read(p.running_mean, channel) + factor * batch.mean;
   const double variance = (1 - factor) * read(p.running_var, channel) + factor * unbiased;
@@ -128,169 +54,176 @@ __device__ void publish(const NormalisePlan& p, int64_t channel, const Summary& 
   }
 }
 
-template <class T>
-__device__ Values<T> activate(const Transform& transform, Values<T> values) {
-  if (transform.activation == Activation::kRelu) {
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) values[i] = values[i] < 0 ? 0 : values[i];
-  } else if (transform.activation == Activation::kLeakyRelu) {
-    const auto slope = RealOf<T>(transform.negative_slope);
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) values[i] *= values[i] > 0 ? 1 : slope;
-  } else if (transform.activation == Activation::kSilu) {
-#pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) values[i] *= sigmoid(values[i]);
-  }
-  return values;
+// All that is done once with a channel's moments, when they are complete.
+__device__ ChannelStatistics settle(const Plan& p, int64_t channel, const Summary& batch,
+                                    double factor) {
+  write_record(p.own_moments, p.channels, channel, batch.mean, batch.squares, batch.count);
+  const double invstd = inverse_std(batch.squares / fmax(batch.count, 1.0), p.eps);
+  write_record(p.statistics, p.channels, channel, batch.mean, invstd, batch.count);
+  publish(p, channel, batch, factor);
+  return {batch.mean, invstd};
 }
 
-// Writes this block's slice of the output. `channel` and `stats` are those that the thread owns.
+// Done by the last launch, since all the blocks of a merge may read `batches`.
+__device__ void count_batch(const Plan& p, double count) {
+  if (p.batches.data && count >= 2) ++*elements<int64_t>(p.batches);
+}
+
+// An output's statistics, in a launch that doesn't measure. `is_first` holds in one slice.
+__device__ ChannelStatistics look_up(const Plan& p, int64_t output, bool is_first) {
+  const int64_t channel = channel_of(p, output);
+  if (p.training) {
+    if (is_first && output == 0) count_batch(p, elements<double>(p.statistics)[2 * p.channels]);
+    return ChannelStatistics::in(p.statistics, p.channels, channel);
+  }
+  const double mean = read(p.running_mean, channel);
+  const double invstd = inverse_std(read(p.running_var, channel), p.eps);
+  if (is_first && output == channel)
+    write_record(p.statistics, p.channels, channel, mean, invstd, 0);
+  return {mean, invstd};
+}
+
 template <class Tile>
-__device__ void normalise_slice(const BatchNormNormalise& p, const Tile& tile, int64_t channel,
-                                ChannelStatistics stats) {
-  using T = typename Tile::Element;
-  using Real = RealOf<T>;
-  const Tiling& tiling = tile.tiling;
-  const auto fetch = [&](const Place& place) {
-    return Fetched{load<T>(p.input, place), p.residual.data ? load<T>(p.residual, place) : Pack{},
-                   real_elements<Tile>(p, place)};
+__device__ void normalise(const Plan& p, const Tile& tile, ChannelStatistics stats) {
+  using Own = Affine<typename Tile::Real>;
+  const auto outputs = tile.scatter(tile.output < 0 ? Own{} : Own::of(p, tile.output, stats));
+  const Variant<Tile> variant{p, p.narrow_slope};
+  struct Fetched {
+    typename Tile::Raw input, residual;
   };
-  const Range segments = block_segments(tiling);
-  for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
-    const int64_t index = group_of(tiling, segment) * p.channels + channel;
-    const auto own = channel >= 0 ? Affine<Real>::of(p, index, stats) : Affine<Real>{};
-    const auto affine = spread<Tile::kOutputs>(own, tiling.width);
-    const auto finish = [&](const Place& place, const Fetched& in) {
-      const Values<T> values = preactivation<T>(p, affine, decode<T>(in.input), in.residual);
-      store<T>(p.output, place, zero_unless(in.real, activate<T>(p, values)));
-    };
-    walk<3>(tile, segment_steps(tiling, segment), fetch, finish);  // four would spill registers
-  }
-}
-
-__device__ bool is_first_block() { return blockIdx.x == 0 && blockIdx.y == 0; }
-
-template <class Tile>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    slice_moments_kernel(const MomentsPlan p) {
-  using Partial = Moments<TileReal<Tile>>;
-  for_each_tile<Tile>(p.tiling, [&](const Tile& tile) {
-    const Partial moments = slice_moments(p, tile);
-    const int64_t channel = tile.output(threadIdx.x);
-    if (channel < 0) return;
-    if (p.partials) {
-      static_cast<Partial*>(p.partials)[blockIdx.y * p.channels + channel] = moments;
-    } else {
-      write_moments(p, channel, summarise(moments));
-    }
-  });
-  if (p.batches && is_first_block() && threadIdx.x == 0) *p.batches_copy = *p.batches;
-}
-
-template <class Tile>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    merge_moments_kernel(const MomentsPlan p) {
-  for_each_tile<Tile>(p.tiling, [&](const Tile& tile) {
-    const Summary batch = merge_slices(p, tile, p.partials);
-    const int64_t channel = tile.output(threadIdx.x);
-    if (channel >= 0) write_moments(p, channel, batch);
+  const auto fetch = [&](auto place) {
+    Fetched in{};
+    in.input = Tile::load(p.input, place);
+    if (variant.has_residual()) in.residual = Tile::load(p.residual, place);
+    return in;
+  };
+  constexpr int kSteps = Tile::kInFlight / (Tile::kind == Kind::kAny ? 2 : 1);
+  tile.template walk<kSteps, Order::kBackward>(fetch, [&](auto place, const Fetched& in) {
+    const auto values = variant.forward(outputs, in.input, in.residual);
+    Tile::store(p.output, place, variant.keep(tile.real_elements(p.mask, place), values));
   });
 }
 
 template <class Tile>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    normalise_kernel(const NormalisePlan p) {
-  bool counted = false;
-  for_each_tile<Tile>(p.tiling, [&](const Tile& tile) {
-    Summary batch{};
-    if (p.training && !p.ranks) {
-      batch = p.partials ? merge_slices(p, tile, p.partials) : summarise(slice_moments(p, tile));
-    }
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) forward_kernel(const Plan p) {
+  using Partial = Moments<typename Tile::Real>;
+  const Order order = p.measures ? Order::kForward : Order::kBackward;
+  for_each_task<Tile>(p.tiling, order, [&](const Tile& tile) {
+    const Partial moments = p.measures ? measure(p, tile) : Partial{};
     ChannelStatistics stats{};
-    const int64_t channel = tile.output(threadIdx.x);
-    if (channel >= 0) {
-      if (p.training && p.ranks) batch = merge_ranks(p, channel);
-      const double variance =
-          p.training ? batch.squares / fmax(batch.count, 1.0) : read(p.running_var, channel);
-      stats = {p.training ? batch.mean : read(p.running_mean, channel),
-               inverse_std(variance, p.eps)};
-      counted = batch.count >= 2;
-    }
-    if (channel >= 0 && blockIdx.y == 0) {
-      if (double* record = elements<double>(p.statistics)) {
-        write_record(record, p.channels, channel, stats.mean, stats.invstd, batch.count);
+    if (tile.output >= 0) {
+      if (!p.measures) {
+        stats = look_up(p, tile.output, tile.slice == 0);
+      } else if (p.partials.data) {
+        elements<Partial>(p.partials)[tile.slice * p.channels + tile.output] = moments;
+      } else {
+        stats = settle(p, tile.output, summarise(moments), p.momentum);
+        if (tile.output == 0) count_batch(p, moments.count);
       }
-      if (!p.first_block_publishes) publish(p, channel, batch);
     }
-    normalise_slice(p, tile, channel, stats);
+    if (p.normalises) normalise(p, tile, stats);
   });
-
-  if (!p.batches.data || !is_first_block()) return;
-  if (p.first_block_publishes) {
-    for (int64_t channel = threadIdx.x; channel < p.channels; channel += kThreads) {
-      publish(p, channel, merge_ranks(p, channel));
-    }
-  }
-  __syncthreads();
-  if (threadIdx.x == 0 && counted) ++*elements<int64_t>(p.batches);
 }
 
-// The first of two launches. The plan that it returns says where the results are.
-template <class Tile>
-MomentsPlan start_partials(MomentsPlan plan, const Launch& launch) {
-  const size_t bytes = sizeof(Moments<TileReal<Tile>>) * plan.tiling.slices * plan.channels;
-  char* scratch = static_cast<char*>(launch.scratch(bytes + sizeof(int64_t)));
-  plan.partials = scratch;
-  plan.batches_copy = reinterpret_cast<int64_t*>(scratch + bytes);
-  start(slice_moments_kernel<Tile>, plan.tiling.grid(), kSharedBytes<Tile>, plan, launch);
-  return plan;
+__device__ double factor_of(const Plan& p) {
+  return p.cumulative ? 1 / double(*elements<int64_t>(p.batches) + 1) : p.momentum;
 }
 
-template <class Tile>
-void statistics(const BatchNormStatistics& p, const Tiling& tiling, const Launch& launch) {
-  MomentsPlan plan{p, tiling, static_cast<double*>(p.moments.data)};
-  if (tiling.slices == 1) {
-    return start(slice_moments_kernel<Tile>, tiling.grid(), kSharedBytes<Tile>, plan, launch);
-  }
-  plan = start_partials<Tile>(plan, launch);
-  start(merge_moments_kernel<Tile>, dim3(tiling.grid().x), kSharedBytes<Tile>, plan, launch);
+template <class Real>
+__global__ void __launch_bounds__(kThreads) merge_slices_kernel(const Plan p) {
+  const RowMerge merge(p.tiling.slices, p.channels);
+  Moments<Real> moments{};
+  int64_t exact_count = 0;
+  merge.for_each_row([&](int64_t slice, int64_t channel) {
+    const auto partial = elements<Moments<Real>>(p.partials)[slice * p.channels + channel];
+    moments = moments + partial;
+    exact_count += int(partial.count);
+  });
+  Summary batch = summarise(reduce(moments, merge.width));
+  batch.count = double(reduce(exact_count, merge.width));
+  if (merge.owns()) settle(p, merge.column(), batch, factor_of(p));
 }
 
-template <class Tile>
-void normalise(const BatchNormNormalise& p, const Tiling& tiling, const Launch& launch) {
-  const bool cumulative = p.training && p.cumulative;
-  const auto* batches = cumulative ? static_cast<const int64_t*>(p.batches.data) : nullptr;
-  NormalisePlan plan{p, tiling, nullptr, batches, cumulative && p.ranks};
-  dim3 grid = tiling.grid();
-  if (p.training && !p.ranks) {
-    if (cumulative && fits_one_block(tiling)) {
-      grid = dim3(1);
-    } else if (cumulative || tiling.slices > 1) {
-      const MomentsPlan first =
-          start_partials<Tile>({p, tiling, nullptr, nullptr, batches}, launch);
-      plan.partials = first.partials;
-      plan.batches_before = first.batches_copy;
-    }
+__global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Plan p) {
+  const int64_t channel = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (channel >= p.channels) return;
+  Moments<double> total{};
+  const double* record = elements<double>(p.moments);
+  for (int64_t rank = 0; rank < p.ranks; ++rank, record += 2 * p.channels + 1) {
+    total = total + Moments<double>{record[2 * p.channels], record[channel], 0,
+                                    record[p.channels + channel]};
   }
-  start(normalise_kernel<Tile>, grid, kSharedBytes<Tile>, plan, launch);
+  settle(p, channel, summarise(total), factor_of(p));
+}
+
+void start_pass(const Plan& p, const Launch& launch) {
+  const Kind kind = p.normalises ? kind_of(p, p.residual.data) : Kind::kPlain;
+  with_tile(p, p.tiling, kind, [&](auto* tile) {
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    const size_t bytes = sizeof(Moments<typename Tile::Real>) * (p.measures ? Tile::kOutputs : 1);
+    start(forward_kernel<Tile>, p.tiling.blocks, bytes * kThreads, p, launch);
+  });
+}
+
+bool is_float64(const Batch& batch) { return batch.input.dtype == DType::kFloat64; }
+
+size_t moments_bytes(const Batch& batch) {
+  return is_float64(batch) ? sizeof(Moments<double>) : sizeof(Moments<float>);
+}
+
+void reserve_partials(Plan& p, Workspace& workspace) {
+  workspace.reserve(p.partials, moments_bytes(p) * p.tiling.slices * p.channels);
+}
+
+// Measures, and then settles each channel.
+void start_measuring(const Plan& p, const Launch& launch) {
+  start_pass(p, launch);
+  if (!p.partials.data) return;
+  start(is_float64(p) ? merge_slices_kernel<double> : merge_slices_kernel<float>,
+        RowMerge(p.tiling.slices, p.channels).blocks(), moments_bytes(p) * kThreads, p, launch);
+}
+
+void align_inputs(Plan& p, const BatchTiling& tiling, Workspace& workspace) {
+  if (tiling.packing == Packing::kElements) return;
+  workspace.align(p.input, tiling.bytes), workspace.align(p.residual, tiling.bytes);
 }
 
 }  // namespace
 }  // namespace cuda
 
-void run(const BatchNormStatistics& p, const Launch& launch) {
-  const cuda::DeviceGuard guard(launch.device);
-  cuda::with_tiling(p, false, true, [&](const cuda::Tiling& tiling, auto tag) {
-    cuda::statistics<typename decltype(tag)::type>(p, tiling, launch);
-  });
+void run(const BatchNormStatistics& given, const Launch& launch) {
+  using namespace cuda;
+  const DeviceGuard guard(launch.device);
+  Plan p{{given}, tile_batch(given, false, true, guard.slots()), true, false, {}, given.moments};
+  Workspace workspace;
+  align_inputs(p, p.tiling, workspace);
+  if (p.tiling.slices > 1) reserve_partials(p, workspace);
+  workspace.open(launch);
+  start_measuring(p, launch);
 }
 
-void run(const BatchNormNormalise& p, const Launch& launch) {
-  const cuda::DeviceGuard guard(launch.device);
-  const bool merges = p.training && !p.ranks;
-  cuda::with_tiling(p, p.per_sample, merges, [&](const cuda::Tiling& tiling, auto tag) {
-    cuda::normalise<typename decltype(tag)::type>(p, tiling, launch);
-  });
+void run(const BatchNormNormalise& given, const Launch& launch) {
+  using namespace cuda;
+  const DeviceGuard guard(launch.device);
+  const bool measures = given.training && !given.ranks;
+  Plan p{given, tile_batch(given, false, measures, guard.slots()), measures};
+  const BatchTiling last = p.per_sample ? tile_batch(p, true, false, guard.slots()) : p.tiling;
+  const bool in_one_launch = measures && p.tiling.slices == 1 && !p.per_sample && !p.cumulative;
+
+  Workspace workspace;
+  align_inputs(p, p.tiling, workspace);  // which takes whole packs wherever `last` does
+  if (p.training && !in_one_launch && !p.statistics.data) {
+    workspace.reserve(p.statistics, sizeof(double) * (2 * p.channels + 1));
+  }
+  if (measures && !in_one_launch) reserve_partials(p, workspace);
+  workspace.open(launch);
+
+  if (measures && !in_one_launch) start_measuring(p, launch);
+  if (p.training && p.ranks) {
+    start(merge_ranks_kernel, ceil_div(p.channels, kThreads), 0, p, launch);
+  }
+  p.tiling = last, p.measures = in_one_launch, p.normalises = true;
+  start_pass(p, launch);
 }
 
 }  // namespace ddpnorm

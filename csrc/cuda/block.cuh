@@ -3,7 +3,7 @@
 // Reductions have a fixed shape, so they are deterministic. `a + b` combines two values.
 #pragma once
 
-#include "launch.h"
+#include "grid.h"
 #include "numbers.cuh"
 
 namespace ddpnorm::cuda {
@@ -78,5 +78,28 @@ template <class T>
 __device__ T all_reduce(const T& value) {
   return spread<1>(reduce(value, 1), 1)[0];
 }
+
+// How a small launch adds up the rows of a table. A block takes `width` of its columns.
+struct RowMerge {
+  __host__ __device__ RowMerge(int64_t rows, int64_t columns)
+      : rows(rows), columns(columns), width(kThreads / threads_for(ceil_div(rows, 2))) {}
+
+  unsigned blocks() const { return unsigned(ceil_div(columns, width)); }
+  __device__ int64_t column() const { return int64_t{blockIdx.x} * width + threadIdx.x % width; }
+  // Whether `reduce(..., width)` leaves a column's total in this thread.
+  __device__ bool owns() const { return int(threadIdx.x) < width && column() < columns; }
+
+  // Calls `body(row, column)` for this thread's share.
+  template <class Body>
+  __device__ void for_each_row(Body body) const {
+    if (column() >= columns) return;
+#pragma unroll 2
+    for (int64_t row = threadIdx.x / width; row < rows; row += kThreads / width)
+      body(row, column());
+  }
+
+  int64_t rows, columns;
+  int width;
+};
 
 }  // namespace ddpnorm::cuda

@@ -51,6 +51,7 @@ void check(cudaError_t status) {
 
 DeviceGuard::DeviceGuard(int device) {
   driver().get_context(&previous_context_);  // fails only before the driver has any context
+  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device));
   check(cudaSetDevice(device));
 }
 

@@ -7,6 +7,10 @@
 
 namespace ddpnorm::cuda {
 
+constexpr int kThreads = 256;  // in every block
+// Allows 128 registers a thread. Left to itself, ptxas spills some to fit in a third block.
+constexpr int kResidentBlocks = 2;
+
 // Throws if `status` is a failure.
 void check(cudaError_t status);
 
@@ -19,13 +23,13 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
+  // How many blocks the device is sure to run at once.
+  int slots() const { return multiprocessors_ * kResidentBlocks; }
+
  private:
+  int multiprocessors_ = 0;
   void* previous_context_ = nullptr;
 };
-
-constexpr int kThreads = 256;  // in every block
-// Allows 128 registers a thread. Left to itself, ptxas spills some to fit in a third block.
-constexpr int kResidentBlocks = 2;
 
 template <class Plan>
 void start(void (*kernel)(Plan), dim3 grid, size_t shared_bytes, Plan plan, const Launch& launch) {

@@ -4,7 +4,7 @@
 // host couldn't be captured in a graph. So a small launch gets each layer in brief, and works out
 // the plans into a table in scratch memory.
 //
-// A Plan is made from a Layer by `Plan::of<T>(layer)`. It has `first_block`, `blocks` and
+// A Plan is made from a Layer by `Plan::of<T>(layer, slots)`. It has `first_block`, `blocks` and
 // `block`, asks for `scratch_bytes()`, and is given them by `use(scratch)`.
 #pragma once
 
@@ -13,7 +13,7 @@
 
 #include "block.cuh"
 #include "spectral_norm.h"
-#include "tile.cuh"
+#include "weight_tile.cuh"
 
 namespace ddpnorm::cuda {
 
@@ -61,7 +61,7 @@ struct Briefing {
   double eps, target;  // those of all of them
   Plan* table;
   char* scratch;
-  int count;
+  int count, slots;
 };
 
 // Each direction defines these for its Layer.
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const Briefing<Plan> bri
   auto layer = Abridged<typename Plan::Layer>::expand(brief, briefing.eps, briefing.target);
   layer.outer = brief.outer, layer.rows = brief.rows, layer.inner = brief.inner;
   layer.channels = brief.channels;
-  Plan p = Plan::template of<T>(layer);
+  Plan p = Plan::template of<T>(layer, briefing.slots);
   p.first_block = brief.first_block;
   p.use(briefing.scratch + brief.scratch * kScratchUnit);
   briefing.table[threadIdx.x] = p;
@@ -83,11 +83,11 @@ __global__ void __launch_bounds__(kThreads) plan_kernel(const Briefing<Plan> bri
 
 // Calls `note(plan)` for each layer, and gives the job for all of them.
 template <class T, class Plan, class Note>
-Job<Plan> make_job(List<typename Plan::Layer> layers, const Launch& launch, Note note) {
+Job<Plan> make_job(List<typename Plan::Layer> layers, int slots, const Launch& launch, Note note) {
   using Short = Abridged<typename Plan::Layer>;
   Job<Plan> job{};
   if (layers.size == 1) {
-    job.only = Plan::template of<T>(*layers.items);
+    job.only = Plan::template of<T>(*layers.items, slots);
     job.only.use(static_cast<char*>(launch.scratch(job.only.scratch_bytes())));
     job.blocks = job.only.blocks;
     note(job.only);
@@ -97,7 +97,7 @@ Job<Plan> make_job(List<typename Plan::Layer> layers, const Launch& launch, Note
   std::vector<Brief> briefs;
   int64_t units = ceil_div(layers.size * sizeof(Plan), kScratchUnit);
   for (const auto& layer : layers) {
-    const Plan p = Plan::template of<T>(layer);
+    const Plan p = Plan::template of<T>(layer, slots);
     Brief& brief = briefs.emplace_back(Short::abridge(layer));
     brief.outer = layer.outer, brief.rows = layer.rows, brief.inner = layer.inner;
     brief.channels = layer.channels, brief.first_block = job.blocks, brief.scratch = units;
@@ -106,6 +106,7 @@ Job<Plan> make_job(List<typename Plan::Layer> layers, const Launch& launch, Note
     note(p);
   }
   Briefing<Plan> briefing{};
+  briefing.slots = slots;
   briefing.scratch = static_cast<char*>(launch.scratch(units * kScratchUnit));
   job.table = briefing.table = reinterpret_cast<Plan*>(briefing.scratch);
   job.layers = layers.size;

@@ -27,6 +27,14 @@ void dispatch(DType dtype, Body body) {
   throw std::invalid_argument("expected a floating-point tensor");
 }
 
+// Calls `body` with `value`, one of the first kCount of an enum, as a std::integral_constant.
+template <int kCount, class Enum, class Body>
+void with_constant(Enum value, Body body) {
+  constexpr Enum kLast = Enum(kCount - 1);
+  if (value == kLast) return body(std::integral_constant<Enum, kLast>{});
+  if constexpr (kCount > 1) with_constant<kCount - 1>(value, body);
+}
+
 template <class T>
 __device__ T* elements(const Array& array) {
   T* const address = static_cast<T*>(array.data);
@@ -37,9 +45,10 @@ __device__ T* elements(const Array& array) {
 }
 
 // Parameters and buffers have a type of their own. They are small, so it is a run-time choice.
-__device__ inline double read(const Array& array, int64_t index) {
+template <class Real = double>
+__device__ Real read(const Array& array, int64_t index) {
   if (array.dtype == DType::kFloat32) return elements<float>(array)[index];
-  if (array.dtype == DType::kFloat64) return elements<double>(array)[index];
+  if (array.dtype == DType::kFloat64) return Real(elements<double>(array)[index]);
   if (array.dtype == DType::kFloat16) return float(elements<__half>(array)[index]);
   return float(elements<__nv_bfloat16>(array)[index]);
 }
@@ -48,7 +57,8 @@ __device__ inline double read_or(const Array& array, int64_t index, double absen
   return array.data ? read(array, index) : absent;
 }
 
-__device__ inline void write(const Array& array, int64_t index, double value) {
+template <class Real>
+__device__ void write(const Array& array, int64_t index, Real value) {
   if (array.dtype == DType::kFloat32) {
     elements<float>(array)[index] = float(value);
   } else if (array.dtype == DType::kFloat64) {
@@ -60,7 +70,14 @@ __device__ inline void write(const Array& array, int64_t index, double value) {
   }
 }
 
-__device__ inline bool is_finite(double value) { return value - value == 0; }
+template <class Real>
+__device__ bool is_finite(Real value) {
+  return value - value == 0;
+}
+
+// Within an ulp or two, for a value of at least 1. A float32's takes no call of a slow routine.
+__device__ inline float quick_inverse(float value) { return __fdividef(1, value); }
+__device__ inline double quick_inverse(double value) { return 1 / value; }
 
 __device__ inline bool is_finite_in(DType dtype, double value) {
   if (dtype == DType::kFloat32) return is_finite(float(value));

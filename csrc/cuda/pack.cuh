@@ -1,7 +1,4 @@
-// Large tensors move in packs of 16 bytes.
-//
-// Which elements form a pack depends on the shape alone. The address decides only whether a pack
-// moves at once or element by element, so results have the same bits at any alignment.
+// Large tensors move in packs of 16 bytes, or else element by element.
 #pragma once
 
 #include "numbers.cuh"
@@ -11,57 +8,47 @@ namespace ddpnorm::cuda {
 // Left undecoded until it is used, so that a thread can start several loads without waiting.
 using Pack = uint4;
 
+template <size_t kBytes>
+using Bits =
+    std::conditional_t<kBytes <= 4, std::conditional_t<kBytes == 2, unsigned short, unsigned>,
+                       std::conditional_t<kBytes == 8, unsigned long long, Pack>>;
+
 template <class T>
 constexpr int kPackSize = sizeof(Pack) / sizeof(T);
 
-template <class T>
-using Values = Registers<RealOf<T>, kPackSize<T>>;
-
-// Where a pack lies in a tensor.
-struct Place {
-  int64_t offset;    // of its first element
-  int64_t position;  // of that element, along the dimensions being walked
-  int size;          // short at the end of a run, and 0 beyond the end of a walk
-};
-
-template <class T>
-__device__ bool moves_at_once(const T* address, int size) {
-  return size == kPackSize<T> && reinterpret_cast<uintptr_t>(address) % sizeof(Pack) == 0;
-}
-
-// The launch must not write `array`. A short pack is filled with zeros.
-template <class T>
-__device__ Pack load(const Array& array, const Place& place) {
-  const T* address = elements<T>(array) + place.offset;
-  if (moves_at_once(address, place.size)) return __ldg(reinterpret_cast<const Pack*>(address));
-  Registers<T, kPackSize<T>> items;
+template <class T, class Raw, int kSize = sizeof(Raw) / sizeof(T)>
+__device__ Registers<RealOf<T>, kSize> decode(const Raw& raw) {
+  Registers<RealOf<T>, kSize> values;
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && kSize > 1) {  // in one instruction each
+    const auto pairs = bit_cast<Registers<unsigned, kSize / 2>>(raw);
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) items[i] = i < place.size ? address[i] : T{};
-  return bit_cast<Pack>(items);
-}
-
-template <class T>
-__device__ Values<T> decode(const Pack& pack) {
-  const auto items = bit_cast<Registers<T, kPackSize<T>>>(pack);
-  Values<T> values;
+    for (int i = 0; i < kSize; ++i) {
+      values[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    }
+  } else {
+    const auto items = bit_cast<Registers<T, kSize>>(raw);
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) values[i] = RealOf<T>(items[i]);
+    for (int i = 0; i < kSize; ++i) values[i] = RealOf<T>(items[i]);
+  }
   return values;
 }
 
-template <class T>
-__device__ void store(const Array& array, const Place& place, const Values<T>& values) {
-  Registers<T, kPackSize<T>> items;
+template <class T, int kSize>
+__device__ Bits<sizeof(T) * kSize> encode(const Registers<RealOf<T>, kSize>& values) {
+  if constexpr (sizeof(T) == 2 && kSize > 1) {  // two to an instruction
+    Registers<unsigned, kSize / 2> pairs;
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) items[i] = T(values[i]);
-  T* address = elements<T>(array) + place.offset;
-  if (moves_at_once(address, place.size)) {
-    *reinterpret_cast<Pack*>(address) = bit_cast<Pack>(items);
-    return;
-  }
+    for (int i = 0; i < kSize; i += 2) {
+      pairs[i / 2] = std::is_same_v<T, __half>
+                         ? bit_cast<unsigned>(__floats2half2_rn(values[i], values[i + 1]))
+                         : bit_cast<unsigned>(__floats2bfloat162_rn(values[i], values[i + 1]));
+    }
+    return bit_cast<Pack>(pairs);
+  } else {
+    Registers<T, kSize> items;
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) {
-    if (i < place.size) address[i] = items[i];
+    for (int i = 0; i < kSize; ++i) items[i] = T(values[i]);
+    return bit_cast<Bits<sizeof items>>(items);
   }
 }
 

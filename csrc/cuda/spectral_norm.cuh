@@ -21,7 +21,6 @@ struct Vector {
 
 // The weight as the kernels see it. Packs run along `inner`, so if that is 1 this is the transpose.
 struct Orientation {
-  __host__ __device__ int64_t size() const { return shape.outer * shape.middle * shape.inner; }
   __host__ __device__ int64_t scale_offset() const { return rows.length + columns.length; }
 
   Shape shape;
@@ -37,21 +36,12 @@ __host__ __device__ inline Orientation orient(const Matrix& matrix, Array u_buff
   return {{matrix.outer, matrix.rows, matrix.inner}, u, v, false};
 }
 
-// The whole weight as one row, for work that ignores its shape.
-template <class T>
-__host__ __device__ Tiling tile_flat(const Orientation& matrix) {
-  return tile_rows({1, 1, matrix.size()}, kPackSize<T>, 1, 1);
-}
-
-template <class T>
-__host__ __device__ Tiling tile_matrix_columns(const Orientation& matrix) {
-  return tile_columns(matrix.shape, kPackSize<T>, 1, kFullGrid / 2);
-}
-
 // Every thread gets the total of `values`.
-__device__ inline double add_up(const double* values, int count) {
-  double total = 0;
-  for (int i = threadIdx.x; i < count; i += kThreads) total += values[i];
+template <class T>
+__device__ T add_up(const void* values, int count) {
+  T total{};
+  for (int i = threadIdx.x; i < count; i += kThreads)
+    total = total + static_cast<const T*>(values)[i];
   return all_reduce(total);
 }
 

@@ -27,25 +27,22 @@ struct BackwardPlan {
   using Layer = SpectralNormBackward;
 
   template <class T>
-  __host__ __device__ static BackwardPlan of(const Layer& b) {
+  __host__ __device__ static BackwardPlan of(const Layer& b, int slots) {
     BackwardPlan p{b.weight, b.grad_output, b.saved, b.grad_weight, orient(b)};
-    p.flat = tile_flat<T>(p.matrix), p.by_columns = tile_matrix_columns<T>(p.matrix);
-    p.one_block = fits_one_block(p.by_columns);
-    if (!p.one_block) {
-      p.flat = sliced(p.flat, kFullGrid), p.by_columns = sliced(p.by_columns, kFullGrid);
-    }
-    p.blocks = larger(p.flat.slices, p.gradient_grid().x * p.gradient_grid().y);
+    p.tiling = tile_columns(p.matrix.shape, kPackSize<T>);
+    p.one_block = fits_one_block(p.tiling);
+    if (!p.one_block) p.tiling = shared_out(p.tiling, slots, slots);
+    p.blocks = p.tiling.blocks();
     return p;
   }
 
-  size_t scratch_bytes() const { return one_block ? 0 : sizeof(double) * flat.slices; }
-  __host__ __device__ void use(char* scratch) { partials = reinterpret_cast<double*>(scratch); }
-  __host__ __device__ dim3 gradient_grid() const { return one_block ? dim3(1) : by_columns.grid(); }
+  size_t scratch_bytes() const { return one_block ? 0 : sizeof(double) * blocks; }
+  __host__ __device__ void use(char* scratch) { partials = scratch; }
 
   Array weight, grad_output, saved, grad_weight;
   Orientation matrix;
-  Tiling flat, by_columns;
-  double* partials;  // [flat.slices], unless one block does everything
+  Tiling tiling;
+  void* partials;  // [blocks], unless one block does everything
   bool one_block;
   unsigned first_block, blocks;
   Block block;
@@ -64,7 +61,7 @@ struct Fetched {
 
 // This thread's share of  coupling * <G, W>.
 template <class T>
-__device__ double projection(const Plan& p) {
+__device__ RealOf<T> projection(const Plan& p) {
   using Real = RealOf<T>;
   // Applied to each weight, so that a huge one can't overflow the sum.
   const Real coupling = elements<Real>(p.saved)[p.matrix.scale_offset() + 1];
@@ -72,14 +69,15 @@ __device__ double projection(const Plan& p) {
   const auto fetch = [&](const Place& place) {
     return Fetched{load<T>(p.grad_output, place), load<T>(p.weight, place)};
   };
-  walk<2>(RowTile<T>{p.flat, 0}, block_steps(p.flat, p.block), fetch,
-          [&](const Place&, const Fetched& in) {
-            const Values<T> grad = decode<T>(in.grad), weight = decode<T>(in.weight);
-            Real sum = 0;
+  for_each_tile<ColumnTile<T>>(p.tiling, p.block, [&](const ColumnTile<T>& tile) {
+    walk<2>(tile, block_steps(p.tiling, p.block), fetch, [&](const Place&, const Fetched& in) {
+      const Values<T> grad = decode<T>(in.grad), weight = decode<T>(in.weight);
+      Real sum = 0;
 #pragma unroll
-            for (int i = 0; i < kPackSize<T>; ++i) sum = fma(grad[i], weight[i] * coupling, sum);
-            total += sum;
-          });
+      for (int i = 0; i < kPackSize<T>; ++i) sum = fma(grad[i], weight[i] * coupling, sum);
+      total += sum;
+    });
+  });
   return total;
 }
 
@@ -87,9 +85,9 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     projection_kernel(const Job<Plan> job) {
   Plan& p = shared<Shared>()->plan;
-  if (!find_plan(job, p, [](const Plan& own) { return own.flat.grid(); }) || p.one_block) return;
-  const double total = reduce(projection<T>(p), 1);
-  if (threadIdx.x == 0) p.partials[p.block.y] = total;
+  if (!find_plan(job, p, [](const Plan& own) { return own.tiling.grid(); }) || p.one_block) return;
+  const RealOf<T> total = reduce(projection<T>(p), 1);
+  if (threadIdx.x == 0) static_cast<RealOf<T>*>(p.partials)[p.block.index()] = total;
 }
 
 template <class T>
@@ -97,9 +95,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     weight_gradient_kernel(const Job<Plan> job) {
   using Real = RealOf<T>;
   Plan& p = shared<Shared>()->plan;
-  if (!find_plan(job, p, [](const Plan& own) { return own.gradient_grid(); })) return;
-  const double along =
-      p.one_block ? all_reduce(projection<T>(p)) : add_up(p.partials, int(p.flat.slices));
+  if (!find_plan(job, p, [](const Plan& own) { return own.tiling.grid(); })) return;
+  const Real along =
+      p.one_block ? all_reduce(projection<T>(p)) : add_up<Real>(p.partials, p.blocks);
   const Real scale = elements<Real>(p.saved)[p.matrix.scale_offset()];
   const auto saved = [&](const Vector& vector, int64_t position) {
     return elements<Real>(p.saved)[vector.saved_offset + vector.index(position)];
@@ -115,29 +113,28 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   const auto write_tile = [&](const ColumnTile<T>& tile) {
     const int64_t column = tile.output(threadIdx.x);
-    const Real own = column >= 0 ? Real(-along * saved(p.matrix.columns, column)) : 0;
+    const Real own = column >= 0 ? -along * saved(p.matrix.columns, column) : 0;
     const Values<T> factors = spread<kPackSize<T>>(own, tile.tiling.width);
-    walk<4>(tile, block_steps(tile.tiling, p.block), fetch,
-            [&](const Place& place, const Row& row) {
-              Values<T> grad = decode<T>(row.grad);
+    walk_back<4>(tile, block_steps(tile.tiling, p.block), fetch,
+                 [&](const Place& place, const Row& row) {
+                   Values<T> grad = decode<T>(row.grad);
 #pragma unroll
-              for (int i = 0; i < kPackSize<T>; ++i)
-                grad[i] = fma(row.factor, factors[i], grad[i]) * scale;
-              store<T>(p.grad_weight, place, grad);
-            });
+                   for (int i = 0; i < kPackSize<T>; ++i)
+                     grad[i] = fma(row.factor, factors[i], grad[i]) * scale;
+                   store<T>(p.grad_weight, place, grad);
+                 });
   };
-  for_each_tile<ColumnTile<T>>(p.by_columns, write_tile, p.block);
+  for_each_tile<ColumnTile<T>, Order::kBackward>(p.tiling, p.block, write_tile);
 }
 
 template <class T>
-void backward(List<SpectralNormBackward> layers, const Launch& launch) {
+void backward(List<SpectralNormBackward> layers, int slots, const Launch& launch) {
   bool projects = false;
   const auto note = [&](const Plan& p) { projects |= !p.one_block; };
-  const Job<Plan> job = make_job<T, Plan>(layers, launch, note);
-  const auto grid = [&](dim3 own) { return job.table ? dim3(job.blocks) : own; };
-  if (projects)
-    start(projection_kernel<T>, grid(job.only.flat.grid()), sizeof(Shared), job, launch);
-  start(weight_gradient_kernel<T>, grid(job.only.gradient_grid()), sizeof(Shared), job, launch);
+  const Job<Plan> job = make_job<T, Plan>(layers, slots, launch, note);
+  const dim3 grid = job.table ? dim3(job.blocks) : job.only.tiling.grid();
+  if (projects) start(projection_kernel<T>, grid, sizeof(Shared), job, launch);
+  start(weight_gradient_kernel<T>, grid, sizeof(Shared), job, launch);
 }
 
 }  // namespace
@@ -145,8 +142,9 @@ void backward(List<SpectralNormBackward> layers, const Launch& launch) {
 
 void run(List<SpectralNormBackward> layers, const Launch& launch) {
   const cuda::DeviceGuard guard(launch.device);
-  cuda::dispatch(layers.items->weight.dtype,
-                 [&](auto element) { cuda::backward<decltype(element)>(layers, launch); });
+  cuda::dispatch(layers.items->weight.dtype, [&](auto element) {
+    cuda::backward<decltype(element)>(layers, guard.slots(), launch);
+  });
 }
 
 }  // namespace ddpnorm

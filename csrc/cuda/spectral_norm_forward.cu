@@ -2,7 +2,9 @@
 //
 // A stage is a launch, unless one block can do them all. No block sees a whole product, so each is
 // left as it comes, with what the next stage's blocks need to find its norm for themselves.
+// That takes no float64 arithmetic, which most GPUs are slow at, unless the weight is float64.
 #include "kernels.h"
+#include "norm.cuh"
 #include "spectral_norm.cuh"
 
 namespace ddpnorm {
@@ -39,62 +41,39 @@ constexpr int kMostPartials = 4096;
 // How much of an operand is in shared memory at a time.
 constexpr int kStaged = 2048;
 
-// A sum of squares at three scales, one of which has neither overflowed nor vanished.
-struct Squares {
-  static constexpr double kUp = 0x1p600, kDown = 0x1p-600;
-
-  __device__ static Squares of(double x) {
-    return {(x * kUp) * (x * kUp), x * x, (x * kDown) * (x * kDown)};
-  }
-  __device__ Squares operator+(const Squares& other) const {
-    return {raised + other.raised, plain + other.plain, lowered + other.lowered};
-  }
-  __device__ double root() const {
-    if (plain < 0x1p-800) return sqrt(raised) * kDown;
-    return is_finite(plain) ? sqrt(plain) : sqrt(lowered) * kUp;
-  }
-
-  double raised, plain, lowered;
-};
-
 // One side of the matrix: its vector, and the product that has an entry for each of the vector's.
 struct Side {
   Vector vector;
   Tiling tiling;
   void* partials;  // [slices, length]
-  // From each block: the norm of its entries, or with no iteration, their product with `vector`.
-  double* totals;
-  int blocks;
+  // Squares from each block: of its entries, or with no iteration, their product with `vector`.
+  void* totals;
 };
 
-__host__ __device__ Side make_side(const Vector& vector, Tiling tiling, bool one_block) {
-  if (one_block) return {vector, tiling, nullptr, nullptr, 1};
-  tiling = sliced(tiling, kMostPartials / vector.length);
-  return {vector, tiling, nullptr, nullptr, int(tiling.grid().x * tiling.grid().y)};
+__host__ __device__ Side make_side(const Vector& vector, Tiling tiling, bool one_block, int slots) {
+  return {vector, one_block ? tiling : shared_out(tiling, slots, kMostPartials / vector.length)};
 }
 
 struct ForwardPlan {
   using Layer = SpectralNormForward;
 
   template <class T>
-  __host__ __device__ static ForwardPlan of(const Layer& f) {
+  __host__ __device__ static ForwardPlan of(const Layer& f, int slots) {
     const Orientation matrix = orient(f, f.u, f.v);
-    // Eight rows share each entry of the operand.
-    const Tiling by_rows = tile_rows(matrix.shape, kPackSize<T>, 1, 8);
-    const Tiling by_columns = tile_matrix_columns<T>(matrix);
+    const Tiling by_rows = tile_rows(matrix.shape, kPackSize<T>);
+    const Tiling by_columns = tile_columns(matrix.shape, kPackSize<T>);
 
     ForwardPlan p{f.weight, f.output, f.saved};
     p.one_block = fits_one_block(by_rows) && fits_one_block(by_columns);
-    p.rows = make_side(matrix.rows, by_rows, p.one_block);
-    p.columns = make_side(matrix.columns, by_columns, p.one_block);
-    p.flat = sliced(tile_flat<T>(matrix), p.one_block ? 1 : kFullGrid);
+    p.rows = make_side(matrix.rows, by_rows, p.one_block, slots);
+    p.columns = make_side(matrix.columns, by_columns, p.one_block, slots);
     p.scale_offset = matrix.scale_offset();
     p.iterates = f.iterations > 0;
     p.rows_first = !p.iterates || f.u_first != matrix.transposed;
-    p.clip = f.clip, p.eps = f.eps, p.target = f.target;
+    p.clip = f.clip, p.eps = f.eps, p.target = f.target, p.floored_scale = f.target / f.eps;
     p.products = p.iterates ? 2 * f.iterations : 1;
     p.real_bytes = sizeof(RealOf<T>);
-    p.blocks = larger(larger(p.rows.blocks, p.iterates ? p.columns.blocks : 1), p.flat.slices);
+    p.blocks = larger(p.rows.tiling.blocks(), p.iterates ? p.columns.tiling.blocks() : 1);
     return p;
   }
 
@@ -102,35 +81,33 @@ struct ForwardPlan {
     return real_bytes * side.tiling.slices * side.vector.length;
   }
 
-  size_t scratch_bytes() const {
-    const size_t totals = sizeof(double) * (rows.blocks + columns.blocks);
-    return totals + partial_bytes(rows) + partial_bytes(columns);
+  __host__ __device__ size_t side_bytes(const Side& side) const {
+    return partial_bytes(side) + 3 * real_bytes * side.tiling.blocks();
   }
+
+  size_t scratch_bytes() const { return side_bytes(rows) + side_bytes(columns); }
 
   __host__ __device__ void use(char* scratch) {
-    rows.totals = reinterpret_cast<double*>(scratch);
-    columns.totals = rows.totals + rows.blocks;
-    rows.partials = columns.totals + columns.blocks;
-    columns.partials = static_cast<char*>(rows.partials) + partial_bytes(rows);
+    rows.partials = scratch, rows.totals = scratch + partial_bytes(rows);
+    scratch += side_bytes(rows);
+    columns.partials = scratch, columns.totals = scratch + partial_bytes(columns);
   }
 
+  // The last stage goes back over the tiles of the last product.
   __host__ __device__ bool is_by_rows(int64_t stage) const {
-    return rows_first == (stage % 2 == 0);
+    return rows_first == (smaller(stage, products - 1) % 2 == 0);
   }
 
   __host__ __device__ dim3 grid(int64_t stage) const {
-    if (one_block) return dim3(1);
-    if (stage == products) return flat.grid();
     return is_by_rows(stage) ? rows.tiling.grid() : columns.tiling.grid();
   }
 
   Array weight, output, saved;
   Side rows, columns;
-  Tiling flat;
   int64_t scale_offset;
   bool iterates, rows_first, clip, one_block;
   int real_bytes;
-  double eps, target;
+  double eps, target, floored_scale;
   int64_t products;
   unsigned first_block, blocks;
   Block block;
@@ -153,42 +130,37 @@ class Product {
   Product() = default;
 
   __device__ explicit Product(const Side& side) {
-    Squares squares{};
     if (side.tiling.slices == 1) {
       entries_ = static_cast<const Real*>(side.partials);
-      for (int i = threadIdx.x; i < side.blocks; i += kThreads) {
-        squares = squares + Squares::of(side.totals[i]);
-      }
+      norm_ = add_up<Squares<Real>>(side.totals, side.tiling.blocks()).norm();
     } else {
       entries_ = shared<Shared<Real>>()->merged;
-      squares = merge_slices(side);
+      norm_ = all_reduce(merge_slices(side)).norm();
     }
-    const double norm = all_reduce(squares).root();
-    norm_ = is_finite(norm) ? norm : NAN;
-    inverse_ = 1 / norm_;
+    inverse_ = 1 / norm_.root;
   }
 
-  __device__ double norm() const { return norm_; }
+  __device__ Norm<Real> norm() const { return norm_; }
 
   // A norm of NaN gives entries of NaN, and so carries through to the last product.
   __device__ Real unit(const Vector& vector, int64_t position) const {
-    if (norm_ == 0) {
+    if (norm_.root == 0) {
       const Real length = Real(vector.length);
       return sqrt(2 * Real(vector.index(position) + 1) / (length * (length + 1)));
     }
-    // The inverse of a float32's norm is always a normal float64.
-    if (std::is_same_v<Real, float>) return Real(entries_[position] * inverse_);
-    return Real(entries_[position] / norm_);
+    // A quotient, corrected by its remainder.
+    const Real entry = entries_[position] * norm_.factor, rough = entry * inverse_;
+    return fma(fma(-rough, norm_.root, entry), inverse_, rough);
   }
 
  private:
-  __device__ static Squares merge_slices(const Side& side) {
+  __device__ static Squares<Real> merge_slices(const Side& side) {
     const int thread = threadIdx.x, length = int(side.vector.length), width = threads_for(length);
     const Real* partials = static_cast<const Real*>(side.partials);
-    Squares squares{};
+    Squares<Real> squares{};
     for (int first = 0; first < length; first += width) {
       const int position = first + thread % width;
-      double entry = 0;
+      Real entry = 0;
       if (position < length) {
         for (int slice = thread / width; slice < side.tiling.slices; slice += kThreads / width) {
           entry += partials[slice * length + position];
@@ -196,15 +168,16 @@ class Product {
       }
       if (width < kThreads) entry = reduce(entry, width);
       if (thread < width && position < length) {
-        shared<Shared<Real>>()->merged[position] = Real(entry);
-        squares = squares + Squares::of(Real(entry));
+        shared<Shared<Real>>()->merged[position] = entry;
+        squares = squares + Squares<Real>::of(entry);
       }
     }
     return squares;
   }
 
   const Real* entries_ = nullptr;
-  double norm_ = 0, inverse_ = 0;
+  Norm<Real> norm_{};
+  Real inverse_ = 0;
 };
 
 // This block's slice of a tile's entries, in their owners. `operand(position)` is the other vector.
@@ -256,38 +229,38 @@ __device__ void multiply(const Plan& p, const Side& from, const Side& to, bool f
   if (!from_buffer) previous = Product<Real>(from);
   const auto operand = [&](int64_t position) {
     if (!from_buffer) return previous.unit(from.vector, position);
-    return Real(read(from.vector.buffer, from.vector.index(position)));
+    return read<Real>(from.vector.buffer, from.vector.index(position));
   };
 
-  Squares squares{};
-  double& dot = squares.plain;  // only one of them is wanted, and registers are short
+  Squares<Real> squares{};
+  Real& dot = squares.plain;  // only one of them is wanted, and registers are short
   const auto find_entry = [&](const Tile& tile) {
     const Real entry = multiply_tile(p, tile, operand);
     const int64_t position = tile.output(threadIdx.x);
     if (position < 0) return;
     if (p.iterates) {
       static_cast<Real*>(to.partials)[p.block.y * to.vector.length + position] = entry;
-      squares = squares + Squares::of(entry);
+      squares = squares + Squares<Real>::of(entry);
     } else {
-      dot = fma(read(to.vector.buffer, to.vector.index(position)), double(entry), dot);
+      dot = fma(read<Real>(to.vector.buffer, to.vector.index(position)), entry, dot);
     }
   };
-  for_each_tile<Tile>(to.tiling, find_entry, p.block);
-  const double total = p.iterates ? reduce(squares, 1).root() : reduce(dot, 1);
-  if (threadIdx.x == 0) to.totals[p.block.y * p.block.width + p.block.x] = total;
+  for_each_tile<Tile>(to.tiling, p.block, find_entry);
+  squares = reduce(squares, 1);
+  if (threadIdx.x == 0) static_cast<Squares<Real>*>(to.totals)[p.block.index()] = squares;
 }
 
 // The last stage's blocks share out a vector, starting here.
-__device__ int64_t block_start(const Plan& p) { return int64_t(p.block.y) * kThreads; }
+__device__ int64_t block_start(const Plan& p) { return int64_t{p.block.index()} * kThreads; }
 
 // Saves a vector as it is, or else replaces it with `product` at unit length and saves that.
 template <class Real>
 __device__ void finish_vector(const Plan& p, const Vector& vector, bool replaced,
                               const Product<Real>& product) {
   for (int64_t i = block_start(p) + threadIdx.x; i < vector.length;
-       i += p.block.height * kThreads) {
+       i += p.block.width * p.block.height * kThreads) {
     const int64_t index = vector.index(i);
-    const Real value = replaced ? product.unit(vector, i) : Real(read(vector.buffer, index));
+    const Real value = replaced ? product.unit(vector, i) : read<Real>(vector.buffer, index);
     if (p.saved.data) elements<Real>(p.saved)[vector.saved_offset + index] = value;
     if (replaced) write(vector.buffer, index, value);
   }
@@ -295,11 +268,12 @@ __device__ void finish_vector(const Plan& p, const Vector& vector, bool replaced
 
 // Finishes both vectors, and gives every thread sigma. `last` is the side of the last product.
 template <class Real>
-__device__ double finish_vectors(const Plan& p, const Side& earlier, const Side& last) {
+__device__ Norm<Real> finish_vectors(const Plan& p, const Side& earlier, const Side& last) {
   Product<Real> product;
   if (p.iterates) product = Product<Real>(last);
-  const double sigma = p.iterates ? product.norm() : add_up(p.rows.totals, p.rows.blocks);
-  const bool replaced = p.iterates && sigma > 0;
+  Norm<Real> sigma = product.norm();
+  if (!p.iterates) sigma = {add_up<Squares<Real>>(p.rows.totals, p.rows.tiling.blocks()).plain, 1};
+  const bool replaced = p.iterates && sigma.root > 0;
   finish_vector(p, last.vector, replaced, product);
   // No barrier: of `merged`, each thread has read only the entries that it writes.
   if (replaced && block_start(p) < earlier.vector.length) product = Product<Real>(earlier);
@@ -307,27 +281,39 @@ __device__ double finish_vectors(const Plan& p, const Side& earlier, const Side&
   return sigma;
 }
 
+template <class Tile>
+__device__ void write_scaled(const Plan& p, const Tiling& tiling, TileReal<Tile> scale) {
+  using T = typename Tile::Element;
+  const auto fetch = [&](const Place& place) { return load<T>(p.weight, place); };
+  for_each_tile<Tile, Order::kBackward>(tiling, p.block, [&](const Tile& tile) {
+    walk_back<4>(tile, block_steps(tiling, p.block), fetch, [&](const Place& place, Pack pack) {
+      Values<T> values = decode<T>(pack);
+#pragma unroll
+      for (int i = 0; i < kPackSize<T>; ++i) values[i] *= scale;
+      store<T>(p.output, place, values);
+    });
+  });
+}
+
 template <class T>
 __device__ void finish(const Plan& p) {
   using Real = RealOf<T>;
-  const double sigma = p.rows_first ? finish_vectors<Real>(p, p.rows, p.columns)
-                                    : finish_vectors<Real>(p, p.columns, p.rows);
-  const bool unscaled = sigma == 0 || (p.clip && sigma <= p.target);
-  const bool floored = fabs(sigma) < p.eps;
-  const Real scale = unscaled ? 1 : Real(p.target / (floored ? p.eps : sigma));
-  if (p.saved.data && p.block.y == 0 && threadIdx.x == 0) {
+  const auto [root, factor] =
+      finish_vectors<Real>(p, p.rows_first ? p.rows : p.columns, p.rows_first ? p.columns : p.rows);
+  const bool unscaled = root == 0 || (p.clip && root <= Real(p.target) * factor);
+  const bool floored = fabs(root) < Real(p.eps) * factor;
+  const Real scale = unscaled  ? 1
+                     : floored ? Real(p.floored_scale)
+                               : Real(p.target) / root * factor;
+  if (p.saved.data && p.block.index() == 0 && threadIdx.x == 0) {
     elements<Real>(p.saved)[p.scale_offset] = scale;
-    elements<Real>(p.saved)[p.scale_offset + 1] = unscaled || floored ? 0 : Real(1 / sigma);
+    elements<Real>(p.saved)[p.scale_offset + 1] = unscaled || floored ? 0 : factor / root;
   }
-
-  const auto fetch = [&](const Place& place) { return load<T>(p.weight, place); };
-  walk<4>(RowTile<T>{p.flat, 0}, block_steps(p.flat, p.block), fetch,
-          [&](const Place& place, Pack pack) {
-            Values<T> values = decode<T>(pack);
-#pragma unroll
-            for (int i = 0; i < kPackSize<T>; ++i) values[i] *= scale;
-            store<T>(p.output, place, values);
-          });
+  if (p.is_by_rows(p.products)) {
+    write_scaled<RowTile<T>>(p, p.rows.tiling, scale);
+  } else {
+    write_scaled<ColumnTile<T>>(p, p.columns.tiling, scale);
+  }
 }
 
 template <class T>
@@ -352,10 +338,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 template <class T>
-void forward(List<SpectralNormForward> layers, const Launch& launch) {
+void forward(List<SpectralNormForward> layers, int slots, const Launch& launch) {
   int64_t last = 0;
   const auto note = [&](const Plan& p) { last = larger(last, p.one_block ? 0 : p.products); };
-  for (Job<Plan> job = make_job<T, Plan>(layers, launch, note); job.step <= last; ++job.step) {
+  for (Job<Plan> job = make_job<T, Plan>(layers, slots, launch, note); job.step <= last;
+       ++job.step) {
     const dim3 grid = job.table ? dim3(job.blocks) : job.only.grid(job.step);
     start(spectral_norm_kernel<T>, grid, sizeof(Shared<RealOf<T>>), job, launch);
   }
@@ -366,8 +353,9 @@ void forward(List<SpectralNormForward> layers, const Launch& launch) {
 
 void run(List<SpectralNormForward> layers, const Launch& launch) {
   const cuda::DeviceGuard guard(launch.device);
-  cuda::dispatch(layers.items->weight.dtype,
-                 [&](auto element) { cuda::forward<decltype(element)>(layers, launch); });
+  cuda::dispatch(layers.items->weight.dtype, [&](auto element) {
+    cuda::forward<decltype(element)>(layers, guard.slots(), launch);
+  });
 }
 
 }  // namespace ddpnorm

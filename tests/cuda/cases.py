@@ -11,7 +11,7 @@ from ddpnorm.backends.interface import BatchOptions, SpectralOptions, Variant
 @dataclass(frozen=True)
 class BatchCase:
     shape: tuple[int, ...]
-    grid: tuple[int, int]  # (tiles, slices) of the last launch of a float32 forward
+    plan: tuple[str, int, int]  # a float32 forward's last packing and blocks, and its launches
     channels_last: bool = False
     masked: bool = False
     residual: bool = False
@@ -21,6 +21,7 @@ class BatchCase:
     training: bool = True
     synchronised: bool = False
     affine: bool = True
+    has_backward: bool = True
 
     def results(self, backend, place):
         """Everything that a forward and a backward write. `place` puts a tensor on the device."""
@@ -42,7 +43,7 @@ class BatchCase:
         batches = torch.tensor(3, device=input.device)
         transform = (weight, bias, residual, mask)
         variant = Variant(self.activation, 0.2, self.per_sample)
-        options = BatchOptions(self.training, 1e-5, self.momentum is None, variant)
+        options = BatchOptions(self.training, 1e-5, self.momentum is None, variant, self.has_backward)
 
         # The other ranks are an empty one, and a copy of this one.
         def gathered(record):
@@ -52,6 +53,9 @@ class BatchCase:
         forward = backend.batch_norm_forward(tensors, options)
         moments = gathered(forward.moments(tensors)) if self.synchronised else None
         output, statistics = forward.normalise(tensors, self.momentum, moments)
+        results = {"output": output, "running_mean": mean, "running_var": var, "batches": batches}
+        if not self.has_backward:
+            return results
 
         tensors = (grad, input, statistics, *transform)
         wanted = (True, self.affine, self.affine, self.residual)
@@ -62,10 +66,7 @@ class BatchCase:
         else:
             grad_input, grad_weight, grad_bias, grad_residual = backward.gradients(tensors, None)
         return {
-            "output": output,
-            "running_mean": mean,
-            "running_var": var,
-            "batches": batches,
+            **results,
             "count": statistics[-1].long(),
             "grad_input": grad_input,
             "grad_residual": grad_residual,
@@ -77,7 +78,7 @@ class BatchCase:
 @dataclass(frozen=True)
 class SpectralCase:
     shape: tuple[int, ...]
-    grids: tuple[tuple[int, int], ...]  # of each launch of a float32 forward
+    grids: tuple[tuple[int, int], ...]  # of each product's launch in a float32 forward
     channels_last: bool = False
     dim: int = 0
     iterations: int = 1
@@ -163,71 +164,100 @@ def check(case, backend, dtype=torch.float32, device="cpu", offset=0):
     return actual
 
 
-def _last(shape, grid, **options):
-    return BatchCase(shape, grid, channels_last=True, **options)
+def _last(shape, plan, **options):
+    return BatchCase(shape, plan, channels_last=True, **options)
 
 
 _SHAPES = {
-    "short rows share a tile": BatchCase((3, 5, 7), (1, 1)),
-    "a channel to a block": BatchCase((4, 3, 500), (3, 1)),
-    "sliced rows of odd length": BatchCase((5, 2, 5001), (2, 5)),
-    "slices span many short rows": BatchCase((5000, 2, 3), (2, 5)),
-    "columns in one block": BatchCase((9, 5), (1, 1)),
-    "few samples widen a tile": BatchCase((2, 700), (3, 1)),
-    "half a cache line to a tile": _last((2, 40, 9, 9), (3, 1)),
-    "a cache line to a tile": _last((2, 136, 9, 9), (5, 1)),
-    "sliced columns of odd width": _last((3, 19, 31, 33), (2, 12)),
-    "three channels last": _last((2, 3, 70, 70), (1, 8)),
+    "short rows share a tile": BatchCase((3, 5, 7), ("elements", 1, 1)),
+    "a channel to a block": BatchCase((4, 3, 504), ("rows", 3, 1)),
+    "sliced rows": BatchCase((5, 2, 16400), ("rows", 18, 3)),
+    "sliced rows of odd length": BatchCase((5, 2, 5001), ("elements", 12, 3)),
+    "slices span many short rows": BatchCase((7000, 3, 3), ("elements", 15, 3)),
+    "small maps": BatchCase((9, 16, 7, 7), ("columns", 4, 1)),
+    "sliced small maps": BatchCase((210, 8, 7, 7), ("columns", 10, 3)),
+    "maps under a cache line": BatchCase((40, 10, 4, 4), ("columns", 5, 1)),
+    "columns in one block": BatchCase((9, 5), ("elements", 1, 1)),
+    "few samples widen a tile": BatchCase((2, 704), ("columns", 3, 1)),
+    "half a cache line to a tile": _last((2, 56, 25, 25), ("columns", 4, 1)),
+    "a cache line to a tile": _last((2, 136, 9, 9), ("columns", 5, 1)),
+    "sliced columns": _last((3, 24, 33, 35), ("columns", 10, 3)),
+    "sliced columns of odd width": _last((3, 19, 31, 33), ("elements", 14, 3)),
+    "three channels last": _last((2, 3, 70, 70), ("elements", 7, 3)),
 }
-_SMALL, _SLICED = _SHAPES["a channel to a block"], _SHAPES["sliced rows of odd length"]
-_COLUMNS, _SLICED_COLUMNS = (
-    _SHAPES["half a cache line to a tile"],
-    _SHAPES["sliced columns of odd width"],
-)
 _FUSED = {"masked": True, "residual": True}
+
+
+def _like(name, plan=None, **options):
+    return replace(_SHAPES[name], plan=plan or _SHAPES[name].plan, **options)
+
+
+_ROWS, _COLUMNS = "a channel to a block", "a cache line to a tile"
+_ODD_ROWS, _ODD_COLUMNS = "sliced rows of odd length", "sliced columns of odd width"
 
 BATCH_CASES = {
     **_SHAPES,
-    "no affine map": replace(_SMALL, affine=False),
-    "masked relu": replace(_SLICED, activation="relu", **_FUSED),
-    "masked silu, channels last": replace(_SLICED_COLUMNS, activation="silu", **_FUSED),
-    "leaky relu": replace(_COLUMNS, activation="leaky_relu"),
-    "per sample in one slice": replace(_SMALL, per_sample=True, grid=(2, 1)),
-    "samples share a slice": BatchCase((43, 3, 50), (1, 9), per_sample=True, activation="silu"),
-    "slices share a sample": BatchCase((2, 2, 20001), (2, 10), per_sample=True, **_FUSED),
-    "slices share a sample, channels last": replace(_SLICED_COLUMNS, per_sample=True),
-    "cumulative in one block": replace(_SMALL, momentum=None, grid=(1, 1)),
-    "cumulative in several tiles": BatchCase((4, 20, 500), (20, 1), momentum=None),
-    "cumulative in slices": replace(_SLICED_COLUMNS, momentum=None),
-    "eval": replace(_SLICED, training=False),
-    "eval with nothing to sum": replace(_COLUMNS, training=False, affine=False),
-    "eval with relu": replace(_SLICED_COLUMNS, training=False, activation="relu", **_FUSED),
-    "synchronised": replace(_SMALL, synchronised=True),
-    "synchronised in slices": BatchCase((5, 2, 7001), (2, 7), synchronised=True, masked=True),
-    "synchronised, channels last": replace(_SLICED_COLUMNS, synchronised=True, per_sample=True),
-    "synchronised and cumulative": BatchCase((2, 700), (3, 1), synchronised=True, momentum=None),
-    "no samples": BatchCase((0, 3, 5), (1, 1), synchronised=True),
-    "no samples, per sample": BatchCase((0, 3), (1, 1), per_sample=True),
-    "no positions": BatchCase((2, 3, 0), (1, 1), per_sample=True),
+    "no affine map": _like(_ROWS, affine=False),
+    "no backward": _like(_ODD_ROWS, has_backward=False),
+    "relu": _like(_ROWS, activation="relu"),
+    "relu, channels last": _like("sliced columns", activation="relu"),
+    "relu, odd rows": _like("short rows share a tile", activation="relu"),
+    "masked rows": _like(_ROWS, activation="leaky_relu", **_FUSED),
+    "masked columns": _like(_COLUMNS, **_FUSED),
+    "masked small maps": _like("small maps", ("elements", 16, 1), masked=True),
+    "masked relu": _like(_ODD_ROWS, activation="relu", **_FUSED),
+    "masked silu, channels last": _like(_ODD_COLUMNS, activation="silu", **_FUSED),
+    "small maps with a residual": _like("small maps", activation="relu", residual=True),
+    "leaky relu": _like(_COLUMNS, activation="leaky_relu"),
+    "per sample in one slice": _like(_ROWS, ("rows", 6, 3), per_sample=True, masked=True),
+    "samples share a tile": BatchCase((43, 3, 50), ("elements", 33, 3), per_sample=True),
+    "samples share a tile, channels last": _last(
+        (7, 24, 3, 3), ("columns", 3, 3), per_sample=True, activation="silu", masked=True
+    ),
+    "slices share a sample": BatchCase(
+        (2, 2, 21001), ("elements", 20, 3), per_sample=True, **_FUSED
+    ),
+    "slices share a sample, channels last": _last(
+        (2, 24, 60, 60), ("columns", 20, 3), per_sample=True
+    ),
+    "cumulative": _like(_ROWS, ("rows", 3, 3), momentum=None),
+    "cumulative in slices": _like(_ODD_COLUMNS, momentum=None),
+    "eval": _like(_ODD_ROWS, ("elements", 12, 1), training=False),
+    "eval with nothing to sum": _like(_COLUMNS, training=False, affine=False),
+    "eval with relu": _like(
+        _ODD_COLUMNS, ("elements", 14, 1), training=False, activation="relu", **_FUSED
+    ),
+    "eval per sample": _like(_ROWS, ("rows", 6, 1), training=False, per_sample=True),
+    "synchronised": _like(_ROWS, ("rows", 3, 3), synchronised=True),
+    "synchronised in slices": _like(_ODD_ROWS, ("elements", 12, 4), synchronised=True, masked=True),
+    "synchronised, channels last": _like(
+        _ODD_COLUMNS, ("elements", 12, 4), synchronised=True, per_sample=True
+    ),
+    "synchronised and cumulative": BatchCase(
+        (2, 704), ("columns", 3, 3), synchronised=True, momentum=None
+    ),
+    "no samples": BatchCase((0, 3, 5), ("elements", 1, 3), synchronised=True),
+    "no samples, per sample": BatchCase((0, 3), ("elements", 1, 3), per_sample=True),
+    "no positions": BatchCase((2, 3, 0), ("rows", 1, 3), per_sample=True),
 }
 
 _ONE = ((1, 1),)
-_CONVOLUTION = SpectralCase((40, 50, 3, 3), ((5, 1), (29, 1), (1, 4)), True, u_first=True)
+_CONVOLUTION = SpectralCase((40, 50, 3, 3), ((5, 1), (29, 1)), True, u_first=True)
 SPECTRAL_CASES = {
     "one block": SpectralCase((24, 4), _ONE),
     "one block, three iterations": SpectralCase((30, 67), _ONE, iterations=3, u_first=True),
     "one block, eval": SpectralCase((5, 7), _ONE, iterations=0),
-    "whole products": SpectralCase((96, 260), ((17, 1), (12, 1), (1, 5))),
-    "a sliced row product": SpectralCase((9, 5001), ((79, 1), (2, 10), (1, 11))),
-    "a sliced column product": SpectralCase((2100, 18), ((2, 7), (66, 1), (1, 8))),
-    "one row": SpectralCase((1, 20001), ((1, 5), (79, 1), (1, 5)), u_first=True),
-    "two iterations": SpectralCase((96, 260), (*[(17, 1), (12, 1)] * 2, (1, 5)), iterations=2),
-    "eval": SpectralCase((9, 5001), ((2, 10), (1, 11)), iterations=0),
+    "whole products": SpectralCase((96, 260), ((17, 1), (12, 1))),
+    "a sliced row product": SpectralCase((9, 5001), ((79, 1), (2, 10))),
+    "a sliced column product": SpectralCase((2100, 18), ((2, 7), (66, 1))),
+    "one row": SpectralCase((1, 20001), ((1, 5), (79, 1)), u_first=True),
+    "two iterations": SpectralCase((96, 260), ((17, 1), (12, 1)) * 2, iterations=2),
+    "eval": SpectralCase((9, 5001), ((2, 10),), iterations=0),
     "channels last": _CONVOLUTION,
-    "channels last, eval": replace(_CONVOLUTION, grids=((5, 1), (1, 4)), iterations=0),
-    "transposed convolution": SpectralCase((300, 12, 3, 3), ((57, 1), (2, 6), (1, 8)), dim=1),
-    "transposed matrix": SpectralCase((260, 96), ((33, 1), (6, 1), (1, 5)), dim=1),
-    "transposed, channels last": SpectralCase((30, 70, 3, 3), ((34, 1), (5, 1), (1, 4)), True, 1),
+    "channels last, eval": replace(_CONVOLUTION, grids=((5, 1),), iterations=0),
+    "transposed convolution": SpectralCase((300, 12, 3, 3), ((57, 1), (2, 6)), dim=1),
+    "transposed matrix": SpectralCase((260, 96), ((33, 1), (6, 1)), dim=1),
+    "transposed, channels last": SpectralCase((30, 70, 3, 3), ((34, 1), (5, 1)), True, 1),
     "a restart in one block": SpectralCase((24, 4), _ONE, zero_vectors=True),
     "a restart, channels last": replace(_CONVOLUTION, zero_vectors=True),
     "clipped": SpectralCase((5, 7), _ONE, target=0.5, clip=True),
@@ -255,11 +285,11 @@ SMALL_CASES = {
 }
 # These take seconds each on the simulator, and nothing in them depends on the type.
 LARGE_CASES = {
-    "batch norm: many channels share a tile": BatchCase((130, 1030, 2), (515, 1)),
-    "batch norm: blocks take tiles in turn": BatchCase((17, 16400, 2), (2048, 1)),
-    "batch norm: the merge limits the slices": _last((2, 3, 370, 370), (1, 214)),
-    "spectral norm: both sliced": SpectralCase((600, 1030), ((65, 2), (75, 2), (1, 151))),
-    "spectral norm: long operands": SpectralCase((2049, 2051), ((129, 1), (257, 1), (1, 457))),
+    "batch norm: many channels share a tile": BatchCase((9, 1030, 64), ("rows", 258, 1)),
+    "batch norm: blocks take tiles in turn": BatchCase((3, 70004), ("columns", 137, 1)),
+    "batch norm: as many slices as blocks run": _last((2, 3, 430, 430), ("elements", 256, 3)),
+    "spectral norm: both sliced": SpectralCase((600, 1030), ((65, 2), (75, 2))),
+    "spectral norm: long operands": SpectralCase((2049, 2051), ((129, 1), (257, 1))),
     "spectral norms: two briefings": ListCase(_layers("one block") * 57, (3, 3)),
 }
 CASES = {**SMALL_CASES, **LARGE_CASES}

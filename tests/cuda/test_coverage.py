@@ -24,8 +24,8 @@ torch.set_num_threads(1)
 device = Device(pathlib.Path(sys.argv[1]))
 with device.configured(last_blocks=1 << 20):
     for name, case in SMALL_CASES.items():
-        for dtype in FLOATS if "one block" in name else FLOATS[:1]:
-            check(case, Backend(device), dtype)
+        for dtype in FLOATS if name.endswith(("one block", "small maps")) else FLOATS[:1]:
+            check(case, Backend(device), dtype, offset=int("small maps" in name))
 """
 
 
@@ -43,7 +43,7 @@ def test_the_cases_run_every_line():
         for file in json.loads(report)["files"]:
             for line in file["lines"] if file["file"].startswith(str(KERNELS)) else ():
                 runs[file["file"], line["line_number"]] += line["count"] != 0
-    assert {file for file, _ in runs} >= {*map(str, sources), str(KERNELS / "tiling.h")}
+    assert {file for file, _ in runs} >= {*map(str, sources), str(KERNELS / "batch_tiling.h")}
     missed = [
         (KERNELS / file).read_text().splitlines()[n - 1] for file, n in runs if not runs[file, n]
     ]

@@ -50,7 +50,7 @@ def test_bits_depend_on_neither_alignment_nor_schedule(backend, device, name):
     assert_identical(shifted, aligned)
 
 
-@pytest.mark.parametrize("shape", [(5, 2, 5001), (9001, 3)], ids=["rows", "columns"])
+@pytest.mark.parametrize("shape", [(5, 2, 5001), (5, 2, 9000), (9001, 3), (9001, 8)], ids=str)
 def test_a_constant_has_no_variance(backend, device, shape):
     input = torch.full(shape, 1.2345e30, device=device)
     forward, tensors = bare_batch_norm(backend, input)

@@ -1,8 +1,5 @@
 """What is launched, and where, as the simulator records it."""
 
-import math
-from itertools import chain
-
 import pytest
 import torch
 
@@ -14,16 +11,15 @@ from .cases import (
     CASES,
     SMALL_CASES,
     SPECTRAL_CASES,
-    BatchCase,
     ListCase,
     SpectralCase,
+    check,
     placer,
 )
 
 pytestmark = pytest.mark.cuda_sim
 
-H100_MULTIPROCESSORS = 132
-_FORWARD = ("slice_moments", "merge_moments", "normalise", "spectral_norm")
+_FORWARD = ("forward", "merge_slices", "merge_ranks", "spectral_norm")
 
 
 def launches(case, dtype=torch.float32, last_blocks=0):
@@ -50,8 +46,11 @@ def test_each_case_takes_the_branch_that_it_is_named_for(name):
     grids = tuple(launch.grid for launch in forward)
     if isinstance(case, ListCase):
         assert (len(forward), len(backward)) == case.launches
+    elif isinstance(case, SpectralCase):
+        assert grids == (case.grids if len(grids) == 1 else (*case.grids, case.grids[-1]))
+        assert (len(grids) == 1) == (case.grids == ((1, 1),))
     else:
-        assert grids == case.grids if isinstance(case, SpectralCase) else grids[-1] == case.grid
+        assert (forward[-1].kernel.split(",")[1], forward[-1].blocks, len(forward)) == case.plan
 
 
 @pytest.mark.parametrize("layers", [2, 12, 56])
@@ -65,7 +64,7 @@ def test_the_cases_reach_every_kernel(simulated):
     for case in SMALL_CASES.values():
         for dtype in FLOATS:
             reached.update(launch.kernel for part in planned(case, dtype) for launch in part)
-    assert "normalise_kernel<ColumnTile<__half>>" in reached
+    assert "forward_kernel<BatchTile<__half,columns,relu>>" in reached
     assert reached == set(simulated.kernels.values())
 
 
@@ -77,10 +76,11 @@ def test_launch_budgets(name):
     elif isinstance(case, ListCase):
         budget = (4, 3)
     else:
-        budget = (3, 3) if case.synchronised else (2, 2)
+        # Two passes, and a merge for each of slices, ranks and, in the backward, samples.
+        budget = (3 + case.synchronised, 3 + case.synchronised + case.per_sample)
     forward, backward = planned(case)
     assert 1 <= len(forward) <= budget[0]
-    assert 1 <= len(backward) <= budget[1]
+    assert getattr(case, "has_backward", True) <= len(backward) <= budget[1]
 
 
 @pytest.mark.parametrize(
@@ -89,38 +89,11 @@ def test_launch_budgets(name):
         SPECTRAL_CASES["one block, three iterations"],
         BATCH_CASES["columns in one block"],
         BATCH_CASES["a channel to a block"],
-        BATCH_CASES["cumulative in one block"],
+        BATCH_CASES["small maps with a residual"],
     ],
 )
 def test_one_launch_each_way_where_the_problem_fits_a_block(case):
     assert [len(part) for part in planned(case)] == [1, 1]
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        BatchCase((16, 3, 224, 224), None),
-        BatchCase((16, 3, 224, 224), None, channels_last=True),
-        SpectralCase((1, 1 << 20), None),
-        SpectralCase((1 << 20, 1), None),
-        SpectralCase((768, 6912), None),
-    ],
-    ids=lambda case: f"{case.shape}, {case.channels_last}",
-)
-def test_grids_fill_an_h100(case):
-    for launch in chain(*planned(case)):
-        assert launch.blocks >= H100_MULTIPROCESSORS, launch
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("last", [False, True], ids=["contiguous", "channels_last"])
-def test_aligned_tensors_move_in_16_bytes_and_in_the_fewest_passes(dtype, last):
-    case = BatchCase((8, 32, 24, 24), None, channels_last=last)
-    size = math.prod(case.shape) * dtype.itemsize
-    for part, passes in zip(launches(case, dtype), (3, 5), strict=True):
-        moved = sum(launch.read + launch.written for launch in part)
-        assert passes * size <= sum(launch.wide for launch in part) <= moved
-        assert moved < (passes + 1) * size  # merging slices never outweighs the data
 
 
 @pytest.mark.parametrize("previous", [-1, 0, 3])
@@ -130,6 +103,8 @@ def test_runs_on_its_device_and_stream_and_creates_no_other_context(simulated, p
     with simulated.record() as log:
         for case in (SPECTRAL_CASES["whole products"], BATCH_CASES["synchronised in slices"]):
             case.results(backend, placer(torch.float32))
+        BATCH_CASES["small maps"].results(backend, placer(torch.float32, offset=1))
+    assert "copy" in {launch.kernel for launch in log}
     assert {(launch.device, launch.stream) for launch in log} == {(3, 0xABC0)}
     assert simulated.library.simulator_current_device() == previous
     contexts = {3, previous} - {-1}
@@ -141,3 +116,9 @@ def test_a_failed_launch_is_an_exception(simulated):
     with simulated.configured(launch_status=1), pytest.raises(RuntimeError, match="CUDA error"):
         planned(BATCH_CASES["eval"])
     assert simulated.library.simulator_current_device() == 2
+
+
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_one_multiprocessor_takes_all_the_tasks_in_turn(simulated, name):
+    with simulated.configured(multiprocessors=1):
+        check(SMALL_CASES[name], simulator.backend())

@@ -27,17 +27,17 @@ MUTATIONS = {
         "  if (thread <",
         "shared memory",
     ),
-    "load_tail": (
-        "pack.cuh",
-        "i < place.size ?",
-        "place.size ?",
+    "load_tail": ("weight_pack.cuh", "i < place.size ?", "place.size ?", "out of bounds"),
+    "store_tail": ("weight_pack.cuh", "if (i < place.size) address", "address", "race on output"),
+    "alignment": ("weight_pack.cuh", "% sizeof(Pack)", "% sizeof(T)", "misaligned"),
+    "walk_tail": (
+        "batch_tile.cuh",
+        "if (i < count) fetched",
+        "if (i <= count) fetched",
         "out of bounds",
     ),
-    "store_tail": ("pack.cuh", "if (i < place.size) address", "address", "race on output"),
-    "alignment": ("pack.cuh", "% sizeof(Pack)", "% sizeof(T)", "misaligned"),
-    "walk_tail": ("tile.cuh", "step >= steps.end", "step > steps.end", "out of bounds"),
-    "count": ("batch_norm_forward.cu", "= first.batches_copy", "= batches", "race on batches"),
-    "merge": ("moments.cuh", "large.count * step", "small.count * step", "not close"),
+    "count": ("batch_norm_forward.cu", " && !p.cumulative;", ";", "not close"),
+    "merge": ("batch_moments.cuh", "large.count * step", "small.count * step", "not close"),
 }
 
 
@@ -68,7 +68,8 @@ def test_a_mutation_is_caught(name):
     (folder / file).write_text(source.replace(text, replacement))
     # The cases are run in float32, so the other types needn't be compiled.
     numbers = folder / "numbers.cuh"
-    numbers.write_text(re.sub(r".*return body\((?!float).*\n", "", numbers.read_text()))
+    numbers.write_text(re.sub(r".*DType.*return body\((?!float).*\n", "", numbers.read_text()))
 
-    mutant = Device(build(f"mutant_{name}", [folder / "batch_norm_forward.cu"]))
-    assert symptom in first_failure(Backend(mutant), "batch norm")
+    kind = "spectral" if file.startswith("weight") else "batch"
+    mutant = Device(build(f"mutant_{name}", [folder / f"{kind}_norm_forward.cu"]))
+    assert symptom in first_failure(Backend(mutant), f"{kind} norm")

@@ -17,6 +17,8 @@ from ddpnorm.backends.native import NativeCuda
 
 from .build import MODULE
 
+MULTIPROCESSORS = {"A100": 108, "H100": 132, "RTX 4090": 128}
+
 _INPUT, _OUTPUT, _STATE, _SCRATCH = range(4)
 _OUTPUTS = {
     "spectral_norm_forward": {"output", "saved"},
@@ -26,6 +28,7 @@ _OUTPUTS = {
     "batch_norm_gradient_sums": {"sums", "grad_weight", "grad_bias"},
     "batch_norm_input_gradient": {"grad_input", "grad_residual", "grad_weight", "grad_bias"},
 }
+_ENUMS = {"Packing": ("rows", "columns", "elements"), "Kind": ("plain", "relu", "any")}
 _BUFFERS = {"u", "v", "running_mean", "running_var", "batches"}
 
 
@@ -36,6 +39,7 @@ class _Settings(ctypes.Structure):
         ("launch_status", ctypes.c_int32),
         ("dropped_line", ctypes.c_int32),
         ("dropped_file", ctypes.c_char_p),
+        ("multiprocessors", ctypes.c_int32),
     )
 
 
@@ -47,6 +51,8 @@ class Launch(NamedTuple):
     read: int  # bytes of tensors and scratch
     written: int
     wide: int  # of those, bytes that moved 16 at a time
+    backward: int  # bytes of inputs that lie before the same thread's last read there
+    barriers: int  # that blocks passed
 
     @property
     def blocks(self):
@@ -83,6 +89,7 @@ class Device:
         self.library.simulator_incomplete_output.restype = ctypes.c_char_p
         self._settings = self.library.simulator_settings().contents
         self._settings.seed = int(os.environ.get("DDPNORM_SIMULATOR_SEED", "0"))
+        self._settings.multiprocessors = MULTIPROCESSORS["H100"]
         self.targets = self._module.targets
         for kernel in _OUTPUTS:
             setattr(self, kernel, functools.partial(self._prepare, kernel))
@@ -91,11 +98,8 @@ class Device:
     def kernels(self):
         """The name of every kernel in the module, by address."""
         symbols = subprocess.check_output(["nm", "--demangle", self._path], text=True)
-        symbols = re.sub(r"\w+::|\(anonymous namespace\)::", "", symbols)
-        found = re.findall(
-            r"^(\w+) \w void (\w+_kernel(?:<[\w<>, ]+>)?)\([\w<> ]+\)$", symbols, re.M
-        )
-        return {int(address, 16): name.replace(" ", "") for address, name in found}
+        found = ((line.split()[0], short_names(line)) for line in symbols.splitlines())
+        return {int(address, 16): names[0] for address, names in found if names}
 
     @contextlib.contextmanager
     def record(self):
@@ -175,11 +179,20 @@ class Device:
         return tensor
 
     def _drain_log(self):
-        record = (ctypes.c_int64 * 8)()
+        record = (ctypes.c_int64 * 10)()
         while self.library.simulator_take_launch(record):
             if self._log is not None:
                 address, stream, device, x, y, *traffic = record
-                self._log.append(Launch(self.kernels[address], stream, device, (x, y), *traffic))
+                kernel = self.kernels[address] if address else "copy"
+                self._log.append(Launch(kernel, stream, device, (x, y), *traffic))
+
+
+def short_names(symbol):
+    """The kernel's name with its template arguments, in a list, if `symbol` is one's signature."""
+    symbol = re.sub(r"\w+::|\(anonymous namespace\)::", "", symbol)
+    symbol = re.sub(r"\((Packing|Kind)\)(\d)", lambda m: _ENUMS[m[1]][int(m[2])], symbol)
+    pattern = r"^(?:\w+ \w )?(?:void )?(\w+_kernel(?:<[\w<>, ]+>)?)\([\w<> ]+\)$"
+    return [name.replace(" ", "") for name in re.findall(pattern, symbol)]
 
 
 def _slots(kernel, fields):

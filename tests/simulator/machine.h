@@ -15,12 +15,17 @@ struct Settings {
   int32_t launch_status;  // if not 0, every launch fails with it
   int32_t dropped_line;   // the barrier at this line of `dropped_file` does nothing
   const char* dropped_file;
+  int32_t multiprocessors;
 };
 
 struct Traffic {
   int64_t read, written;  // bytes of tensors and scratch
   int64_t wide;           // of those, bytes that moved 16 at a time
+  int64_t backward;       // bytes of inputs that lie before the same thread's last read there
+  int64_t barriers;       // that blocks passed
 };
+
+constexpr int kMostThreads = 1024;
 
 namespace threads {
 
@@ -49,6 +54,9 @@ void begin_launch(const Kernel& kernel, size_t shared_bytes, bool allow_unwritte
 void begin_block();
 void pass_barrier();
 Traffic traffic();
+
+// The host's copy into scratch memory. Returns false if either end is out of bounds.
+bool copy(void* target, const void* source, size_t bytes);
 
 }  // namespace memory
 }  // namespace simulator

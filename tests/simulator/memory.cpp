@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "include/cuda_runtime.h"
@@ -50,6 +51,7 @@ struct Region {
   int unit_shift;  // log2 of the bytes that share a History
   Role role;
   History* history;
+  std::vector<uintptr_t> last_reads;  // of an input, by each thread of this block
 
   bool holds(uintptr_t address, size_t size) const {
     return address - start < bytes && address - start + size <= bytes;
@@ -117,11 +119,15 @@ bool is_constant(uintptr_t address) {
   if (address % alignment) threads::fault("misaligned %s of %zu bytes", verb, size);
   if (shared.holds(address, size)) return track(shared, address, size, writes);
 
-  for (const Region& region : regions) {
+  for (Region& region : regions) {
     if (!region.holds(address, size)) continue;
     const bool is_input = region.role == Role::kInput;
     if (is_input && writes) threads::fault("write to the input %s", region.name);
-    if (!is_input) track(region, address, size, writes);
+    if (!is_input) {
+      track(region, address, size, writes);
+    } else if (address < std::exchange(region.last_reads[running.thread], address)) {
+      counted.backward += size;
+    }
     (writes ? counted.written : counted.read) += size;
     if (size == 16) counted.wide += size;
     return;
@@ -152,11 +158,25 @@ void begin_block() {
   block_start = ++now;
   memset(ddpnorm::cuda::shared_memory, 0xff, shared.bytes);  // NaN in every floating type
   memset(shared_history, 0, shared.units() * sizeof(History));
+  for (Region& region : regions) region.last_reads.assign(kMostThreads, 0);
 }
 
-void pass_barrier() { ++now; }
+void pass_barrier() { ++now, ++counted.barriers; }
 
 Traffic traffic() { return counted; }
+
+bool copy(void* target, const void* source, size_t bytes) {
+  const Region *to = nullptr, *from = nullptr;
+  for (const Region& region : regions) {
+    if (region.holds(uintptr_t(target), bytes) && region.role == Role::kScratch) to = &region;
+    if (region.holds(uintptr_t(source), bytes)) from = &region;
+  }
+  if (!to || !from) return false;
+  memcpy(target, source, bytes);
+  History* const first = to->history + ((uintptr_t(target) - to->start) >> to->unit_shift);
+  std::fill_n(first, bytes >> to->unit_shift, History{{++now, 0}, {}});
+  return true;
+}
 
 }  // namespace simulator::memory
 
@@ -164,7 +184,10 @@ using namespace simulator::memory;
 
 void simulator::check_read_only(const void* address) {
   for (const Region& region : regions) {
-    if (region.holds(uintptr_t(address), 1) && region.role != Role::kInput) {
+    if (!region.holds(uintptr_t(address), 1) || region.role == Role::kInput) continue;
+    const History& history =
+        region.history[(uintptr_t(address) - region.start) >> region.unit_shift];
+    if (region.role != Role::kScratch || history.write.time >= launch_start) {
       threads::fault("__ldg from %s, which is not read-only", region.name);
     }
   }

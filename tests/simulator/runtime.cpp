@@ -12,7 +12,7 @@ namespace {
 
 // Python reads these through ctypes: keep device.py in step.
 struct LaunchRecord {
-  uint64_t kernel;  // its address in the module's file
+  uint64_t kernel;  // its address in the module's file, or 0 for a copy
   uint64_t stream;
   int64_t device, grid_x, grid_y;
   Traffic traffic;
@@ -85,6 +85,20 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaSetDevice(int device) {
   devices_with_context |= uint64_t{1} << device;
   current_context = device + 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = settings.multiprocessors;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t stream) {
+  last_fault = "a copy out of bounds";
+  if (!memory::copy(target, source, bytes)) return cudaErrorLaunchFailure;
+  const Traffic traffic{int64_t(bytes), int64_t(bytes)};
+  launches.push_back({0, uintptr_t(stream), current_context - 1, 0, 0, traffic});
   return cudaSuccess;
 }
 

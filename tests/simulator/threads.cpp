@@ -18,7 +18,7 @@
 namespace simulator {
 namespace {
 
-constexpr int kWarp = 32, kMostThreads = 1024;
+constexpr int kWarp = 32;
 constexpr size_t kStackBytes = 128 * 1024, kGuardBytes = 64 * 1024;
 
 enum class Stop { kBarrier, kShuffle, kReturn };

@@ -17,6 +17,7 @@ from ..interface import (
 )
 from . import formulas, stock
 from .formulas import transform_of
+from .grouped import batch_moments
 from .moments import Statistics, batch_statistics, merge, running_of, running_statistics, unpack
 
 
@@ -31,7 +32,7 @@ def prepare_backward(
 
 
 def _moments(tensors: BatchTensors) -> Tensor:
-    return torch.cat(formulas.batch_moments(tensors[0].detach(), tensors[4]))
+    return torch.cat(batch_moments(tensors[0].detach(), tensors[4]))
 
 
 def _normalise(
@@ -45,10 +46,10 @@ def _normalise(
         statistics = running_statistics(running, eps)
     elif moments is not None:
         statistics = batch_statistics(merge(moments), eps, running)
-    elif fused and stock.statistics_are_exact(input):
+    elif fused and input.is_cuda:  # where torch's statistics are exact
         output, statistics = stock.train(input, transform, running, eps)
     else:
-        statistics = batch_statistics(formulas.batch_moments(input, transform.mask), eps, running)
+        statistics = batch_statistics(batch_moments(input, transform.mask), eps, running)
     if output is None:
         output = (stock if fused else formulas).normalise(input, transform, statistics)
     return output, torch.cat(statistics) if options.has_backward else None
@@ -71,7 +72,7 @@ def _gradients(
 ) -> Gradients:
     grad, input, statistics = tensors[0], tensors[1], Statistics(*unpack(tensors[2]))
     transform, training = transform_of(tensors[3:], options.variant), options.training
-    if training and sums is None and not wanted[3] and stock.can_fuse(input, transform):
-        return *stock.training_gradients(grad, input, transform, statistics, wanted), None
+    if sums is None and not wanted[3] and stock.can_fuse(input, transform):
+        return *stock.gradients(grad, input, transform, statistics, training, wanted), None
     shared = None if sums is None else sums.sum(0).chunk(2)
     return formulas.gradients(grad, input, transform, statistics, training, wanted, shared)

@@ -58,14 +58,6 @@ def can_fuse(input: Tensor, transform: Transform) -> bool:
     )
 
 
-def statistics_are_exact(input: Tensor) -> bool:
-    """On the CPU they round the mean to float32, and some add up long runs in float32 too."""
-    if input.is_cuda:
-        return True
-    count = input.numel() // input.shape[1]
-    return input.dtype == torch.bfloat16 and input.is_contiguous() and len(input) < count <= 2**16
-
-
 def train(
     input: Tensor, transform: Transform, running: Running | None, eps: float
 ) -> tuple[Tensor, Statistics]:
@@ -85,14 +77,15 @@ def normalise(input: Tensor, transform: Transform, statistics: Statistics) -> Te
     return torch.native_batch_norm(input, scale, bias, mean, torch.ones_like(mean), False, 0, 0)[0]
 
 
-def training_gradients(
-    grad: Tensor, input: Tensor, transform: Transform, statistics: Statistics, wanted: Wanted
+def gradients(
+    grad: Tensor, input: Tensor, transform: Transform, statistics: Statistics, training: bool, wanted: Wanted
 ) -> tuple[Maybe, Maybe, Maybe]:
     if 1 in input.shape and grad.stride() != input.stride():
         grad = torch.empty_like(input).copy_(grad)  # or torch may take one layout for the other
     mean, invstd, weight, _ = _arguments(input, transform, statistics)
+    running = (None, None) if training else (mean, statistics.invstd.pow(-2).to(mean.dtype))
     return torch.ops.aten.native_batch_norm_backward(
-        grad, input, weight, None, None, mean, invstd, True, 0.0, wanted[:3]
+        grad, input, weight, *running, mean, invstd, training, 0.0, wanted[:3]
     )
 
 

@@ -7,3 +7,9 @@ struct __half {
 
   _Float16 value;
 };
+
+struct __half2 {
+  __half x, y;
+};
+
+inline __half2 __floats2half2_rn(float x, float y) { return {__half(x), __half(y)}; }

@@ -30,10 +30,14 @@ using dim3 = simulator::Dim3;
 // A vector rather than a struct, so that each access stays whole and has its alignment checked.
 using uint4 = unsigned __attribute__((vector_size(16)));
 
-inline uint4 __ldg(const uint4* address) {
+template <class T>
+T __ldg(const T* address) {
   simulator::check_read_only(address);
-  return *static_cast<const volatile uint4*>(address);
+  return *static_cast<const volatile T*>(address);
 }
+
+inline float __fdividef(float a, float b) { return b > 0x1p126f ? 0 : a / b; }
+inline double rsqrt(double value) { return 1 / sqrt(value); }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
@@ -46,9 +50,15 @@ enum cudaError_t {
   cudaErrorLaunchFailure = 719,
 };
 
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
+enum cudaMemcpyKind { cudaMemcpyDeviceToDevice = 3 };
+
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
 
 template <class Plan>
 cudaError_t cudaLaunchKernel(void (*kernel)(Plan), dim3 grid, dim3 block, void** arguments,

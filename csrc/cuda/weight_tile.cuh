@@ -1,11 +1,11 @@
-// One thread's view of a tile, as tiling.h lays it out. RowTile and ColumnTile have one interface.
+// One thread's view of a tile, as weight_tiling.h lays it out. Both kinds have one interface.
 //
 // A thread works on kOutputs outputs, and element i of a pack belongs to number i % kOutputs. After
 // `reduce`, each output of the tile is held by one thread, its owner.
 #pragma once
 
-#include "pack.cuh"
-#include "tiling.h"
+#include "weight_pack.cuh"
+#include "weight_tiling.h"
 
 namespace ddpnorm::cuda {
 
@@ -15,32 +15,14 @@ struct Range {
 
 // A block's place in a tiling's grid. That is the launch's, unless several layers share the launch.
 struct Block {
+  __device__ unsigned index() const { return y * width + x; }
+
   unsigned x, y, width, height;
 };
 
-__device__ inline Block this_block() { return {blockIdx.x, blockIdx.y, gridDim.x, gridDim.y}; }
-
-__device__ inline Range block_segments(const Tiling& tiling, Block block = this_block()) {
-  const int64_t begin = block.y * tiling.slice_segments;
-  return {begin, smaller(begin + tiling.slice_segments, tiling.segments())};
-}
-
-__device__ inline int64_t group_of(const Tiling& tiling, int64_t segment) {
-  // A group has several parts only if each is a slice, so 32 bits are enough to divide them.
-  return tiling.parts == 1 ? segment : unsigned(segment) / unsigned(tiling.parts);
-}
-
-__device__ inline Range segment_steps(const Tiling& tiling, int64_t segment) {
-  const int64_t group = group_of(tiling, segment);
-  const int64_t begin =
-      group * tiling.group_steps + (segment - group * tiling.parts) * tiling.part_steps;
-  return {begin, smaller(begin + tiling.part_steps, (group + 1) * tiling.group_steps)};
-}
-
-__device__ inline Range block_steps(const Tiling& tiling, Block block = this_block()) {
-  const Range segments = block_segments(tiling, block);
-  if (segments.begin == segments.end) return {0, 0};
-  return {segment_steps(tiling, segments.begin).begin, segment_steps(tiling, segments.end - 1).end};
+__device__ inline Range block_steps(const Tiling& tiling, const Block& block) {
+  const int64_t begin = block.y * tiling.slice_steps;
+  return {begin, smaller(begin + tiling.slice_steps, tiling.steps)};
 }
 
 __device__ inline int lane(const Tiling& tiling) { return threadIdx.x & (tiling.width - 1); }
@@ -59,7 +41,7 @@ struct RowTile {
           row_(tile.output(lane(tiling_))),
           run_(step / tiling_.run_packs),
           pack_(step - run_ * tiling_.run_packs),
-          runs_per_turn_(tiling_.depth() / int(smaller(tiling_.run_packs, kThreads + 1))) {}
+          runs_per_turn_(tiling_.depth / int(smaller(tiling_.run_packs, kThreads + 1))) {}
 
     __device__ Place place() const {
       const Shape& shape = tiling_.shape;
@@ -71,7 +53,7 @@ struct RowTile {
     // Moves on by the tiling's depth, without dividing.
     __device__ void advance() {
       run_ += runs_per_turn_;
-      pack_ += tiling_.depth() - runs_per_turn_ * tiling_.run_packs;
+      pack_ += tiling_.depth - runs_per_turn_ * tiling_.run_packs;
       if (pack_ >= tiling_.run_packs) ++run_, pack_ -= tiling_.run_packs;
     }
 
@@ -114,8 +96,8 @@ struct ColumnTile {
     __device__ Place place() const { return place_; }
 
     __device__ void advance() {
-      place_.offset += tiling_.depth() * tiling_.shape.inner;
-      place_.position += tiling_.depth();
+      place_.offset += tiling_.depth * tiling_.shape.inner;
+      place_.position += tiling_.depth;
     }
 
    private:
@@ -149,16 +131,10 @@ struct ColumnTile {
 template <class Tile>
 using TileReal = RealOf<typename Tile::Element>;
 
-// How many outputs a tile has room for, which is how many threads can be owners.
-template <class Tile>
-__device__ int owners(const Tiling& tiling) {
-  return tiling.width * Tile::kOutputs;
-}
-
-template <class Tile, class Body>
-__device__ void for_each_tile(const Tiling& tiling, Body body, const Block& block = this_block()) {
+template <class Tile, Order kOrder = Order::kForward, class Body>
+__device__ void for_each_tile(const Tiling& tiling, const Block& block, Body body) {
   for (int64_t index = block.x; index < tiling.tiles; index += block.width) {
-    body(Tile{tiling, index});
+    body(Tile{tiling, kOrder == Order::kForward ? index : tiling.tiles - 1 - index});
   }
 }
 
@@ -176,12 +152,21 @@ __device__ void walk(const Tile& tile, Range steps, Fetch fetch, Use use) {
       if (step >= steps.end) places[i].size = 0;
       fetched[i] = fetch(places[i]);
       cursor.advance();
-      step += tile.tiling.depth();
+      step += tile.tiling.depth;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (places[i].size) use(places[i], fetched[i]);
     }
+  }
+}
+
+// The same for a second pass: the last few steps come first.
+template <int kInFlight, class Tile, class Fetch, class Use>
+__device__ void walk_back(const Tile& tile, Range steps, Fetch fetch, Use use) {
+  const int stretch = 2 * kInFlight * tile.tiling.depth;
+  for (int64_t end = steps.end; end > steps.begin; end -= stretch) {
+    walk<kInFlight>(tile, {larger(end - stretch, steps.begin), end}, fetch, use);
   }
 }
 

@@ -1,0 +1,187 @@
+// Walks a tile in either layout, so that batch norm states each formula once.
+#pragma once
+
+#include "batch_tiles.h"
+
+namespace ddpnorm::DDPNORM_ISA {
+
+// A vector's worth of neighbouring channels of one sample. An Extent is a Width or a Part.
+template <class Extent>
+struct Channels {
+  Extent extent;
+  int64_t sample, first;
+
+  // `stride` is that of the samples, and 0 for an array that all samples share.
+  template <class A>
+  Lanes<A, Extent::value> load(const A* array, int64_t stride = 0) const {
+    return DDPNORM_ISA::load<A, Extent::value>(array + sample * stride + first, extent);
+  }
+};
+
+// Neighbouring elements: of one position if kOnePosition, and otherwise of one channel.
+template <class A, class Extent, bool kOnePosition>
+struct Elements {
+  static constexpr int W = Extent::value;
+  using Vector = Lanes<A, W>;
+  Extent extent;
+  int64_t offset, position;
+  bool stream;
+  int64_t ahead;  // the distance to prefetch at, if any
+
+  template <class T>
+  Vector load(const T* array) const {
+    if (W > 4 && ahead) __builtin_prefetch(array + offset + ahead, 0, 2);
+    return DDPNORM_ISA::load<A, W>(array + offset, extent);
+  }
+
+  template <class T>
+  void store(T* array, Vector value) const {
+    if (W > 4 && ahead && !stream) __builtin_prefetch(array + offset + ahead, 0, 2);
+    DDPNORM_ISA::store<W>(array + offset, value, stream, extent);
+  }
+
+  // `value` where the mask is set, and 0 elsewhere.
+  Vector keep(const uint8_t* mask, Vector value) const {
+    if constexpr (kOnePosition || W == 1) {
+      return mask[position] ? value : Vector{};
+    } else if constexpr (std::is_same_v<Vector, Interleaved>) {
+      const auto raw = read<Vec<uint16_t, W / 2>>(mask + position, extent);
+      const auto flags = convert<uint32_t, uint16_t, W / 2>(raw);
+      return {(flags & 0xff) != 0 ? value.even : 0, flags >> 8 != 0 ? value.odd : 0};
+    } else {
+      const auto flags = Vec<int32_t, W>(DDPNORM_ISA::load<uint32_t, W>(mask + position, extent));
+      return convert<A, int32_t, W>(flags) != 0 ? value : Vector{};
+    }
+  }
+};
+
+// `sums` with 0 in the lanes that `extent` leaves out.
+template <class A, class V, class Extent>
+Pair<V> trimmed(Pair<V> sums, Extent extent) {
+  if constexpr (kIsPart<Extent>) {
+    static constexpr uint8_t kOnes[32] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
+                                          1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    const Elements<A, Extent, false> at{extent};
+    return {at.keep(kOnes, sums.first), at.keep(kOnes, sums.second)};
+  } else {
+    return sums;
+  }
+}
+
+// Both layouts go in bands of positions or samples, which share one load of their channels'
+// constants, and one pass through the tests for a row's end.
+
+// Calls body(first row, Width<rows>) for each band.
+template <class Body>
+void for_bands(Range rows, Body body) {
+  constexpr int kBand = Tiling::kBand;
+  int64_t row = rows.begin;
+  for (; row + kBand <= rows.end; row += kBand) body(row, Width<kBand>{});
+  for (; row < rows.end; ++row) body(row, Width<1>{});
+}
+
+// Calls visit(Channels, each) for each vector of each band. each(body) calls body(Elements).
+template <class T, class A, class Visit>
+void walk_channels_last(const Tiling& tiling, const Tile& tile, bool stream, Visit visit) {
+  const int64_t sample = tile.samples.begin, channels = tiling.channels;
+  const int64_t ahead = tiling.prefetched_rows * channels;
+  for_bands(tile.spatial, [&](int64_t row, auto rows) {
+    const int64_t first = sample * tiling.spatial + row;
+    for_vectors<A, kWidest<T, A>>(tile.channels.size(), [&](auto extent, int64_t i) {
+      using Extent = decltype(extent);
+      const int64_t channel = tile.channels.begin + i;
+      visit(Channels<Extent>{extent, sample, channel}, [&](auto body) {
+        for (int k = 0; k < rows; ++k) {
+          const int64_t offset = (first + k) * channels + channel;
+          body(Elements<A, Extent, true>{extent, offset, first + k, stream, ahead});
+        }
+      });
+    });
+  });
+}
+
+// Calls visit(Channels, vectors) for each channel of each band. vectors(use) calls
+// use(extent, each) for each vector along the channel, and each(body) calls body(Elements).
+template <class T, class A, class Visit>
+void walk_planar(const Tiling& tiling, const Tile& tile, bool stream, Visit visit) {
+  const int64_t stride = tiling.channels * tiling.spatial;
+  for_bands(tile.samples, [&](int64_t first, auto rows) {
+    int64_t ahead = rows * stride;
+    if (first + rows == tile.samples.end) ahead = tile.next - (first - tile.samples.begin) * stride;
+    if (!tiling.prefetched_rows) ahead = 0;
+    for (int64_t channel = tile.channels.begin; channel < tile.channels.end; ++channel) {
+      const int64_t position = first * tiling.spatial + tile.spatial.begin;
+      const int64_t offset = first * stride + channel * tiling.spatial + tile.spatial.begin;
+      visit(Channels<Width<1>>{{}, first, channel}, [&](auto use) {
+        for_vectors<A, kWidest<T, A>>(tile.spatial.size(), [&](auto extent, int64_t i) {
+          use(extent, [&](auto body) {
+            for (int k = 0; k < rows; ++k) {
+              body(Elements<A, decltype(extent), false>{
+                  extent, offset + k * stride + i, position + k * tiling.spatial + i, stream, ahead});
+            }
+          });
+        });
+      });
+    }
+  });
+}
+
+// bind(channels) loads their constants, and returns the function to call on their Elements.
+template <class T, class Bind>
+[[gnu::flatten]] void map(const Tiling tiling, const Tile tile, const Bind bind) {
+  using A = Wide<T>;
+  if (tiling.channels_last) {
+    walk_channels_last<T, A>(tiling, tile, tiling.streams,
+                             [&](auto channels, auto each) { each(bind(channels)); });
+  } else {
+    walk_planar<T, A>(tiling, tile, tiling.streams, [&](auto channel, auto vectors) {
+      vectors([body = bind(channel)](auto, auto each) { each(body); });
+    });
+  }
+  if (tiling.streams) finish_streaming();
+}
+
+// Like map(), for a function that returns a Pair. Writes the tile's two sums for each channel.
+template <class T, class A, class Bind>
+[[gnu::flatten]] void reduce(const Tiling tiling, const Tile tile, Pair<double*> result,
+                             const Bind bind) {
+  const int64_t first = tile.channels.begin, count = tile.channels.size();
+  if (tiling.channels_last) {
+    alignas(kVectorBytes) A firsts[Tiling::kMaxStrip], seconds[Tiling::kMaxStrip];
+    const int64_t padded = kMasksLanes ? ceil_div(count, kLanes<A>) * kLanes<A> : count;
+    std::fill_n(firsts, padded, 0);
+    std::fill_n(seconds, padded, 0);
+    walk_channels_last<T, A>(tiling, tile, false, [&](auto channels, auto each) {
+      constexpr int W = decltype(channels.extent)::value;
+      Pair<Lanes<A, W>> band{};
+      each([&, term = bind(channels)](auto at) { band += term(at); });
+      const int64_t i = channels.first - first;
+      store<W>(firsts + i, load<A, W>(firsts + i) + band.first);
+      store<W>(seconds + i, load<A, W>(seconds + i) + band.second);
+    });
+    if constexpr (kWidest<T, A> > kLanes<A>) {
+      Interleaved::unarrange(firsts, padded);
+      Interleaved::unarrange(seconds, padded);
+    }
+    std::copy_n(firsts, count, result.first + first);
+    std::copy_n(seconds, count, result.second + first);
+  } else {
+    Pair<Sum<A>> totals[Tiling::kMaxPlanarStrip];
+    std::fill_n(totals, count, Pair<Sum<A>>{});
+    walk_planar<T, A>(tiling, tile, false, [&](auto channel, auto vectors) {
+      Pair<Sum<A>> sums{};
+      vectors([&, term = bind(channel)](auto extent, auto each) {
+        Pair<Lanes<A, decltype(extent)::value>> band{};
+        each([&](auto at) { band += term(at); });
+        sums += trimmed<A>(band, extent);
+      });
+      totals[channel.first - first] += sums;
+    });
+    for (int64_t i = 0; i < count; ++i) {
+      result.first[first + i] = totals[i].first.total();
+      result.second[first + i] = totals[i].second.total();
+    }
+  }
+}
+
+}  // namespace ddpnorm::DDPNORM_ISA

@@ -1,0 +1,123 @@
+// What batch norm does to a standardised value, and the derivative of that.
+#pragma once
+
+#include "batch_tile.cuh"
+
+namespace ddpnorm::cuda {
+
+inline Kind kind_of(const Transform& transform, bool has_residual) {
+  if (has_residual) return Kind::kAny;
+  if (transform.activation == Activation::kRelu) return Kind::kRelu;
+  return transform.activation == Activation::kIdentity ? Kind::kPlain : Kind::kAny;
+}
+
+// With an affine map per sample, each sample has an output for each channel.
+__device__ inline int64_t channel_of(const Batch& batch, int64_t output) {
+  return output < batch.channels ? output : output % batch.channels;
+}
+
+struct ChannelStatistics {
+  __device__ static ChannelStatistics in(const Array& record, int64_t channels, int64_t channel) {
+    return {elements<double>(record)[channel], elements<double>(record)[channels + channel]};
+  }
+
+  double mean, invstd;
+};
+
+// xhat * weight + bias, as (input - centre) * scale + shift. The backward repeats the forward's
+// arithmetic exactly, so both see the same side of an activation's kink.
+template <class Real>
+struct Affine {
+  __device__ static Affine of(const Transform& transform, int64_t index, ChannelStatistics stats) {
+    const Real centre = Real(stats.mean);
+    const double scale = stats.invstd * read_or(transform.weight, index, 1);
+    const double shift = read_or(transform.bias, index, 0) - (stats.mean - centre) * scale;
+    return {centre, Real(scale), Real(shift)};
+  }
+
+  __device__ Real operator()(Real input) const { return fma(input - centre, scale, shift); }
+
+  Real centre, scale, shift;
+};
+
+// The residual, the activation and the mask, for one pack.
+template <class Tile>
+struct Variant {
+  using Real = typename Tile::Real;
+  using Values = typename Tile::Values;
+  using Raw = typename Tile::Raw;
+
+  __device__ bool has_residual() const { return Tile::kind == Kind::kAny && p.residual.data; }
+
+  __device__ bool is(Activation activation) const {
+    if (Tile::kind == Kind::kAny) return activation == p.activation;
+    return activation == (Tile::kind == Kind::kRelu ? Activation::kRelu : Activation::kIdentity);
+  }
+
+  __device__ static Values keep(unsigned real, Values values) {
+    if (real != Tile::kAllReal) each([&](int i) { values[i] = real >> i & 1 ? values[i] : 0; });
+    return values;
+  }
+
+  // `outputs[i]` is an Affine, or derives from one.
+  template <class Outputs>
+  __device__ Values forward(const Outputs& outputs, const Raw& input, const Raw& residual) const {
+    Values z = preactivation(outputs, input, residual);
+    if (is(Activation::kRelu)) {
+      each([&](int i) { z[i] = z[i] < 0 ? 0 : z[i]; });
+    } else if (is(Activation::kLeakyRelu)) {
+      each([&](int i) { z[i] *= z[i] > 0 ? 1 : slope(); });
+    } else if (is(Activation::kSilu)) {
+      each([&](int i) { z[i] *= sigmoid(z[i]); });
+    }
+    return z;
+  }
+
+  // g: the gradient at the activation's input, which is computed again rather than stored.
+  template <class Outputs>
+  __device__ Values backward(const Outputs& outputs, const Raw& input, const Raw& residual,
+                             Values grad) const {
+    if (is(Activation::kIdentity)) return grad;
+    const Values z = preactivation(outputs, input, residual);
+    if (is(Activation::kRelu)) {
+      each([&](int i) { grad[i] = z[i] <= 0 ? 0 : grad[i]; });
+    } else if (is(Activation::kLeakyRelu)) {
+      each([&](int i) { grad[i] *= z[i] > 0 ? 1 : slope(); });
+    } else {
+      each([&](int i) {
+        const Real gate = sigmoid(z[i]);
+        grad[i] *= gate * fma(z[i], 1 - gate, Real(1));
+      });
+    }
+    return grad;
+  }
+
+  template <class Outputs>
+  __device__ Values preactivation(const Outputs& outputs, const Raw& input,
+                                  const Raw& residual) const {
+    Values z = Tile::decode(input);
+    each([&](int i) { z[i] = outputs[i % Tile::kOutputs](z[i]); });
+    if (has_residual()) {
+      const Values added = Tile::decode(residual);
+      each([&](int i) { z[i] += added[i]; });
+    }
+    return z;
+  }
+
+  __device__ Real slope() const {
+    return std::is_same_v<Real, float> ? narrow_slope : Real(p.negative_slope);
+  }
+
+  __device__ static Real sigmoid(Real value) { return quick_inverse(1 + exp(-value)); }
+
+  template <class Body>
+  __device__ static void each(Body body) {
+#pragma unroll
+    for (int i = 0; i < Tile::kSize; ++i) body(i);
+  }
+
+  const Transform& p;
+  float narrow_slope;  // from the host, or the conversion would be repeated for each pack
+};
+
+}  // namespace ddpnorm::cuda
