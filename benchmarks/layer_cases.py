@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timing import COMPILED, FLOOR, OURS, STOCK, Case, Step
+from timing import COMPILED, FLOOR, LARGE, OURS, STOCK, Case, Step
 from torch import Tensor, nn
 
 import ddpnorm
@@ -95,7 +95,9 @@ def floor(input: Tensor, grad: Tensor, loops: str, residual: Tensor | None = Non
     A word names the tensors that are read: x, g or r. If it ends in `!`, a result is written.
     """
     given = {"x": input, "g": grad, "r": input if residual is None else residual}
-    flat = {n: t.detach().as_strided((t.numel(),), (1,)).view(torch.float32) for n, t in given.items()}
+    flat = {
+        n: t.detach().as_strided((t.numel(),), (1,)).view(torch.float32) for n, t in given.items()
+    }
     writers = {1: torch.neg, 2: torch.add, 3: torch.addcmul}
 
     def loop(word: str) -> Tensor:
@@ -158,7 +160,7 @@ def reference(settings: Settings) -> Iterator[Case]:
     """Plain batch norm on large inputs, as those without the kernels have it."""
     for suite in (batch_norm, batch_norm_eval):
         for each in suite(replace(settings, compile=False)):
-            if each.size >= 4 * 2**20:
+            if each.size >= LARGE:
                 steps = {name: each.contenders[name] for name in (OURS, STOCK)}
                 with ddpnorm.use_backend("reference"):
                     yield replace(each, group=f"reference, {each.group}", contenders=steps)
@@ -180,7 +182,9 @@ def variants(settings: Settings) -> Iterator[Case]:
         yield case("conditional", name, _conditional(grad, input, settings.compile), input)
 
 
-def _fused(activation: str, grad: Tensor, inputs: tuple[Tensor, ...], compile: bool) -> dict[str, Step]:
+def _fused(
+    activation: str, grad: Tensor, inputs: tuple[Tensor, ...], compile: bool
+) -> dict[str, Step]:
     ours = ddpnorm.BatchNormAct2d(grad.shape[1], device=grad.device, activation=activation)
     stock = stock_batch_norm(grad)
 
@@ -188,7 +192,9 @@ def _fused(activation: str, grad: Tensor, inputs: tuple[Tensor, ...], compile: b
         output = stock(input)  # in place from here on, as torchvision and timm write it
         return getattr(F, activation)(output if residual is None else output.add_(residual), True)
 
-    rivals = {name: both_ways(call, stock, grad, *inputs) for name, call in _rivals(sequence, compile)}
+    rivals = {
+        name: both_ways(call, stock, grad, *inputs) for name, call in _rivals(sequence, compile)
+    }
     return {OURS: both_ways(ours, ours, grad, *inputs), **rivals}
 
 

@@ -12,12 +12,11 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import torch
-from timing import COMPILED, FLOOR, OURS, STOCK
+from timing import COMPILED, FLOOR, LARGE, OURS, STOCK
 
 import ddpnorm
 
 Row = dict[str, Any]
-LARGE = 16 * 2**20  # bytes, from which a tensor is held to the floor
 
 HEADER = (
     "| Work | Case | ddpnorm, µs (10% to 90%) | Speed-up: eager | compiled | Times the floor "

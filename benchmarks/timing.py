@@ -17,6 +17,7 @@ from torch import Tensor
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
 
 OURS, STOCK, COMPILED, FLOOR = "ddpnorm", "stock", "compiled", "floor"
+LARGE = 16 * 2**20  # bytes, from which a tensor is bound by memory
 Step = Callable[[], Sequence[Tensor]]
 
 

@@ -38,7 +38,7 @@ void publish(const BatchNormNormalise& p, Range channels, double factor, const d
 template <class Variant>
 void normalise(const BatchNormNormalise& p, const Launch& launch, Variant variant) {
   using T = typename Variant::Element;
-  const Tiling tiling(p, p.per_sample);
+  const Tiling tiling(p, p.per_sample, p.training && !p.ranks);
   const Affine<T> affine(tiling, p, p);
   double* const statistics = as<double>(p.statistics);
   // `squares` times `share` is the variance.
@@ -100,8 +100,8 @@ class Backward {
   using A = Wide<T>;
 
  public:
-  Backward(const BatchNormGradient& p, Variant variant)
-      : tiling(p, p.per_sample),
+  Backward(const BatchNormGradient& p, Variant variant, bool reduces)
+      : tiling(p, p.per_sample, reduces),
         p_(p),
         variant_(variant),
         mean_(as<double>(p.statistics)),
@@ -119,8 +119,10 @@ class Backward {
     tiling.arrange<T>(narrow + channels.begin, channels.size());
   }
 
-  // Also writes g to `kept`, if given, so that apply() needn't go through the activation again.
-  void reduce(const Tile& tile, T* kept = nullptr) const {
+  // Also writes g to `kept`, if given, so that apply() needn't go through the activation again. In
+  // eval no element waits for the sums, so it can write `grad_input` on the same trip.
+  void reduce(const Tile& tile, T* kept = nullptr, T* grad_input = nullptr,
+              bool stream = false) const {
     const T *input = as<T>(p_.input), *grad_output = as<T>(p_.grad_output);
     const A* invstds = narrow_invstd_;
     const auto bind = [=, variant = variant_, constants = affine_.view()](auto channels) {
@@ -128,10 +130,13 @@ class Backward {
         const auto deviation = variant.keep(at, at.load(input) - k.centre);
         const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
         if (Variant::kind != Kind::kPlain && kept) at.store(kept, g);
+        if (grad_input) at.store(grad_input, variant.keep(at, g * k.scale));
         return Pair{g, g * (deviation * invstd)};
       };
     };
-    DDPNORM_ISA::reduce<T, A>(tiling, tile, sums_of(tile.piece), bind);
+    const Writes writes = stream ? Writes::kStreaming : Writes::kToCache;
+    DDPNORM_ISA::reduce<T, A>(tiling, tile, sums_of(tile.piece), bind,
+                              kept || grad_input ? writes : Writes::kNothing);
   }
 
   // Writes the gradients of the weight and bias, and the two halves of `sums` for these channels.
@@ -232,11 +237,13 @@ class Backward {
 
 template <class Variant>
 void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Variant variant) {
-  const Backward<Variant> backward(p, variant);
   const bool sums_here = !p.ranks && (p.training || p.grad_weight.data || p.grad_bias.data);
-  auto* kept = as<typename Variant::Element>(p.grad_residual.data ? p.grad_residual : p.grad_input);
+  const Backward<Variant> backward(p, variant, sums_here);
+  using T = typename Variant::Element;
+  T* kept = as<T>(p.grad_residual.data ? p.grad_residual : p.grad_input);
   // Keeping g costs a write, unless it is wanted anyway. Only SiLU's is dearer to compute again.
-  if (!sums_here || !(p.grad_residual.data || p.activation == Activation::kSilu)) kept = nullptr;
+  if (!sums_here || !(p.grad_residual.data || (p.training && p.activation == Activation::kSilu)))
+    kept = nullptr;
 
   Steps steps;
   steps.prepare = [&](Range channels) {
@@ -255,11 +262,12 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
   steps.apply = [&](const Tile& tile) { backward.apply(p, tile, kept); };
 
   if (sums_here) {
-    // In eval no element waits for the sums, so one trip through memory does both.
     if (!p.training) steps.apply = nullptr;
-    steps.reduce = [&](const Tile& tile) {
-      backward.reduce(tile, kept);
-      if (!p.training) backward.apply(p, tile, kept);
+    // A planar strip is soon read again, and so is whatever is kept in place.
+    const bool is_reread = p.training && (!p.channels_last || kept != p.grad_residual.data);
+    const bool stream = backward.tiling.streams && !is_reread;
+    steps.reduce = [&, stream](const Tile& tile) {
+      backward.reduce(tile, kept, p.training ? nullptr : as<T>(p.grad_input), stream);
     };
     steps.finish = [&](Range channels) {
       PerChannel plain, tilted;
@@ -273,7 +281,7 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
 }  // namespace
 
 void run(const BatchNormStatistics& p, const Launch& launch) {
-  const Tiling tiling(p, false);
+  const Tiling tiling(p, false, true);
   const PieceMoments own(p, tiling);
   const Parts parts = own.parts();
   double* const result = as<double>(p.moments);
@@ -292,7 +300,7 @@ void run(const BatchNormNormalise& p, const Launch& launch) {
 
 void run(const BatchNormGradientSums& p, const Launch& launch) {
   with_variant(p, false, [&](auto variant) {
-    const Backward backward(p, variant);
+    const Backward backward(p, variant, true);
     Steps steps;
     steps.prepare = [&](Range channels) { backward.prepare(channels); };
     steps.reduce = [&](const Tile& tile) { backward.reduce(tile); };

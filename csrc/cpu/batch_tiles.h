@@ -34,8 +34,8 @@ class Tiling {
   // evict each other from L1.
   static constexpr int kBand = 4;
 
-  // If `per_sample`, no piece spans two samples.
-  Tiling(const Batch& batch, bool per_sample)
+  // If `per_sample`, no piece spans two samples. Unless it `reduces`, tiles follow memory's order.
+  Tiling(const Batch& batch, bool per_sample, bool reduces)
       : samples(batch.samples),
         channels(batch.channels),
         spatial(batch.spatial),
@@ -53,7 +53,9 @@ class Tiling {
     } else {
       strip_ = std::clamp<int64_t>(ceil_div(2048, length), 1, kMaxPlanarStrip);
       spatial_block_ = ceil_div(ceil_div(length, ceil_div(length, 8192)), 64) * 64;
-      if (!per_sample) sample_block_ = std::clamp<int64_t>(8192 / length, 1, 64);
+      if (!reduces) strip_ = std::clamp<int64_t>(8192 / length, 1, channels);
+      const int64_t run = reduces ? length : length * strip_;
+      if (!per_sample) sample_block_ = std::clamp<int64_t>(8192 / run, 1, 64);
     }
     const int64_t size = samples * channels * spatial * bytes;
     streams = size >= 16 << 20 && (channels_last ? channels : spatial) * bytes % 64 == 0;

@@ -141,9 +141,12 @@ void with_variant(const Parameters& p, bool has_residual, Body body) {
   with_type(p.input, [&](auto* input) {
     using T = std::remove_pointer_t<decltype(input)>;
     const Wide<T> slope = p.negative_slope;
-    if (p.activation == Activation::kRelu && !p.mask.data) {
-      body(Variant<T, Kind::kRelu>{nullptr, as<T>(p.residual)});
-    } else if (p.activation != Activation::kIdentity || p.mask.data || has_residual) {
+    if constexpr (std::is_same_v<T, float> || std::is_same_v<T, BFloat16>) {  // which CPUs train in
+      if (p.activation == Activation::kRelu && !p.mask.data) {
+        return body(Variant<T, Kind::kRelu>{nullptr, as<T>(p.residual)});
+      }
+    }
+    if (p.activation != Activation::kIdentity || p.mask.data || has_residual) {
       body(Variant<T, Kind::kAny>{as<uint8_t>(p.mask), as<T>(p.residual), p.activation, slope});
     } else {
       body(Variant<T, Kind::kPlain>{});

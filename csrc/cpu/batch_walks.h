@@ -68,15 +68,15 @@ Pair<V> trimmed(Pair<V> sums, Extent extent) {
   }
 }
 
-// Both layouts go in bands of positions or samples, which share one load of their channels'
+// A band is a few positions or samples, which share one load of their channels'
 // constants, and one pass through the tests for a row's end.
 
-// Calls body(first row, Width<rows>) for each band.
+// Calls body(first row, Width<rows>) for each band. Unless `banded`, each has one row.
 template <class Body>
-void for_bands(Range rows, Body body) {
+void for_bands(Range rows, bool banded, Body body) {
   constexpr int kBand = Tiling::kBand;
   int64_t row = rows.begin;
-  for (; row + kBand <= rows.end; row += kBand) body(row, Width<kBand>{});
+  for (; banded && row + kBand <= rows.end; row += kBand) body(row, Width<kBand>{});
   for (; row < rows.end; ++row) body(row, Width<1>{});
 }
 
@@ -85,7 +85,7 @@ template <class T, class A, class Visit>
 void walk_channels_last(const Tiling& tiling, const Tile& tile, bool stream, Visit visit) {
   const int64_t sample = tile.samples.begin, channels = tiling.channels;
   const int64_t ahead = tiling.prefetched_rows * channels;
-  for_bands(tile.spatial, [&](int64_t row, auto rows) {
+  for_bands(tile.spatial, true, [&](int64_t row, auto rows) {
     const int64_t first = sample * tiling.spatial + row;
     for_vectors<A, kWidest<T, A>>(tile.channels.size(), [&](auto extent, int64_t i) {
       using Extent = decltype(extent);
@@ -100,30 +100,12 @@ void walk_channels_last(const Tiling& tiling, const Tile& tile, bool stream, Vis
   });
 }
 
-// Calls visit(Channels, vectors) for each channel of each band. vectors(use) calls
-// use(extent, each) for each vector along the channel, and each(body) calls body(Elements).
-template <class T, class A, class Visit>
-void walk_planar(const Tiling& tiling, const Tile& tile, bool stream, Visit visit) {
+// How far a planar walk prefetches, from `count` samples that start at `first`: to its next ones.
+inline int64_t planar_ahead(const Tiling& tiling, const Tile& tile, int64_t first, int count) {
   const int64_t stride = tiling.channels * tiling.spatial;
-  for_bands(tile.samples, [&](int64_t first, auto rows) {
-    int64_t ahead = rows * stride;
-    if (first + rows == tile.samples.end) ahead = tile.next - (first - tile.samples.begin) * stride;
-    if (!tiling.prefetched_rows) ahead = 0;
-    for (int64_t channel = tile.channels.begin; channel < tile.channels.end; ++channel) {
-      const int64_t position = first * tiling.spatial + tile.spatial.begin;
-      const int64_t offset = first * stride + channel * tiling.spatial + tile.spatial.begin;
-      visit(Channels<Width<1>>{{}, first, channel}, [&](auto use) {
-        for_vectors<A, kWidest<T, A>>(tile.spatial.size(), [&](auto extent, int64_t i) {
-          use(extent, [&](auto body) {
-            for (int k = 0; k < rows; ++k) {
-              body(Elements<A, decltype(extent), false>{
-                  extent, offset + k * stride + i, position + k * tiling.spatial + i, stream, ahead});
-            }
-          });
-        });
-      });
-    }
-  });
+  if (!tiling.prefetched_rows) return 0;
+  if (first + count < tile.samples.end) return count * stride;
+  return tile.next - (first - tile.samples.begin) * stride;
 }
 
 // bind(channels) loads their constants, and returns the function to call on their Elements.
@@ -134,24 +116,47 @@ template <class T, class Bind>
     walk_channels_last<T, A>(tiling, tile, tiling.streams,
                              [&](auto channels, auto each) { each(bind(channels)); });
   } else {
-    walk_planar<T, A>(tiling, tile, tiling.streams, [&](auto channel, auto vectors) {
-      vectors([body = bind(channel)](auto, auto each) { each(body); });
-    });
+    for (int64_t sample = tile.samples.begin; sample < tile.samples.end; ++sample) {
+      const int64_t ahead = planar_ahead(tiling, tile, sample, 1), size = tile.spatial.size();
+      const int64_t position = sample * tiling.spatial + tile.spatial.begin;
+      const auto for_channels = [&](auto along) {
+        int64_t offset =
+            (sample * tiling.channels + tile.channels.begin) * tiling.spatial + tile.spatial.begin;
+        for (int64_t c = tile.channels.begin; c < tile.channels.end;
+             ++c, offset += tiling.spatial) {
+          along([&, body = bind(Channels<Width<1>>{{}, sample, c})](auto extent, int64_t i) {
+            body(Elements<A, decltype(extent), false>{extent, offset + i, position + i,
+                                                      tiling.streams, ahead});
+          });
+        }
+      };
+      if (size <= kWidest<T, A>) {  // so short a row would mostly be the tests for its end
+        for_vectors<A, kWidest<T, A>>(size, [&](auto extent, int64_t i) {
+          for_channels([&](auto vector) { vector(extent, i); });
+        });
+      } else {
+        for_channels([&](auto vector) { for_vectors<A, kWidest<T, A>>(size, vector); });
+      }
+    }
   }
   if (tiling.streams) finish_streaming();
 }
 
+// What the function given to reduce() does beside summing.
+enum class Writes { kNothing, kToCache, kStreaming };
+
 // Like map(), for a function that returns a Pair. Writes the tile's two sums for each channel.
 template <class T, class A, class Bind>
 [[gnu::flatten]] void reduce(const Tiling tiling, const Tile tile, Pair<double*> result,
-                             const Bind bind) {
+                             const Bind bind, const Writes writes = Writes::kNothing) {
+  const bool stream = writes == Writes::kStreaming;
   const int64_t first = tile.channels.begin, count = tile.channels.size();
   if (tiling.channels_last) {
     alignas(kVectorBytes) A firsts[Tiling::kMaxStrip], seconds[Tiling::kMaxStrip];
     const int64_t padded = kMasksLanes ? ceil_div(count, kLanes<A>) * kLanes<A> : count;
     std::fill_n(firsts, padded, 0);
     std::fill_n(seconds, padded, 0);
-    walk_channels_last<T, A>(tiling, tile, false, [&](auto channels, auto each) {
+    walk_channels_last<T, A>(tiling, tile, stream, [&](auto channels, auto each) {
       constexpr int W = decltype(channels.extent)::value;
       Pair<Lanes<A, W>> band{};
       each([&, term = bind(channels)](auto at) { band += term(at); });
@@ -168,20 +173,33 @@ template <class T, class A, class Bind>
   } else {
     Pair<Sum<A>> totals[Tiling::kMaxPlanarStrip];
     std::fill_n(totals, count, Pair<Sum<A>>{});
-    walk_planar<T, A>(tiling, tile, false, [&](auto channel, auto vectors) {
-      Pair<Sum<A>> sums{};
-      vectors([&, term = bind(channel)](auto extent, auto each) {
-        Pair<Lanes<A, decltype(extent)::value>> band{};
-        each([&](auto at) { band += term(at); });
-        sums += trimmed<A>(band, extent);
-      });
-      totals[channel.first - first] += sums;
+    const int64_t stride = tiling.channels * tiling.spatial;
+    // Samples are often whole pages apart, and a load waits for a store to its place in any page.
+    for_bands(tile.samples, writes == Writes::kNothing, [&](int64_t sample, auto rows) {
+      const int64_t ahead = planar_ahead(tiling, tile, sample, rows);
+      const int64_t position = sample * tiling.spatial + tile.spatial.begin;
+      for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
+        const int64_t offset = sample * stride + c * tiling.spatial + tile.spatial.begin;
+        const auto term = bind(Channels<Width<1>>{{}, sample, c});
+        Pair<Sum<A>> sums{};
+        for_vectors<A, kWidest<T, A>>(tile.spatial.size(), [&](auto extent, int64_t i) {
+          using At = Elements<A, decltype(extent), false>;
+          Pair<typename At::Vector> band{};
+          for (int k = 0; k < rows; ++k) {
+            band += term(At{extent, offset + k * stride + i, position + k * tiling.spatial + i,
+                            stream, ahead});
+          }
+          sums += trimmed<A>(band, extent);
+        });
+        totals[c - first] += sums;
+      }
     });
     for (int64_t i = 0; i < count; ++i) {
       result.first[first + i] = totals[i].first.total();
       result.second[first + i] = totals[i].second.total();
     }
   }
+  if (stream) finish_streaming();
 }
 
 }  // namespace ddpnorm::DDPNORM_ISA

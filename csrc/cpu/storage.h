@@ -156,8 +156,8 @@ void store(T* target, Lanes<Wide<T>, W> value, bool stream = false, Extent exten
   } else if constexpr (interleaves) {
     write(target, value.to_bfloat16(), stream, extent);
   } else if constexpr (std::is_enum_v<T>) {
-    write(target, std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value),
-          stream, extent);
+    write(target, std::is_same_v<T, Float16> ? to_float16<W>(value) : to_bfloat16<W>(value), stream,
+          extent);
   } else {
     write(target, value, stream, extent);
   }

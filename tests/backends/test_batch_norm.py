@@ -194,6 +194,28 @@ def test_statistics_of_a_million_values(device, layout, dtype, mean, outlier, to
     assert error(layer.running_mean, exact_mean) < 10 * tolerance
 
 
+@backends.on(["reference", *backends.CPU_KERNELS])
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(5, 7, 171, 173), (3, 1030, 19, 21), (1, 24, 61, 67)], ids=str)
+def test_a_large_batchs_channels_are_each_accurate_whatever_the_others_hold(
+    device, layout, dtype, shape
+):
+    input = torch.randn(shape) + torch.randn(shape[1], 1, 1) * 5
+    input[:, 1] += 200
+    input[0, 2, 0, 0] = 6000
+    input[:, 3] = 0.1
+    input[-1, 4, -1, -1] = torch.nan
+    input = layout(input.to(dtype))
+    layer = ddpnorm.BatchNorm2d(shape[1], momentum=1.0)
+    layer(input)
+    var, mean = torch.var_mean(input.double(), (0, 2, 3))
+    mean[4], var[4] = 0, 1  # as they were
+    tolerance = 2e-6 if dtype == torch.float32 else 1e-4
+    torch.testing.assert_close(layer.running_var.double(), var, rtol=tolerance, atol=1e-15)
+    torch.testing.assert_close(layer.running_mean.double(), mean, rtol=tolerance, atol=tolerance)
+
+
 @backends.on(backends.KERNELS)
 def test_a_constant_channel_has_no_variance(device):
     layer = randomise(ddpnorm.BatchNorm1d(3, momentum=1.0, device=device))

@@ -43,7 +43,9 @@ class BatchCase:
         batches = torch.tensor(3, device=input.device)
         transform = (weight, bias, residual, mask)
         variant = Variant(self.activation, 0.2, self.per_sample)
-        options = BatchOptions(self.training, 1e-5, self.momentum is None, variant, self.has_backward)
+        options = BatchOptions(
+            self.training, 1e-5, self.momentum is None, variant, self.has_backward
+        )
 
         # The other ranks are an empty one, and a copy of this one.
         def gathered(record):

@@ -40,7 +40,9 @@ def test_batch_norm(last_block, channels, spatial):
     common.update(channels=channels, shape=shape)
     with last_block.module.configured(multiprocessors=channels // 2):  # a block to a tile
         last_block.run("batch_norm_normalise", output=output, eps=1e-5, **common)
-        last_block.run("batch_norm_input_gradient", grad_output=grad, grad_input=grad_input, **common)
+        last_block.run(
+            "batch_norm_input_gradient", grad_output=grad, grad_input=grad_input, **common
+        )
 
     last = input[:, -1:].float().requires_grad_()
     expected = F.batch_norm(last, None, None, training=True)

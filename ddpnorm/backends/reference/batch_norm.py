@@ -43,6 +43,10 @@ def _normalise(
     output = None
     if not options.training:
         assert running is not None
+        if fused and eps > 0:
+            output = stock.evaluate(input, transform, running, eps)
+            if not options.has_backward:
+                return output, None
         statistics = running_statistics(running, eps)
     elif moments is not None:
         statistics = batch_statistics(merge(moments), eps, running)

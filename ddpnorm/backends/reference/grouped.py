@@ -10,53 +10,56 @@ from torch import Tensor
 
 from ..interface import Maybe, accumulation_dtype
 from . import formulas
-from .moments import Moments, merge
+from .moments import Moments
 
 _FEWEST_ELEMENTS = 2**16
-_FEWEST_GROUPS, _MOST_ROWS = 8, 256
+_SIDE = 1024  # a chunk's rows, and about its columns, so that its second pass finds it in the cache
 
 
 def batch_moments(input: Tensor, mask: Maybe) -> Moments:
     is_plain = mask is None and input.is_cpu and not torch.is_grad_enabled()
-    if not is_plain or input.numel() < _FEWEST_ELEMENTS or input.dtype == torch.float64:
+    is_worth_it = input.numel() >= _FEWEST_ELEMENTS and input.dtype != torch.float64
+    if not (is_plain and is_worth_it and (chunks := _chunks(input))):
         return formulas.batch_moments(input, mask)
-    if (last := input.movedim(1, -1)).is_contiguous():
-        return _by_rows(input, last.view(-1, input.shape[1]))
-    if not input.is_contiguous():
-        return formulas.batch_moments(input, None)
-    # In this layout float32 is added up in float64, and 16 bits in many lanes side by side.
-    if input.dtype == torch.float32 or input[:, 0].numel() <= 2**16:
-        return _checked(input, _records(input, 1))
-    return _checked(input, _records(input.view(1, -1, input[0, 0].numel()), len(input)))
 
+    channels, count = input.shape[1], input.numel() // input.shape[1]
+    parts = zip(*map(_mean_and_variance, chunks), strict=True)
+    means, variances = (torch.cat(part).view(-1, channels).double() for part in parts)
+    shares = means.new_tensor(
+        [c.numel() / c.shape[1] / count for c in chunks for _ in range(c.shape[1] // channels)]
+    )
+    mean = shares @ means
+    variance = shares @ (variances + (means - mean).square())
 
-def _by_rows(input: Tensor, rows: Tensor) -> Moments:
-    length = min(len(rows) // _FEWEST_GROUPS, _MOST_ROWS)
-    if length < 2:
-        return formulas.batch_moments(input, None)
-    groups = len(rows) // length
-    records = _records(rows[: length * groups].view(length, -1), groups)
-    if len(rest := rows[length * groups :]):
-        records = torch.cat([records, torch.cat(formulas.batch_moments(rest, None))[None]])
-    return _checked(input, records)
-
-
-def _records(batch: Tensor, groups: int) -> Tensor:
-    """A row of moments for each group, of a batch whose channels are [groups, channels]."""
-    unused = batch.new_zeros(2, batch.shape[1], dtype=accumulation_dtype(batch.dtype))
-    mean, var = torch.batch_norm_update_stats(batch, *unused, 0.0)
-    count = batch.numel() // batch.shape[1]
-    mean, squares = mean.view(groups, -1).double(), var.view(groups, -1).double() * count
-    return torch.cat([mean, squares, mean.new_full((groups, 1), count)], dim=1)
-
-
-def _checked(input: Tensor, records: Tensor) -> Moments:
-    mean, squares, count = moments = merge(records)
-    # A rounded mean matters if it is many deviations from 0. A group's rounding matters if an
-    # outlier gives it most of the total. NaN, infinity and a constant fail the first test.
-    trusted = (mean.square() * count < 64**2 * squares) & squares.isfinite()
-    if len(records) >= _FEWEST_GROUPS:
-        trusted &= records[:, len(mean) : -1].amax(0) <= squares / 2
+    # A rounded mean matters if it is many deviations from 0, and a group's rounding if an outlier
+    # gives it most of the total. NaN and a constant fail the first test.
+    trusted = (mean.square() < 64**2 * variance) & (variance < torch.inf)
+    if len(shares) >= 8:
+        trusted &= (shares[:, None] * variances).amax(0) <= variance / 2
+    moments = Moments(mean, variance * count, mean.new_full((1,), count))
     if not trusted.all():
-        mean[~trusted], squares[~trusted], _ = formulas.batch_moments(input[:, ~trusted], None)
+        again = formulas.batch_moments(input[:, ~trusted], None)
+        moments.mean[~trusted], moments.squares[~trusted] = again.mean, again.squares
     return moments
+
+
+def _chunks(input: Tensor) -> list[Tensor]:
+    """Views that cover a dense input, as batches whose channels are [groups, input's channels]."""
+    channels = input.shape[1]
+    if (last := input.movedim(1, -1)).is_contiguous():
+        rows, groups = last.view(-1, channels), max(_SIDE // channels, 1)
+        whole, rest = rows.tensor_split([len(rows) // groups * groups])
+        chunks = [*whole.view(-1, groups * channels).split(_SIDE), rest]
+        return [chunk for chunk in chunks if len(chunk)]
+    if not input.is_contiguous():
+        return []
+    # In this layout float32 is added up in float64, and 16 bits in many lanes side by side.
+    if input.dtype == torch.float32 or input.numel() <= channels * 2**16:
+        return [input]
+    return [input.view(1, len(input) * channels, -1)]
+
+
+def _mean_and_variance(batch: Tensor) -> tuple[Tensor, Tensor]:
+    # Running statistics, only so that the results take their type.
+    unused = batch.new_zeros(batch.shape[1], dtype=accumulation_dtype(batch.dtype))
+    return torch.batch_norm_update_stats(batch, unused, unused, 0.0)

@@ -71,6 +71,12 @@ def train(
     return output, Statistics(mean, invstd, count)
 
 
+def evaluate(input: Tensor, transform: Transform, running: Running, eps: float) -> Tensor:
+    dtype = accumulation_dtype(input.dtype)
+    weight, bias, mean, var = (_cast(vector, dtype) for vector in (*transform[:2], *running[:2]))
+    return torch.native_batch_norm(input, weight, bias, mean, var, False, 0.0, eps)[0]
+
+
 def normalise(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
     mean, invstd, weight, bias = _arguments(input, transform, statistics)
     scale = invstd if weight is None else invstd * weight
@@ -78,7 +84,12 @@ def normalise(input: Tensor, transform: Transform, statistics: Statistics) -> Te
 
 
 def gradients(
-    grad: Tensor, input: Tensor, transform: Transform, statistics: Statistics, training: bool, wanted: Wanted
+    grad: Tensor,
+    input: Tensor,
+    transform: Transform,
+    statistics: Statistics,
+    training: bool,
+    wanted: Wanted,
 ) -> tuple[Maybe, Maybe, Maybe]:
     if 1 in input.shape and grad.stride() != input.stride():
         grad = torch.empty_like(input).copy_(grad)  # or torch may take one layout for the other
@@ -98,4 +109,4 @@ def _arguments(
 
 
 def _cast(tensor: Maybe, dtype: torch.dtype) -> Maybe:
-    return None if tensor is None else tensor.to(dtype)
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
