@@ -11,6 +11,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,29 +36,36 @@ def spectral_norm(weight: torch.Tensor, iterations: int = 1) -> Iterator[None]:
 
 
 def batch_norm(
-    input: torch.Tensor, training: bool = True, ranks: int = 0, fused: bool = False
+    input: torch.Tensor,
+    training: bool = True,
+    ranks: int = 0,
+    variant: Variant = PLAIN,
+    adds: bool = False,
 ) -> Iterator[None]:
     backend = simulator.backend()
-    weight, bias, mean, var = (torch.ones(input.shape[1]) for _ in range(4))
-    transform = (weight, bias, input.clone() if fused else None, None)
-    options = BatchOptions(training, 1e-5, variant=Variant("relu") if fused else PLAIN)
+    mean, var = (torch.ones(input.shape[1]) for _ in "mv")
+    shape = input.shape[:2] if variant.per_sample else mean.shape
+    weight, bias = (torch.ones(shape) for _ in "wb")
+    transform = (weight, bias, input.clone() if adds else None, None)
+    options = BatchOptions(training, 1e-5, variant=variant)
     tensors = (input, *transform, mean, var, torch.tensor(0))
     forward = backend.batch_norm_forward(tensors, options)
     moments = forward.moments(tensors).repeat(ranks, 1) if ranks else None
     output, statistics = forward.normalise(tensors, 0.1, moments)
     yield
     saved = (output, input, statistics, *transform)
-    backward = backend.batch_norm_backward(saved, options, (True, True, True, fused))
+    backward = backend.batch_norm_backward(saved, options, (True, True, True, adds))
     backward.gradients(saved, backward.sums(saved)[0].repeat(ranks, 1) if ranks else None)
 
 
 OPERATIONS: dict[str, Operation] = {
     "spectral norm": spectral_norm,
-    "spectral norm, eval": lambda weight: spectral_norm(weight, iterations=0),
+    "spectral norm, eval": partial(spectral_norm, iterations=0),
     "batch norm": batch_norm,
-    "batch norm, eval": lambda input: batch_norm(input, training=False),
-    "batch norm, 8 ranks": lambda input: batch_norm(input, ranks=8),
-    "batch norm, residual, relu": lambda input: batch_norm(input, fused=True),
+    "batch norm, eval": partial(batch_norm, training=False),
+    "batch norm, 8 ranks": partial(batch_norm, ranks=8),
+    "batch norm, residual, relu": partial(batch_norm, variant=Variant("relu"), adds=True),
+    "batch norm, conditional": partial(batch_norm, variant=Variant(per_sample=True)),
 }
 
 # operation, shape, dtype, channels last
@@ -73,10 +81,13 @@ PROBLEMS = [
     ("batch norm", (32, 64, 56, 56), torch.float32, False),
     ("batch norm", (32, 64, 56, 56), torch.bfloat16, True),
     ("batch norm", (32, 1024, 14, 14), torch.bfloat16, True),
+    ("batch norm", (32, 1024, 14, 14), torch.bfloat16, False),
     ("batch norm", (32, 2048, 7, 7), torch.float32, False),
+    ("batch norm", (32, 2048, 7, 7), torch.bfloat16, False),
     ("batch norm, eval", (32, 64, 56, 56), torch.float32, False),
     ("batch norm, 8 ranks", (32, 64, 56, 56), torch.float32, False),
     ("batch norm, residual, relu", (32, 64, 56, 56), torch.float32, False),
+    ("batch norm, conditional", (32, 64, 56, 56), torch.float32, False),
 ]
 
 
