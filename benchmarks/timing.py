@@ -36,7 +36,10 @@ def keep_freed_memory() -> bool:
         return False
     trim_threshold, mmap_max = -1, -4
     libc = ctypes.CDLL("libc.so.6")
-    return bool(libc.mallopt(trim_threshold, 2**31 - 1) and libc.mallopt(mmap_max, 0))
+    if not (libc.mallopt(trim_threshold, 2**31 - 1) and libc.mallopt(mmap_max, 0)):
+        return False
+    torch.ones(3 << 29, dtype=torch.uint8)  # the heap fragments, and would grow into fresh pages
+    return True
 
 
 def measure(

@@ -94,16 +94,14 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
 }
 
 // Both backward primitives: each is a choice of these steps.
-template <class Variant>
+template <class T>
 class Backward {
-  using T = typename Variant::Element;
   using A = Wide<T>;
 
  public:
-  Backward(const BatchNormGradient& p, Variant variant, bool reduces)
+  Backward(const BatchNormGradient& p, bool reduces)
       : tiling(p, p.per_sample, reduces),
         p_(p),
-        variant_(variant),
         mean_(as<double>(p.statistics)),
         invstd_(mean_ + p.channels),
         affine_(tiling, p, p),
@@ -121,15 +119,16 @@ class Backward {
 
   // Also writes g to `kept`, if given, so that apply() needn't go through the activation again. In
   // eval no element waits for the sums, so it can write `grad_input` on the same trip.
-  void reduce(const Tile& tile, T* kept = nullptr, T* grad_input = nullptr,
+  template <class Variant>
+  void reduce(Variant variant, const Tile& tile, T* kept = nullptr, T* grad_input = nullptr,
               bool stream = false) const {
     const T *input = as<T>(p_.input), *grad_output = as<T>(p_.grad_output);
     const A* invstds = narrow_invstd_;
-    const auto bind = [=, variant = variant_, constants = affine_.view()](auto channels) {
+    const auto bind = [=, constants = affine_.view()](auto channels) {
       return [=, k = constants.load(channels), invstd = channels.load(invstds)](auto at) {
         const auto deviation = variant.keep(at, at.load(input) - k.centre);
         const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
-        if (Variant::kind != Kind::kPlain && kept) at.store(kept, g);
+        if (Variant::kMayKeep && kept) at.store(kept, g);
         if (grad_input) at.store(grad_input, variant.keep(at, g * k.scale));
         return Pair{g, g * (deviation * invstd)};
       };
@@ -182,40 +181,47 @@ class Backward {
     tiling.arrange<T>(offsets, channels.size());
   }
 
-  void apply(const BatchNormInputGradient& p, const Tile& tile, const T* kept) const {
+  template <Kind kKind>
+  void apply(Variant<T, kKind> variant, const BatchNormInputGradient& p, const Tile& tile,
+             const T* kept) const {
+    if (!p.grad_input.data && (kept || !p.grad_residual.data)) return;
+    if (!kept) return differentiate(variant, p, tile, nullptr);
+    if (variant.mask) return differentiate(Variant<T, Kind::kAny>{variant.mask}, p, tile, kept);
+    differentiate(Variant<T, Kind::kPlain>{}, p, tile, kept);
+  }
+
+  const Tiling tiling;
+
+ private:
+  template <class Variant>
+  [[gnu::noinline]] void differentiate(Variant variant, const BatchNormInputGradient& p,
+                                       const Tile& tile, const T* kept) const {
     const T *input = as<T>(p.input), *grad_output = kept ? kept : as<T>(p.grad_output);
     T *grad_input = as<T>(p.grad_input), *grad_residual = kept ? nullptr : as<T>(p.grad_residual);
-    if (!grad_input && !grad_residual) return;
     const A *invstds = narrow_invstd_, *slopes = slope_, *offsets = offset_;
     Tiling tiles = tiling;
     tiles.streams &= kept != grad_input;  // lines that have just been read are in the cache already
-    const auto pass = [&](auto variant, auto training) {
-      constexpr bool kPlain = decltype(variant)::kind == Kind::kPlain;
+    const auto pass = [&](auto training) {
       map<T>(tiles, tile, [=, constants = affine_.view()](auto channels) {
         return [=, k = constants.load(channels), invstd = channels.load(invstds),
                 slope = channels.load(slopes), offset = channels.load(offsets)](auto at) {
           const auto deviation = at.load(input) - k.centre;
           const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
-          if (!kPlain && grad_residual) at.store(grad_residual, g);
-          if (!kPlain && !grad_input) return;
+          if (Variant::kMayAdd && grad_residual) at.store(grad_residual, g);
+          if (Variant::kMayAdd && !grad_input) return;
           const auto direct = g * k.scale;
           const auto result = training ? direct + (deviation * invstd * slope + offset) : direct;
           at.store(grad_input, variant.keep(at, result));
         };
       });
     };
-    if constexpr (Variant::kind != Kind::kPlain) {
-      if (!kept) return pass(variant_, p.training);
-      if (variant_.mask) return pass(Variant{variant_.mask}, p.training);
+    if constexpr (Variant::kMayKeep) {
+      pass(p.training);  // these have mostly kept g, and so don't come here
+    } else {
+      p.training ? pass(std::true_type{}) : pass(std::false_type{});
     }
-    // Decided at compile time, so that eval doesn't read the input.
-    const DDPNORM_ISA::Variant<T, Kind::kPlain> plain{};
-    p.training ? pass(plain, std::true_type{}) : pass(plain, std::false_type{});
   }
 
-  const Tiling tiling;
-
- private:
   Pair<double*> sums_of(int64_t piece) const {
     double* sums = piece_sums_ + 2 * piece * p_.channels;
     return {sums, sums + p_.channels};
@@ -228,7 +234,6 @@ class Backward {
   }
 
   const BatchNormGradient& p_;
-  const Variant variant_;
   const double *mean_, *invstd_;
   const Affine<T> affine_;
   const Buffer<A> narrow_invstd_, slope_, offset_;
@@ -238,8 +243,8 @@ class Backward {
 template <class Variant>
 void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Variant variant) {
   const bool sums_here = !p.ranks && (p.training || p.grad_weight.data || p.grad_bias.data);
-  const Backward<Variant> backward(p, variant, sums_here);
   using T = typename Variant::Element;
+  const Backward<T> backward(p, sums_here);
   T* kept = as<T>(p.grad_residual.data ? p.grad_residual : p.grad_input);
   // Keeping g costs a write, unless it is wanted anyway. Only SiLU's is dearer to compute again.
   if (!sums_here || !(p.grad_residual.data || (p.training && p.activation == Activation::kSilu)))
@@ -259,7 +264,7 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
     }
     backward.set_sums(channels, plain, tilted);
   };
-  steps.apply = [&](const Tile& tile) { backward.apply(p, tile, kept); };
+  steps.apply = [&](const Tile& tile) { backward.apply(variant, p, tile, kept); };
 
   if (sums_here) {
     if (!p.training) steps.apply = nullptr;
@@ -267,7 +272,7 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
     const bool is_reread = p.training && (!p.channels_last || kept != p.grad_residual.data);
     const bool stream = backward.tiling.streams && !is_reread;
     steps.reduce = [&, stream](const Tile& tile) {
-      backward.reduce(tile, kept, p.training ? nullptr : as<T>(p.grad_input), stream);
+      backward.reduce(variant, tile, kept, p.training ? nullptr : as<T>(p.grad_input), stream);
     };
     steps.finish = [&](Range channels) {
       PerChannel plain, tilted;
@@ -300,10 +305,10 @@ void run(const BatchNormNormalise& p, const Launch& launch) {
 
 void run(const BatchNormGradientSums& p, const Launch& launch) {
   with_variant(p, false, [&](auto variant) {
-    const Backward backward(p, variant, true);
+    const Backward<typename decltype(variant)::Element> backward(p, true);
     Steps steps;
     steps.prepare = [&](Range channels) { backward.prepare(channels); };
-    steps.reduce = [&](const Tile& tile) { backward.reduce(tile); };
+    steps.reduce = [&](const Tile& tile) { backward.reduce(variant, tile); };
     steps.finish = [&](Range channels) {
       double* const sums = as<double>(p.sums) + channels.begin;
       backward.total(channels, {sums, sums + p.channels});

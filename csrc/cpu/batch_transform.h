@@ -85,18 +85,28 @@ class Affine {
   const Transform& transform_;
 };
 
-// The two commonest cases are compiled without the tests for the others.
-enum class Kind { kPlain, kRelu, kAny };
+// The common cases are compiled without the tests for the others, which would halve their speed.
+enum class Kind { kPlain, kRelu, kReluOfSum, kSilu, kAny };
 
 // The mask, the residual and the activation.
 template <class T, Kind kKind>
 struct Variant {
   using Element = T;
   static constexpr Kind kind = kKind;
+  static constexpr bool kMayAdd = kind == Kind::kReluOfSum || kind == Kind::kAny;
+  // Whether a backward's first pass may store the gradient of `affine`, for its second.
+  static constexpr bool kMayKeep = kMayAdd || kind == Kind::kSilu;
   const uint8_t* mask;
   const T* residual;
-  Activation activation;
+  Activation chosen;
   Wide<T> negative_slope;
+
+  bool adds() const { return kind == Kind::kAny ? residual != nullptr : kMayAdd; }
+
+  Activation activation() const {
+    if (kind == Kind::kAny) return chosen;
+    return kind == Kind::kSilu ? Activation::kSilu : Activation::kRelu;
+  }
 
   template <class At, class V>
   V keep(At at, V value) const {
@@ -106,7 +116,7 @@ struct Variant {
   template <class At, class V>
   V forward(At at, V affine) const {
     if constexpr (kind == Kind::kPlain) return affine;
-    const V z = residual ? affine + at.load(residual) : affine;
+    const V z = adds() ? affine + at.load(residual) : affine;
     return keep(at, lanewise([*this](auto half) { return activate(half); }, z));
   }
 
@@ -114,22 +124,22 @@ struct Variant {
   template <class At, class V>
   V backward(At at, V affine, V grad) const {
     if constexpr (kind == Kind::kPlain) return grad;
-    const V z = residual ? affine + at.load(residual) : affine;
+    const V z = adds() ? affine + at.load(residual) : affine;
     return keep(at, lanewise([*this](auto... halves) { return chain(halves...); }, z, grad));
   }
 
   template <class V>
   V activate(V z) const {
-    if (kind == Kind::kRelu || activation == Activation::kRelu) return V{} > z ? V{} : z;  // or NaN
-    if (activation == Activation::kLeakyRelu) return z > 0 ? z : z * negative_slope;
-    return activation == Activation::kSilu ? z * sigmoid<Wide<T>>(z) : z;
+    if (activation() == Activation::kRelu) return V{} > z ? V{} : z;  // or NaN
+    if (activation() == Activation::kLeakyRelu) return z > 0 ? z : z * negative_slope;
+    return activation() == Activation::kSilu ? z * sigmoid<Wide<T>>(z) : z;
   }
 
   template <class V>
   V chain(V z, V grad) const {
-    if (kind == Kind::kRelu || activation == Activation::kRelu) return z <= 0 ? V{} : grad;
-    if (activation == Activation::kLeakyRelu) return z > 0 ? grad : grad * negative_slope;
-    if (activation != Activation::kSilu) return grad;
+    if (activation() == Activation::kRelu) return z <= 0 ? V{} : grad;
+    if (activation() == Activation::kLeakyRelu) return z > 0 ? grad : grad * negative_slope;
+    if (activation() != Activation::kSilu) return grad;
     const V gate = sigmoid<Wide<T>>(z);
     return grad * (gate * (1 + z * (1 - gate)));
   }
@@ -142,8 +152,13 @@ void with_variant(const Parameters& p, bool has_residual, Body body) {
     using T = std::remove_pointer_t<decltype(input)>;
     const Wide<T> slope = p.negative_slope;
     if constexpr (std::is_same_v<T, float> || std::is_same_v<T, BFloat16>) {  // which CPUs train in
-      if (p.activation == Activation::kRelu && !p.mask.data) {
-        return body(Variant<T, Kind::kRelu>{nullptr, as<T>(p.residual)});
+      const Activation activation = p.mask.data ? Activation::kIdentity : p.activation;
+      if (activation == Activation::kRelu && p.residual.data) {
+        return body(Variant<T, Kind::kReluOfSum>{nullptr, as<T>(p.residual)});
+      }
+      if (!has_residual && !p.residual.data) {
+        if (activation == Activation::kRelu) return body(Variant<T, Kind::kRelu>{});
+        if (activation == Activation::kSilu) return body(Variant<T, Kind::kSilu>{});
       }
     }
     if (p.activation != Activation::kIdentity || p.mask.data || has_residual) {

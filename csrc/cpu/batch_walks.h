@@ -82,10 +82,13 @@ void for_bands(Range rows, bool banded, Body body) {
 
 // Calls visit(Channels, each) for each vector of each band. each(body) calls body(Elements).
 template <class T, class A, class Visit>
-void walk_channels_last(const Tiling& tiling, const Tile& tile, bool stream, Visit visit) {
+void walk_channels_last(const Tiling& tiling, const Tile& tile, bool sums, bool stream,
+                        Visit visit) {
   const int64_t sample = tile.samples.begin, channels = tiling.channels;
   const int64_t ahead = tiling.prefetched_rows * channels;
-  for_bands(tile.spatial, true, [&](int64_t row, auto rows) {
+  // A band leaves a line half written in each row, which is slow when its rows are far apart.
+  const bool splits_lines = kWidest<T, A> * sizeof(T) < 64 && channels * sizeof(T) >= 1024;
+  for_bands(tile.spatial, !splits_lines || (sums && !stream), [&](int64_t row, auto rows) {
     const int64_t first = sample * tiling.spatial + row;
     for_vectors<A, kWidest<T, A>>(tile.channels.size(), [&](auto extent, int64_t i) {
       using Extent = decltype(extent);
@@ -113,7 +116,7 @@ template <class T, class Bind>
 [[gnu::flatten]] void map(const Tiling tiling, const Tile tile, const Bind bind) {
   using A = Wide<T>;
   if (tiling.channels_last) {
-    walk_channels_last<T, A>(tiling, tile, tiling.streams,
+    walk_channels_last<T, A>(tiling, tile, false, tiling.streams,
                              [&](auto channels, auto each) { each(bind(channels)); });
   } else {
     for (int64_t sample = tile.samples.begin; sample < tile.samples.end; ++sample) {
@@ -156,7 +159,7 @@ template <class T, class A, class Bind>
     const int64_t padded = kMasksLanes ? ceil_div(count, kLanes<A>) * kLanes<A> : count;
     std::fill_n(firsts, padded, 0);
     std::fill_n(seconds, padded, 0);
-    walk_channels_last<T, A>(tiling, tile, stream, [&](auto channels, auto each) {
+    walk_channels_last<T, A>(tiling, tile, true, stream, [&](auto channels, auto each) {
       constexpr int W = decltype(channels.extent)::value;
       Pair<Lanes<A, W>> band{};
       each([&, term = bind(channels)](auto at) { band += term(at); });
