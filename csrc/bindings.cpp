@@ -11,6 +11,7 @@
 //
 // Spectral norm takes a list of layers: `kernel(*others, **fields)`, with a dict of fields for each
 // further one. Their values follow the first's. A backward passes over a layer with no gradient.
+// Layers may share one array for `saved`, each from its own `saved_offset` in bytes.
 //
 // ddpnorm/backends/native is the only caller, and all that it passes has been checked.
 #include <pybind11/pybind11.h>
@@ -107,6 +108,7 @@ template <class P>
 struct Call {
   P parameters;
   Launch launch;
+  size_t saved_offset = 0;
 };
 
 template <class P>
@@ -132,6 +134,9 @@ std::map<std::string, Field<P>> fields_of() {
 
   if constexpr (std::is_base_of_v<Matrix, P>) {
     FIELD(weight), FIELD(outer), FIELD(rows), FIELD(inner), FIELD(channels), FIELD(saved);
+    fields["saved_offset"] = {
+        [](Call<P>& call, PyObject* value) { assign(call.saved_offset, value); },
+        [](Call<P>& call) { return as_array(&call); }};
   }
   if constexpr (std::is_same_v<SpectralNormForward, P>) {
     FIELD(u), FIELD(v), FIELD(iterations), FIELD(u_first), FIELD(eps), FIELD(target), FIELD(clip);
@@ -173,6 +178,10 @@ struct Prepared {
     for (const Assign assign : given) assign(call, *values++);
     for (const auto& [assign, function] : asked) {
       assign(call, owned(PyObject_CallNoArgs(function.ptr())).ptr());
+    }
+    if constexpr (std::is_base_of_v<Matrix, P>) {
+      void*& saved = call.parameters.saved.data;
+      if (saved) saved = static_cast<char*>(saved) + call.saved_offset;
     }
     return call;
   }

@@ -1,7 +1,7 @@
 // Spectral norm: the contract that the CPU and CUDA kernels share.
 //
 // `saved` is all that the backward needs beside the weight. It is float64 for a float64 weight and
-// float32 otherwise, and holds
+// float32 otherwise, is aligned only to its element, and holds
 //   [u (rows), v (columns), scale, coupling]
 // such that  output = scale * W  and  grad_weight = scale * (G - coupling * <G, W> * u v^T).
 //

@@ -1,6 +1,7 @@
 """What kind of tensor this is, and the cheap ways to use one."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ _empty_strided_cpu = find("torch._C._dynamo.guards._empty_strided_cpu")
 
 _PLAIN_KEY = re.compile(r"ADInplaceOrView|(Autograd|Autocast)?(CPU|CUDA|MPS|XPU)")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_version_of = operator.attrgetter("_version")
 
 # A tensor's sizes or its strides, with None where any will do.
 Pattern = Sequence[int | None]
@@ -97,12 +99,35 @@ def allocator(
     return functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
 
 
+def allocator_like(example: Tensor) -> Callable[[Tensor, Sequence[int]], Tensor]:
+    """The same for `empty_like`. It takes a dense tensor of this type and device, and its shape."""
+    dtype = example.dtype
+    if example.device.type == "cpu" and _empty_strided_cpu is not None:
+        return lambda tensor, shape: _empty_strided_cpu(tuple(shape), tensor.stride(), dtype)
+    return lambda tensor, _: torch.empty_like(tensor)
+
+
 def version(tensor: Tensor) -> int | None:
     """How often the tensor has been written, if it keeps count."""
     try:
         return tensor._version
     except (RuntimeError, AttributeError):  # the first is for a tensor made in inference mode
         return None
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int | None]:
+    try:
+        return list(map(_version_of, tensors))
+    except (RuntimeError, AttributeError):
+        return list(map(version, tensors))
+
+
+def stamp(tensor: Tensor) -> tuple[int | None, int]:
+    """Its version and its address. A write changes one or the other."""
+    try:
+        return tensor._version, tensor.data_ptr() if type(tensor) in _PLAIN_TYPES else 0
+    except (RuntimeError, AttributeError):
+        return version(tensor), address(tensor)
 
 
 def address(tensor: Tensor) -> int:

@@ -23,6 +23,11 @@ Gradients = tuple[Maybe, Maybe, Maybe, Maybe]
 Wanted = tuple[bool, bool, bool, bool]
 
 
+def saved_size(weight: Tensor, dim: int) -> int:
+    """What a spectral norm keeps for its backward: `u`, `v` and two numbers."""
+    return weight.shape[dim] + weight.numel() // weight.shape[dim] + 2
+
+
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype
 
@@ -89,9 +94,10 @@ SpectralNormForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Maybe]]
 SpectralNormBackward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Those two for several layers of one device and type. The forward takes a flat sequence, with each
-# layer's three tensors in turn. The backward passes over a layer whose gradient is None.
-SpectralNormsForward = Callable[[Sequence[Tensor]], tuple[list[Tensor], list[Maybe]]]
-SpectralNormsBackward = Callable[[Sequence[Maybe], Sequence[Tensor], Sequence[Maybe]], list[Maybe]]
+# layer's three tensors in turn, and joins what they save into one tensor. The backward passes over
+# a layer whose gradient is None.
+SpectralNormsForward = Callable[[Sequence[Tensor]], tuple[list[Tensor], Maybe]]
+SpectralNormsBackward = Callable[[Sequence[Maybe], Sequence[Tensor], Tensor], list[Maybe]]
 
 
 class Backend(Protocol):

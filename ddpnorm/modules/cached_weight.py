@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .._compat import surroundings
 from .._compat.checkpoints import Regions, find_regions, may_be_in_checkpoint
 from .._compat.compiler import not_compiled
-from .._compat.tensors import address, version
+from .._compat.tensors import stamp as stamp_of
 from ..ops import replay
 from ..ops.spectral_norm import Given, spectral_norm
 from . import freshness
@@ -43,32 +43,32 @@ class CachedWeight:
         return type(None), ()  # a copy of the model is outside the block
 
     def is_fresh(self) -> bool:
-        source = self.source
-        return not self.was_stepped and (version(source), address(source)) == self.stamp
+        return not self.was_stepped and stamp_of(self.source) == self.stamp
 
-    def use(self, tensors: Any, options: Any, key: Tensor, training: bool) -> Tensor:
-        """In place of spectral_norm()."""
+    def use(self, norm: Any, tensors: Any, training: bool, iterates: bool) -> Tensor:
+        """In place of `norm`'s call of spectral_norm()."""
         if is_dynamo_compiling():
             if self.stamp is None:
                 return self._checked(tensors[0], training, True)
             if surroundings.in_checkpoint:
-                return _outside_the_graph(self, tensors, options, key, training)
+                return _outside_the_graph(self, norm, tensors, training, iterates)
             if self.output is not None:
                 return self._checked(tensors[0], training, freshness.of_every_block)
         if self.output is None:
-            return spectral_norm(tensors, options, key)
+            return spectral_norm(tensors, norm.options(iterates), norm._key)
         if not may_be_in_checkpoint():
             return self._checked(tensors[0], training, self.is_fresh())
 
         recording, replaying, run = find_regions()
         on_entry = self.regions or _OUTSIDE
         if replaying is not on_entry.replaying or run != on_entry.run:
-            return spectral_norm(tensors, options, key)  # which recalls what its first run used
+            # This recalls what its first run used.
+            return spectral_norm(tensors, norm.options(iterates), norm._key)
         output = self._checked(tensors[0], training, self.is_fresh())
         # A checkpoint around the whole block will enter it again.
         inner = [region for region in recording if region not in on_entry.recording]
         state = replay.State((None, None), Given(0, output), "auto")
-        replay.record(inner, key, state, state)
+        replay.record(inner, norm._key, state, state)
         return output
 
     def _checked(self, weight: Tensor, training: bool, is_fresh: bool) -> Tensor:

@@ -40,23 +40,20 @@ class SpectralNorm(PowerIteration, layers.StockHook):
             return setattr(module, self.name, self.compute_weight(module, module.training))
         if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
             _refuse_if_symbolic(module, self.name)
-        tensors, options = layers.hooked_tensors(module, self.name), self.options(module.training)
+        tensors, training = layers.hooked_tensors(module, self.name), module.training
         if self._cached is None:
-            weight = normalise(tensors, options, self._key)
+            weight = normalise(tensors, self.options(training), self._key)
         else:
-            weight = self._cached.use(tensors, options, self._key, module.training)
+            weight = self._cached.use(self, tensors, training, training)
         if current_task() != NO_TASK:
             restore_after_backward(module, self.name, weight)
         layers.set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        tensors, options = (
-            layers.hooked_tensors(module, self.name),
-            self.options(do_power_iteration),
-        )
+        tensors = layers.hooked_tensors(module, self.name)
         if self._cached is None:
-            return normalise(tensors, options, self._key)
-        return self._cached.use(tensors, options, self._key, module.training)
+            return normalise(tensors, self.options(do_power_iteration), self._key)
+        return self._cached.use(self, tensors, module.training, do_power_iteration)
 
     def remove(self, module: nn.Module) -> None:
         original, u, v = layers.hooked_tensors(module, self.name)

@@ -48,10 +48,10 @@ class _SpectralNorm(PowerIteration, StockParametrization):
     def forward(self, weight: Tensor) -> Tensor:
         vectors = parametrization_vectors(self)
         if vectors is not None:
-            tensors, options = (weight, *vectors), self.options(self.training)
+            tensors, training = (weight, *vectors), self.training
             if self._cached is None:
-                return normalise(tensors, options, self._key)
-            return self._cached.use(tensors, options, self._key, self.training)
+                return normalise(tensors, self.options(training), self._key)
+            return self._cached.use(self, tensors, training, training)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target

@@ -1,13 +1,14 @@
 """Several spectral norms as one differentiable function."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from .._compat.checkpoints import may_be_in_checkpoint
-from .._compat.tensors import bare_apply, version
+from .._compat.tensors import bare_apply, versions
 from .._compat.tracers import active_tracer, is_watched, without_function_modes
 from ..backends import reference
 from ..backends.interface import Backend, SpectralNormsBackward, SpectralOptions
@@ -19,6 +20,7 @@ from .spectral_norm import spectral_norm
 
 # What a list may hold. csrc/spectral_norm.h has these too.
 _MOST_ELEMENTS, _MOST_ITERATIONS = 2**31 - 1, 255
+_kind_of = attrgetter("dtype", "device")
 
 
 def spectral_norms(tensors: list[Any], options: list[Any], keys: list[Tensor]) -> Sequence[Tensor]:
@@ -61,7 +63,7 @@ def _in_checkpoint(tensors: list[Any], options: list[Any], keys: list[Tensor]) -
 
 def _by_kind(tensors: list[Any], options: list[Any], mode: str) -> Sequence[Tensor]:
     weights = tensors[::3]
-    kinds = [(weight.dtype, weight.device) for weight in weights]
+    kinds = list(map(_kind_of, weights))
     if kinds.count(kinds[0]) == len(kinds):
         return _planned(tensors, options, mode)
     outputs: dict[int, Tensor] = {}
@@ -99,7 +101,7 @@ class _SpectralNorms(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[_Plan, Tensors], *weights: Tensor) -> tuple[Tensor, ...]:
         plan, tensors = call
         outputs, saved = plan.forward(tensors)
-        ctx.call = plan, weights, list(map(version, weights)), saved
+        ctx.call = plan, weights, versions(weights), saved
         ctx.set_materialize_grads(False)
         if plan.frozen:
             ctx.mark_non_differentiable(*(outputs[index] for index in plan.frozen))
@@ -109,9 +111,7 @@ class _SpectralNorms(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         plan, weights, before, saved = ctx.call
         used = tuple([index for index, grad in enumerate(grads) if grad is not None])
-        if (now := list(map(version, weights))) != before and any(
-            now[i] != before[i] for i in used
-        ):
+        if (now := versions(weights)) != before and any(now[i] != before[i] for i in used):
             raise RuntimeError(
                 "a weight that ddpnorm.cached normalised has been modified by an inplace operation "
                 "since, so its gradient can't be computed. Call backward() before the optimiser."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +16,7 @@ from .._compat import layers
 from .._compat.checkpoints import find_regions, may_be_in_checkpoint
 from .._compat.compiler import call_uncompiled, is_compiling_only
 from .._compat.ddp import all_modules
-from .._compat.tensors import address, version
+from .._compat.tensors import stamp
 from ..distributed.groups import require_module
 from ..modules import freshness
 from ..modules.cached_weight import CachedWeight
@@ -89,7 +90,7 @@ class _Block:
             for layer in found if len(together) < len(found) else ():
                 if layer[3] is not None or layer[0].convolution is not None:
                     made.append(_alone(layer, traced=False))
-                    _install(layer[0], made[-1])
+                    _install(layer[:1], made[-1:])
         except BaseException:
             self._exit()
             raise
@@ -112,18 +113,17 @@ def _together(found: list[_Layer]) -> list[CachedWeight]:
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, [norm._key for norm in norms])
     weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
-    stamps = zip(map(version, weights), map(address, weights), strict=True)
+    stamps = map(stamp, weights)
     made = list(map(CachedWeight, outputs, weights, modes, stamps, itertools.repeat(regions)))
-    for norm, new in zip(norms, made, strict=True):
-        _install(norm, new)
+    _install(norms, made)
     return made
 
 
-def _install(norm: Any, new: CachedWeight) -> None:
-    own = norm.__dict__
-    if own.get("_cached") is not None:  # a recomputation of an earlier block may be to come
-        new.has_broken_graphs = True
-    own["_cached"] = new
+def _install(norms: Sequence[Any], made: list[CachedWeight]) -> None:
+    for norm, new in zip(norms, made, strict=True):
+        if norm._cached is not None:  # a recomputation of an earlier block may be to come
+            new.has_broken_graphs = True
+        norm.__dict__["_cached"] = new
 
 
 def _alone(layer: _Layer, traced: bool) -> CachedWeight:
@@ -137,8 +137,7 @@ def _alone(layer: _Layer, traced: bool) -> CachedWeight:
     if traced:
         return CachedWeight(output, source, training, None, is_direct=chain is None)
     regions = find_regions() if may_be_in_checkpoint() else None
-    stamp = version(source), address(source)
-    return CachedWeight(output, source, training, stamp, regions, chain is None)
+    return CachedWeight(output, source, training, stamp(source), regions, chain is None)
 
 
 def _uncached_layers(model: nn.Module, modules: list[nn.Module]) -> list[_Layer]:

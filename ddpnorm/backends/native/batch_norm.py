@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, empty_like, float64
 
-from ..._compat.tensors import allocator, mark_written
+from ..._compat.tensors import allocator, allocator_like, mark_written
 from ..interface import (
     ACTIVATIONS,
     BatchNormBackward,
@@ -31,6 +31,7 @@ def prepare_forward(
     counts = publishes and batches is not None
     buffers_of = operator.itemgetter(slice(5, 8 if counts else 7))
     new_record = allocator([2 * input.shape[1] + 1], float64, input.device)
+    new_batch = allocator_like(input)
     find_moments = prepare(
         "batch_norm_statistics",
         **_batch(input, layout),
@@ -62,10 +63,10 @@ def prepare_forward(
     def normalise(
         tensors: BatchTensors, momentum: float | None, moments: Maybe
     ) -> tuple[Tensor, Maybe]:
-        input = tensors[0]
-        output, statistics = empty_like(input), new_record() if has_backward else None
+        shape = tensors[0].shape
+        output, statistics = new_batch(tensors[0], shape), new_record() if has_backward else None
         ranks = 0 if moments is None else moments.shape[0]
-        kernel(input.shape, momentum, ranks, moments, output, statistics, *tensors)
+        kernel(shape, momentum, ranks, moments, output, statistics, *tensors)
         if publishes:
             mark_written(buffers_of(tensors))
         return output, statistics
@@ -107,6 +108,7 @@ def prepare_backward(
     )
     wants_two_vectors = wants_weight and wants_bias and not per_sample
     new_sums = allocator([2 * input.shape[1]], float64, input.device)
+    new_batch = allocator_like(input)
     fields = {
         **_variant(options.variant),
         **_batch(input, layout),
@@ -154,18 +156,16 @@ def prepare_backward(
         if not (is_plain and is_dense(grad) and is_dense(input)):
             tensors = made_dense(tensors)
             input = tensors[1]
-        ranks, grad_weight, grad_bias = 0, None, None
+        shape, ranks, grad_weight, grad_bias = input.shape, 0, None, None
         if sums is not None:
             ranks = sums.shape[0]
         elif wants_two_vectors:
             grad_weight, grad_bias = new_weight(), new_bias()
         else:
             grad_weight, grad_bias = parameter_gradients(tensors[3], tensors[4])
-        grad_input = empty_like(input) if wants_input else None
-        grad_residual = empty_like(input) if wants_residual else None
-        kernel(
-            input.shape, grad_weight, grad_bias, sums, ranks, grad_input, grad_residual, *tensors
-        )
+        grad_input = new_batch(input, shape) if wants_input else None
+        grad_residual = new_batch(input, shape) if wants_residual else None
+        kernel(shape, grad_weight, grad_bias, sums, ranks, grad_input, grad_residual, *tensors)
         return grad_input, grad_weight, grad_bias, grad_residual
 
     return BatchNormBackward(sums, gradients)

@@ -14,6 +14,7 @@ from ..interface import (
     SpectralNormForward,
     SpectralOptions,
     accumulation_dtype,
+    saved_size,
 )
 from .memory import CONTIGUOUS, Prepare, dense_layout, publish
 
@@ -24,7 +25,7 @@ class Layer(NamedTuple):
     fields: dict[str, Any]
     layout: torch.memory_format
     new_weight: Callable[[], Tensor]
-    new_saved: Callable[[], Tensor]
+    saved_size: int
 
     def is_dense(self, weight: Tensor, u: Tensor, v: Tensor) -> bool:
         are_dense = u.is_contiguous() and v.is_contiguous()
@@ -45,12 +46,11 @@ def backward_layer(weight: Tensor, options: SpectralOptions) -> Layer:
 
 def _layer(example: Tensor, dim: int, **fields: Any) -> Layer:
     layout, matrix = _as_matrix(example, dim)
-    rows, dtype = example.shape[dim], accumulation_dtype(example.dtype)
     return Layer(
-        {**matrix, **fields, "saved": dtype},
+        {**matrix, **fields, "saved": accumulation_dtype(example.dtype)},
         layout,
         allocator(example.shape, example.dtype, example.device, layout),
-        allocator([rows + example.numel() // rows + 2], dtype, example.device),
+        saved_size(example, dim),
     )
 
 
@@ -63,7 +63,8 @@ def prepare_forward(
     has_backward: bool,
 ) -> SpectralNormForward:
     layer, iterations = forward_layer(weight, u, v, options), options.iterations
-    fields, layout, new_weight, new_saved = layer
+    fields, layout, new_weight, size = layer
+    new_saved = allocator([size], fields["saved"], weight.device)
     kernel = prepare("spectral_norm_forward", **fields)
 
     def forward(weight: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Maybe]:

@@ -1,13 +1,13 @@
 """Spectral norm's kernels, prepared for a list of weights."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
-from ..._compat.tensors import mark_written
-from ..interface import SpectralNormsBackward, SpectralNormsForward, SpectralOptions
+from ..._compat.tensors import allocator, mark_written
+from ..interface import Maybe, SpectralNormsBackward, SpectralNormsForward, SpectralOptions
 from .memory import CONTIGUOUS, Prepare, dense, publish
 from .spectral_norm import Layer, backward_layer, forward_layer
 
@@ -21,19 +21,21 @@ def prepare_forward(
     columns = tensors[::3], tensors[1::3], tensors[2::3]
     layers = list(map(forward_layer, *columns, options))
     kernel = _prepare(prepare, "spectral_norm_forward", layers)
-    new_weights, new_saveds = [x.new_weight for x in layers], [x.new_saved for x in layers]
+    new_weights, size = [x.new_weight for x in layers], sum(x.saved_size for x in layers)
+    new_saved = allocator([size], layers[0].fields["saved"], tensors[0].device)
     written = [3 * i + j for i, each in enumerate(options) if each.iterations for j in (1, 2)]
     layouts = [layout for layer in layers for layout in (layer.layout, CONTIGUOUS, CONTIGUOUS)]
 
-    def forward(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
-        outputs = [new() for new in new_weights]
-        saveds = [new() if has_backward else None for new in new_saveds]
-        columns = tensors[::3], tensors[1::3], tensors[2::3], outputs, saveds
-        kernel(*chain.from_iterable(zip(*columns, strict=True)))
+    def forward(tensors: Sequence[Any]) -> tuple[list[Tensor], Maybe]:
+        outputs, saved = [new() for new in new_weights], new_saved() if has_backward else None
+        values: list[Any] = [saved] * (5 * len(outputs))
+        values[::5], values[1::5], values[2::5] = tensors[::3], tensors[1::3], tensors[2::3]
+        values[3::5] = outputs
+        kernel(*values)
         mark_written([tensors[index] for index in written])
-        return outputs, saveds
+        return outputs, saved
 
-    def forward_on_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    def forward_on_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Maybe]:
         copies = list(map(dense, tensors, layouts))
         results = forward(copies)
         publish((tensors[index] for index in written), (copies[index] for index in written))
@@ -48,9 +50,9 @@ def prepare_backward(
     layers = list(map(backward_layer, weights, options))
     kernel = _prepare(prepare, "spectral_norm_backward", layers)
 
-    def backward(*given: Sequence[Any]) -> list[Any]:
+    def backward(grads: Sequence[Maybe], weights: Sequence[Tensor], saved: Tensor) -> list[Any]:
         values: list[Any] = []
-        for (_, layout, new_weight, _), grad, weight, saved in zip(layers, *given, strict=True):
+        for (_, layout, new_weight, _), grad, weight in zip(layers, grads, weights, strict=True):
             if grad is None:
                 values += None, None, None, None
             elif layout is CONTIGUOUS:
@@ -64,4 +66,6 @@ def prepare_backward(
 
 
 def _prepare(prepare: Prepare, kernel: str, layers: list[Layer]) -> Any:
-    return prepare(kernel, *(layer.fields for layer in layers[1:]), **layers[0].fields)
+    ends = accumulate(layer.saved_size * layer.fields["saved"].itemsize for layer in layers)
+    others = [{**x.fields, "saved_offset": end} for x, end in zip(layers[1:], ends, strict=False)]
+    return prepare(kernel, *others, **layers[0].fields)

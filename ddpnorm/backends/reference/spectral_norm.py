@@ -17,6 +17,7 @@ from ..interface import (
     SpectralNormsForward,
     SpectralOptions,
     accumulation_dtype,
+    saved_size,
 )
 
 
@@ -33,9 +34,9 @@ def prepare_backward(weight: Tensor, options: SpectralOptions) -> SpectralNormBa
 def spectral_norms_forward(
     tensors: Sequence[Tensor], options: Sequence[SpectralOptions], has_backward: bool
 ) -> SpectralNormsForward:
-    def forward(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    def forward(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         results = list(map(spectral_norm, tensors[::3], tensors[1::3], tensors[2::3], options))
-        return [output for output, _ in results], [saved for _, saved in results]
+        return [output for output, _ in results], torch.cat([saved for _, saved in results])
 
     return forward
 
@@ -43,8 +44,10 @@ def spectral_norms_forward(
 def spectral_norms_backward(
     weights: Sequence[Tensor], options: Sequence[SpectralOptions]
 ) -> SpectralNormsBackward:
-    def backward(*given: Sequence[Any]) -> list[Any]:
-        layers = zip(*given, options, strict=True)
+    sizes = [saved_size(weight, each.dim) for weight, each in zip(weights, options, strict=True)]
+
+    def backward(grads: Sequence[Any], weights: Sequence[Tensor], saved: Tensor) -> list[Any]:
+        layers = zip(grads, weights, saved.split(sizes), options, strict=True)
         return [None if layer[0] is None else _backward(*layer) for layer in layers]
 
     return backward
