@@ -63,9 +63,9 @@ def stepper(net: nn.Module) -> Callable[[Tensor], float]:
 def batch_lasting(seconds: float, step: Callable[[Tensor], float], sample: Tensor) -> Tensor:
     """A batch for which `step` takes about that long."""
     size = 8
-    for _ in range(6):
+    for _ in range(8):
         batch = torch.randn(size, *sample.shape, device=sample.device)
-        taken = sample.new_tensor(statistics.median(step(batch) for _ in range(5)))
+        taken = sample.new_tensor(statistics.median(step(batch) for _ in range(15)))
         dist.all_reduce(taken, dist.ReduceOp.MAX)
         size = max(2, round(size * seconds / taken.item()))
         if size == len(batch):

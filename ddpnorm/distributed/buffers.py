@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from .._compat import compiler
 from .._compat import ddp as compat
 from .._compat.tensors import version
+from .buffer_mean import Mean, partners_of
 from .buffer_survey import Layout, Pack, Role, describe, find_packs, layout_of
 from .collectives import gather
 from .groups import gather_json, message_device, rank_local_ids, replica_group
@@ -21,6 +23,9 @@ from .tally import Tally, checksum
 # A rank's weight in a mean. Each tier vanishes beside the next, so it counts only in its absence.
 _IDLE, _RAN, _LEADS = 2.0**-600, 1.0, 2.0**300
 _MOST_PATTERNS = 16
+
+Weighting = tuple[Tensor, Tensor]  # The weights and partners of a Mean.
+Flags = list[list[bool]]  # For each buffer of each pack.
 
 # For each module with buffers, how often they had been written when they were last synced.
 _synced: weakref.WeakKeyDictionary[nn.Module, list[object]] = weakref.WeakKeyDictionary()
@@ -52,6 +57,13 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
         buffers.sync_after_checking(group, message_device(model.buffers(), group))
 
 
+@contextlib.contextmanager
+def _outside_autograd() -> Iterator[None]:
+    """The group's threads can't write to tensors that were made in inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class BufferSync:
     """Messages have the layout that the ranks last agreed on, whatever the buffers are now.
 
@@ -60,7 +72,7 @@ class BufferSync:
 
     def __init__(self, just_broadcast: nn.Module | None = None) -> None:
         self._agreed: Layout = []
-        self._weights: dict[object, Tensor] = {}  # Kept on the device, for CUDA graphs.
+        self._weightings: dict[object, Weighting] = {}  # Kept on the device, for CUDA graphs.
         self._partners: Tensor | None = None
         count_as_idle(() if just_broadcast is None else compat.all_modules(just_broadcast))
 
@@ -90,51 +102,57 @@ class BufferSync:
             self._agree()
         self.sync(group, device)
 
-    def sync(
+    def sync(self, group: dist.ProcessGroup, device: torch.device, source: int = 0) -> None:
+        for _ in self.sync_with_a_pause(group, device, source):
+            pass
+
+    def sync_with_a_pause(
         self,
         group: dist.ProcessGroup,
         device: torch.device,
-        source: int = 0,
+        source: int,
         tally: Tally | None = None,
-    ) -> None:
-        """One broadcast from `source`, and one all-reduce, in which `tally` is summed too."""
-        # The group's threads can't write to tensors that were made in inference mode.
-        with torch.inference_mode(False), torch.no_grad():
+    ) -> Iterator[None]:
+        """One broadcast from `source`, and one all-reduce, in which `tally` is summed too.
+
+        It yields once, while the all-reduce is under way.
+        """
+        with _outside_autograd():
             riders = [] if tally is None else [tally.place_on(device)]
-            if self.new_layout() is not None:
-                return self._send_nothing(group, device, source, riders)
-            packs = self._packs
-            saved = [_may_be_read(pack, self._were_in_eval) for pack in packs]
+        if self.new_layout() is not None:
+            self._send_nothing(group, device, source, riders)
+            yield
+            return
+
+        packs = self._packs
+        held = [list(map(compat.may_be_saved, pack.buffers)) for pack in packs]
+        saved = [_may_be_read(*both, self._were_in_eval) for both in zip(packs, held, strict=True)]
+        mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
+        with _outside_autograd():
             owns = [compat.flatten(pack.buffers).to(device) for pack in packs]
             values = _from_source(owns, group, source)
             votes = _votes(packs, values, saved, device)
-            mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
+            shares = []
             if mixed:
-                own, first = (
-                    torch.cat([flats[i].double() for i in mixed]) for flats in (owns, values)
-                )
-                weights = self._weights_for(
-                    [packs[i] for i in mixed], group.rank() == source, device
-                )
-                means = self._mean(own, first, weights, [votes, *riders], group)
-                for index, mean in zip(
-                    mixed, means.split([len(owns[i]) for i in mixed]), strict=True
-                ):
-                    dtype = packs[index].dtype
-                    cast = (mean if dtype.is_floating_point else mean.round()).to(dtype)
-                    # A cast may change a NaN's bits.
-                    values[index] = torch.where(mean.isnan(), values[index], cast)
-            else:
-                _sum_over_ranks([votes, *riders], group)
+                is_source = group.rank() == source
+                weighting = self._weighting([packs[i] for i in mixed], is_source, device)
+                mean = Mean([owns[i] for i in mixed], [values[i] for i in mixed], *weighting)
+                shares = mean.shares
+            finish_summing = _start_summing([*shares, votes, *riders], group)
+        yield
+        with _outside_autograd():
+            finish_summing()
+            for index, value in zip(mixed, mean.results() if mixed else (), strict=True):
+                values[index] = value
             if tally is not None and packs:  # Another rank may have sent nothing.
                 is_valid = tally.on_device("new_layout") == 0
                 values = [torch.where(is_valid, *pair) for pair in zip(values, owns, strict=True)]
-        del owns  # A view of a buffer would make it look saved.
-        self._write(values, saved, votes)
+        self._write(values, held, saved, votes)
 
     def _agree(self) -> None:
-        self._agreed, self._weights, self._partners = self._layout, {}, None
+        self._agreed, self._weightings, self._partners = self._layout, {}, None
 
+    @_outside_autograd()
     def _send_nothing(
         self, group: dist.ProcessGroup, device: torch.device, source: int, riders: list[Tensor]
     ) -> None:
@@ -144,35 +162,16 @@ class BufferSync:
         )
         size = 2 * sum(n for _, role, n in sizes if role is not Role.COPIED)
         size += sum(len(shapes) for _, _, shapes in self._agreed)
-        _sum_over_ranks([torch.zeros(size, dtype=torch.float64, device=device), *riders], group)
+        _start_summing([torch.zeros(size, dtype=torch.float64, device=device), *riders], group)()
 
-    def _mean(
-        self,
-        own: Tensor,
-        first: Tensor,
-        weights: Tensor,
-        riders: list[Tensor],
-        group: dist.ProcessGroup,
-    ) -> Tensor:
-        """Taken over offsets from `first`, since three equal numbers over 3 may round."""
-        assert self._partners is not None
-        finite = torch.stack([own, first]).isfinite()
-        own_is_sound, first_is_sound = finite & finite[:, self._partners]
-        base = torch.where(first_is_sound, first, 0.0)
-        weights = weights * own_is_sound
-        offsets = torch.where(own_is_sound, own - base, 0.0) * weights
-        _sum_over_ranks([offsets, weights, *riders], group)
-        stays = (weights == 0) | (first_is_sound & (offsets == 0))
-        return torch.where(stays, first, base + offsets / weights)
-
-    def _weights_for(self, packs: list[Pack], is_source: bool, device: torch.device) -> Tensor:
-        places = [(pack.role, *place) for pack in packs for place in pack.places]
-        modules = {id(module): module for _, module, _ in places}
+    def _weighting(self, packs: list[Pack], is_source: bool, device: torch.device) -> Weighting:
+        modules = {id(module): module for pack in packs for module, _ in pack.places}
         ran = {key: _synced.get(module) != _writes(module) for key, module in modules.items()}
         pattern = (is_source, *ran.values())
-        if (weights := self._weights.get(pattern)) is not None:
-            return weights
+        if (known := self._weightings.get(pattern)) is not None:
+            return known
 
+        places = [(pack.role, *place) for pack in packs for place in pack.places]
         sizes = torch.tensor(
             [buffer.numel() for pack in packs for buffer in pack.buffers], device="cpu"
         )
@@ -186,27 +185,26 @@ class BufferSync:
             .repeat_interleave(sizes)
             .to(device)
         )
-        if len(self._weights) < _MOST_PATTERNS:
-            self._weights[pattern] = weights
         if self._partners is None:
-            self._partners = _partners([place[1:] for place in places], sizes.tolist()).to(device)
-        return weights
+            self._partners = partners_of([place[1:] for place in places], sizes.tolist()).to(device)
+        if len(self._weightings) < _MOST_PATTERNS:
+            self._weightings[pattern] = weights, self._partners
+        return weights, self._partners
 
     @torch.inference_mode()  # A buffer that was made during validation can only be written so.
-    def _write(self, values: list[Tensor], saved: list[list[bool]], votes: Tensor) -> None:
+    def _write(self, values: list[Tensor], held: Flags, saved: Flags, votes: Tensor) -> None:
         """Bump a saved buffer's version only if a pending backward would read a changed value.
 
         That backward then raises, on every rank, instead of being silently wrong on some.
         """
         changed = iter(votes.tolist() if any(map(any, saved)) else [0] * len(votes))
-        for pack, flat, are_read in zip(self._packs, values, saved, strict=True):
+        for pack, flat, *flags in zip(self._packs, values, held, saved, strict=True):
             targets, sources = [], []
             pieces = compat.unflatten(flat.to(pack.buffers[0].device), pack.buffers)
-            for buffer, value, is_read in zip(pack.buffers, pieces, are_read, strict=True):
+            for buffer, value, is_held, is_read in zip(pack.buffers, pieces, *flags, strict=True):
                 if not next(changed) and is_read and torch.equal(buffer, value):
                     continue
-                is_unread = not is_read and compat.may_be_saved(buffer)
-                targets.append(buffer.data if is_unread else buffer)
+                targets.append(buffer.data if is_held and not is_read else buffer)
                 sources.append(value)
             compat.copy_all(targets, sources)
         count_as_idle({module for pack in self._packs for module, _ in pack.places})
@@ -248,18 +246,16 @@ def _writes(module: nn.Module) -> list[object]:
     return [(id(b), version(b)) for b in buffers if b is not None and not nn.parameter.is_lazy(b)]
 
 
-def _may_be_read(pack: Pack, were_in_eval: Container[int]) -> list[bool]:
+def _may_be_read(pack: Pack, held: list[bool], were_in_eval: Container[int]) -> list[bool]:
     """By a pending backward. Stock batch norm saves its statistics, but only eval reads them."""
     return [
-        compat.may_be_saved(buffer)
+        is_held
         and not (pack.role is Role.AVERAGED and module.training and id(module) not in were_in_eval)
-        for buffer, (module, _) in zip(pack.buffers, pack.places, strict=True)
+        for is_held, (module, _) in zip(held, pack.places, strict=True)
     ]
 
 
-def _votes(
-    packs: list[Pack], firsts: list[Tensor], saved: list[list[bool]], device: torch.device
-) -> Tensor:
+def _votes(packs: list[Pack], firsts: list[Tensor], saved: Flags, device: torch.device) -> Tensor:
     """For each buffer, whether this rank has it saved, with another value than the source's."""
     votes = torch.zeros(sum(map(len, saved)), dtype=torch.float64, device=device)
     start = 0
@@ -273,17 +269,6 @@ def _votes(
     return votes
 
 
-def _partners(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor:
-    """For each channel's mean, the index of its variance, and the reverse. Others get their own."""
-    spans = dict(zip(places, torch.arange(sum(sizes), device="cpu").split(sizes), strict=True))
-    swap = {"running_mean": "running_var", "running_var": "running_mean"}
-    pairs = [
-        (own, spans.get((module, swap.get(name, name)), own))
-        for (module, name), own in spans.items()
-    ]
-    return torch.cat([other if len(other) == len(own) else own for own, other in pairs])
-
-
 def _from_source(flats: list[Tensor], group: dist.ProcessGroup, source: int) -> list[Tensor]:
     if not flats:
         return []
@@ -294,8 +279,14 @@ def _from_source(flats: list[Tensor], group: dist.ProcessGroup, source: int) -> 
     return [piece.view(flat.dtype) for piece, flat in zip(pieces, flats, strict=True)]
 
 
-def _sum_over_ranks(flats: list[Tensor], group: dist.ProcessGroup) -> None:
+def _start_summing(flats: list[Tensor], group: dist.ProcessGroup) -> Callable[[], None]:
+    """Gives the function that waits, and then puts the sums over all ranks in `flats`."""
     message = torch.cat(flats)
-    if len(message):
-        dist.all_reduce(message, group=group)
-        compat.copy_all(flats, list(message.split([len(flat) for flat in flats])))
+    work = dist.all_reduce(message, group=group, async_op=True) if len(message) else None
+
+    def finish() -> None:
+        if work is not None:
+            work.wait()
+            compat.copy_all(flats, list(message.split([len(flat) for flat in flats])))
+
+    return finish

@@ -101,8 +101,9 @@ class Round(Job):
         # A hook may chain further collectives from other threads, so let those finish first.
         if wrapper._has_python_comm_hook():
             yield
-        averager.buffers.sync(wrapper.process_group, wrapper.device, source, tally)
-        yield  # The reducer waits for its buckets and writes the means.
+        # In the pause, the reducer waits for its buckets and writes the means.
+        group = wrapper.process_group
+        yield from averager.buffers.sync_with_a_pause(group, wrapper.device, source, tally)
         averager.sent.clear()
         averager.forwards = 0
 
