@@ -141,12 +141,11 @@ class Device:
         with self._lock, contextlib.ExitStack() as cleanup:
             cleanup.callback(self.library.simulator_release)
             cleanup.callback(self._drain_log)
-            values = [
-                self._admit(name, value, role, cleanup)
-                if isinstance(value, torch.Tensor)
-                else value
-                for (name, role), value in named
-            ]
+            admitted = {}  # Once each, since the layers of a list share one `saved`.
+            for (name, role), value in named:
+                if isinstance(value, torch.Tensor) and (name, id(value)) not in admitted:
+                    admitted[name, id(value)] = self._admit(name, value, role, cleanup)
+            values = [admitted.get((name, id(value)), value) for (name, _), value in named]
             # Hold the kernel to the scratch that it asks for, whatever it was offered.
             if needed := call(None, 0, *values):
                 if needed > size:
