@@ -3,7 +3,7 @@
 import copy
 import importlib.util
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -84,8 +84,16 @@ def classifiers(settings: Settings, allocator: str) -> Iterator[Case]:
 
     device = settings.device
     samples = 128 if device.type == "cuda" else 2 if settings.quick else 16
-    builders = {
-        "ResNet-50": partial(models.resnet50, zero_init_residual=True),
+
+    def resnet() -> nn.Module:
+        model = models.resnet50()
+        for name, parameter in model.named_parameters():
+            if name.endswith("bn3.weight"):  # at 1, fifty fresh layers magnify every rounding
+                nn.init.constant_(parameter, 0.2)
+        return model
+
+    builders: dict[str, Callable[[], nn.Module]] = {
+        "ResNet-50": resnet,
         "MobileNetV3": partial(models.mobilenet_v3_large, dropout=0.0),
     }
     for (name, build), (label, layout) in itertools.product(builders.items(), LAYOUTS.items()):
