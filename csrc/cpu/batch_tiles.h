@@ -59,8 +59,11 @@ class Tiling {
     }
     const int64_t size = samples * channels * spatial * bytes;
     streams = size >= 16 << 20 && (channels_last ? channels : spatial) * bytes % 64 == 0;
-    // One thread gets much more from memory than the processor's own prefetching asks for.
-    if (size >= 6 << 20) prefetched_rows = ceil_div(8192, kBand * channels * bytes) * kBand;
+    // One thread gets much more from memory than the processor's own prefetching asks for. A
+    // reduction walks in bands, which that follows badly, so it gains as soon as L2 is too small.
+    if (size >= (reduces ? 1 : 6) << 20) {
+      prefetched_rows = ceil_div(8192, kBand * channels * bytes) * kBand;
+    }
     pieces_per_sample = ceil_div(spatial, spatial_block_);
     pieces = ceil_div(samples, sample_block_) * pieces_per_sample;
   }

@@ -88,7 +88,10 @@ void walk_channels_last(const Tiling& tiling, const Tile& tile, bool sums, bool 
   const int64_t ahead = tiling.prefetched_rows * channels;
   // A band leaves a line half written in each row, which is slow when its rows are far apart.
   const bool splits_lines = kWidest<T, A> * sizeof(T) < 64 && channels * sizeof(T) >= 1024;
-  for_bands(tile.spatial, !splits_lines || (sums && !stream), [&](int64_t row, auto rows) {
+  // Long rows of wide elements have little arithmetic to share, and are faster in memory's order.
+  const bool is_long = sizeof(T) >= 4 && channels * sizeof(T) >= 512;
+  const bool banded = (sums && !stream) || !(splits_lines || (is_long && !stream));
+  for_bands(tile.spatial, banded, [&](int64_t row, auto rows) {
     const int64_t first = sample * tiling.spatial + row;
     for_vectors<A, kWidest<T, A>>(tile.channels.size(), [&](auto extent, int64_t i) {
       using Extent = decltype(extent);
