@@ -70,12 +70,8 @@ class Journal:
         draft.replace(self._path)
 
 
-def speed_up(row: Row, *rivals: str) -> float | None:
-    """Over the fastest of `rivals`, if they all ran."""
-    results = row["results"]
-    if not all(rival in results for rival in rivals):
-        return None
-    return min(results[rival]["over_ours"] for rival in rivals)
+def speed_up(row: Row, rival: str) -> float | None:
+    return row["results"][rival]["over_ours"] if rival in row["results"] else None
 
 
 def line(row: Row) -> str:
@@ -93,22 +89,16 @@ def line(row: Row) -> str:
 
 def summary(rows: list[Row]) -> str:
     lines = [
-        "| Work | Measure | Cases | Median | Geometric mean | Worst |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Work | Cases | Speed-up: median | geometric mean | worst "
+        "| Over compiled: median | worst | Times the floor, from 16 MB: median |",
+        "|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
-    measures = {
-        "speed-up over stock": (STOCK,),
-        "over compiled stock": (COMPILED,),
-        "over the faster stock": (STOCK, COMPILED),
-    }
     for group, members in _by_group(rows).items():
-        for measure, rivals in measures.items():
-            if ratios := [ratio for row in members if (ratio := speed_up(row, *rivals))]:
-                lines.append(_summary_line(group, measure, ratios, min(ratios)))
-        large = [row for row in members if row["bytes"] >= LARGE]
-        if ratios := [1 / ratio for row in large if (ratio := speed_up(row, FLOOR))]:
-            lines.append(_summary_line(group, "times the floor, from 16 MB", ratios, max(ratios)))
-    return "\n".join(lines)
+        lines.append(_summary_line(group, members))
+        for kind in ("bfloat16", "NHWC") if group == "batch norm" else ():
+            chosen = [row for row in members if kind in row["name"]]
+            lines.append(_summary_line(f"{group}, {kind} alone", chosen))
+    return "\n".join(filter(None, lines))
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
@@ -148,6 +138,12 @@ def _by_group(rows: list[Row]) -> dict[str, list[Row]]:
     return groups
 
 
-def _summary_line(group: str, measure: str, ratios: list[float], worst: float) -> str:
-    figures = " | ".join(f"{x:.2f}" for x in (median(ratios), geometric_mean(ratios), worst))
-    return f"| {group} | {measure} | {len(ratios)} | {figures} |"
+def _summary_line(work: str, rows: list[Row]) -> str | None:
+    eager, compiled = ([x for r in rows if (x := speed_up(r, n))] for n in (STOCK, COMPILED))
+    if not eager:
+        return None
+    floors = [1 / x for row in rows if row["bytes"] >= LARGE and (x := speed_up(row, FLOOR))]
+    figures = [(median, eager), (geometric_mean, eager), (min, eager)]
+    figures += [(median, compiled), (min, compiled), (median, floors)]
+    cells = [f"{statistic(ratios):.2f}" if ratios else "" for statistic, ratios in figures]
+    return f"| {work} | {len(eager)} | {' | '.join(cells)} |"
