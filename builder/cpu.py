@@ -10,15 +10,16 @@ MODULE = "_ddpnorm_cpu"
 # Nothing reads errno or the exception flags, and loops vectorise only if the compiler knows that.
 _MATH = ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+# Baseline first: of the copies of an inline library function, the linker keeps the first.
 _X86_FLAGS = {
+    "baseline": ["-O2"],  # few processors need it, and -O3 compiles half as long again
     "avx2": _AVX2,
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
 }
 
 
 def build(directory: Path, output: Path) -> None:
-    # Baseline first: of the copies of an inline library function, the linker keeps the first.
-    instruction_sets = {"baseline": [], **(_X86_FLAGS if platform.machine() == "x86_64" else {})}
+    instruction_sets = _X86_FLAGS if platform.machine() == "x86_64" else {"baseline": []}
     dispatch = ninja.CSRC / "cpu/dispatch.cpp"
     units = [ninja.bindings(MODULE, "cpu"), ninja.Unit("dispatch", dispatch, ninja.host_command())]
     for name, flags in instruction_sets.items():

@@ -27,7 +27,7 @@ struct Parts {
   }
 
   // Gives the mean and the sum of squared deviations of at most Tiling::kGroup channels.
-  void merge(Range channels, double total, double* means, double* spreads) const {
+  [[gnu::noinline]] void merge(Range channels, double total, double* means, double* spreads) const {
     const int64_t count = channels.size();
     const double share = 1 / std::max(total, 1.0);
     PerChannel centre, drift, squares;
@@ -67,7 +67,7 @@ struct Parts {
 // The Parts of a batch's own pieces.
 class PieceMoments {
  public:
-  PieceMoments(const Batch& batch, const Tiling& tiling)
+  [[gnu::noinline]] PieceMoments(const Batch& batch, const Tiling& tiling)
       : batch_(batch),
         tiling_(tiling),
         size_(tiling.pieces * tiling.channels),
@@ -81,7 +81,7 @@ class PieceMoments {
     return {tiling_.pieces, tiling_.channels, 1, count_, sums_, sums_ + size_, sums_ + 2 * size_};
   }
 
-  void reduce(const Tile& tile) const {
+  [[gnu::noinline]] void reduce(const Tile& tile) const {
     if (count_[tile.piece] == 0) return;
     with_type(batch_.input, [&](const auto* input) {
       batch_.mask.data ? sum_deviations<true>(input, tile) : sum_deviations<false>(input, tile);

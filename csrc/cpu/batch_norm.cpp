@@ -1,4 +1,7 @@
 // Batch norm's four primitives.
+//
+// What no Variant changes is `noinline`: a copy for each would double the time that this compiles
+// in.
 #include <optional>
 
 #include "batch_moments.h"
@@ -16,8 +19,8 @@ std::optional<double> count_batch(const BatchNormNormalise& p, double count) {
 }
 
 // `squares` times `unbiased` is the variance.
-void publish(const BatchNormNormalise& p, Range channels, double factor, const double* means,
-             const double* squares, double unbiased) {
+[[gnu::noinline]] void publish(const BatchNormNormalise& p, Range channels, double factor,
+                               const double* means, const double* squares, double unbiased) {
   const int64_t first = channels.begin, size = channels.size();
   PerChannel mean, var;
   read_run(p.running_mean, first, size, mean);
@@ -35,25 +38,28 @@ void publish(const BatchNormNormalise& p, Range channels, double factor, const d
   write_run(var, first, size, p.running_var);
 }
 
+// Sets the constants, and writes the statistics. `squares` times `share` is the variance.
+template <class T>
+[[gnu::noinline]] void settle(const BatchNormNormalise& p, const Affine<T>& affine, Range channels,
+                              const double* mean, const double* squares, double share) {
+  PerChannel invstd;
+  const double eps = p.eps;
+  for (int64_t i = 0; i < channels.size(); ++i) {
+    const double var = squares[i] * share + eps, inverse = 1 / std::sqrt(var);
+    invstd[i] = var == 0 ? 0 : inverse;
+  }
+  affine.set(channels, mean, invstd);
+  double* const statistics = as<double>(p.statistics);
+  if (!statistics) return;
+  std::copy_n(mean, channels.size(), statistics + channels.begin);
+  std::copy_n(invstd, channels.size(), statistics + p.channels + channels.begin);
+}
+
 template <class Variant>
 void normalise(const BatchNormNormalise& p, const Launch& launch, Variant variant) {
   using T = typename Variant::Element;
   const Tiling tiling(p, p.per_sample, p.training && !p.ranks);
   const Affine<T> affine(tiling, p, p);
-  double* const statistics = as<double>(p.statistics);
-  // `squares` times `share` is the variance.
-  const auto settle = [&](Range channels, const double* mean, const double* squares, double share) {
-    PerChannel invstd;
-    const double eps = p.eps;
-    for (int64_t i = 0; i < channels.size(); ++i) {
-      const double var = squares[i] * share + eps, inverse = 1 / std::sqrt(var);
-      invstd[i] = var == 0 ? 0 : inverse;
-    }
-    affine.set(channels, mean, invstd);
-    if (!statistics) return;
-    std::copy_n(mean, channels.size(), statistics + channels.begin);
-    std::copy_n(invstd, channels.size(), statistics + p.channels + channels.begin);
-  };
 
   Steps steps;
   std::optional<PieceMoments> own;
@@ -68,7 +74,7 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
     steps.finish = [&, parts, factor = count_batch(p, count)](Range channels) {
       PerChannel mean, squares;
       parts.merge(channels, count, mean, squares);
-      settle(channels, mean, squares, 1 / std::max(count, 1.0));
+      settle(p, affine, channels, mean, squares, 1 / std::max(count, 1.0));
       if (factor) publish(p, channels, *factor, mean, squares, 1 / (count - 1));
     };
   } else {
@@ -76,10 +82,10 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
       PerChannel mean, var;
       read_run(p.running_mean, channels.begin, channels.size(), mean);
       read_run(p.running_var, channels.begin, channels.size(), var);
-      settle(channels, mean, var, 1);
+      settle(p, affine, channels, mean, var, 1);
     };
   }
-  if (statistics) statistics[2 * p.channels] = count;
+  if (p.statistics.data) as<double>(p.statistics)[2 * p.channels] = count;
 
   steps.apply = [&](const Tile& tile) {
     const T* input = as<T>(p.input);
@@ -110,7 +116,7 @@ class Backward {
         offset_(p.channels),
         piece_sums_(2 * tiling.pieces * p.channels) {}
 
-  void prepare(Range channels) const {
+  [[gnu::noinline]] void prepare(Range channels) const {
     affine_.set(channels, mean_ + channels.begin, invstd_ + channels.begin);
     A* const narrow = narrow_invstd_;
     for (int64_t c = channels.begin; c < channels.end; ++c) narrow[c] = constant<A>(invstd_[c]);
@@ -120,8 +126,8 @@ class Backward {
   // Also writes g to `kept`, if given, so that apply() needn't go through the activation again. In
   // eval no element waits for the sums, so it can write `grad_input` on the same trip.
   template <class Variant>
-  void reduce(Variant variant, const Tile& tile, T* kept = nullptr, T* grad_input = nullptr,
-              bool stream = false) const {
+  [[gnu::noinline]] void reduce(Variant variant, const Tile& tile, T* kept = nullptr,
+                                T* grad_input = nullptr, bool stream = false) const {
     const T *input = as<T>(p_.input), *grad_output = as<T>(p_.grad_output);
     const A* invstds = narrow_invstd_;
     const auto bind = [=, constants = affine_.view()](auto channels) {
@@ -139,7 +145,7 @@ class Backward {
   }
 
   // Writes the gradients of the weight and bias, and the two halves of `sums` for these channels.
-  void total(Range channels, Pair<double*> weighted) const {
+  [[gnu::noinline]] void total(Range channels, Pair<double*> weighted) const {
     const int64_t pieces = p_.per_sample ? tiling.pieces_per_sample : tiling.pieces;
     const int64_t first = channels.begin, size = channels.size();
     PerChannel plain, tilted, weight, xhat;
@@ -167,7 +173,7 @@ class Backward {
   }
 
   // Sets the part of the input's gradient that flows through the statistics.
-  void set_sums(Range channels, const double* plain, const double* tilted) const {
+  [[gnu::noinline]] void set_sums(Range channels, const double* plain, const double* tilted) const {
     PerChannel xhat;
     xhats_of_centres(channels, xhat);
     const double share = -1 / std::max(mean_[2 * p_.channels], 1.0);
@@ -179,6 +185,19 @@ class Backward {
     }
     tiling.arrange<T>(slopes, channels.size());
     tiling.arrange<T>(offsets, channels.size());
+  }
+
+  // Likewise, from what every rank's total() gave.
+  [[gnu::noinline]] void set_sums_of_ranks(Range channels, const BatchNormInputGradient& p) const {
+    PerChannel plain = {}, tilted = {};
+    for (int64_t rank = 0; rank < p.ranks; ++rank) {
+      const double* sums = as<double>(p.sums) + 2 * rank * p.channels + channels.begin;
+      for (int64_t i = 0; i < channels.size(); ++i) {
+        plain[i] += sums[i];
+        tilted[i] += sums[p.channels + i];
+      }
+    }
+    set_sums(channels, plain, tilted);
   }
 
   template <Kind kKind>
@@ -253,16 +272,7 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
   Steps steps;
   steps.prepare = [&](Range channels) {
     backward.prepare(channels);
-    if (!p.ranks) return;
-    PerChannel plain = {}, tilted = {};
-    for (int64_t rank = 0; rank < p.ranks; ++rank) {
-      const double* sums = as<double>(p.sums) + 2 * rank * p.channels + channels.begin;
-      for (int64_t i = 0; i < channels.size(); ++i) {
-        plain[i] += sums[i];
-        tilted[i] += sums[p.channels + i];
-      }
-    }
-    backward.set_sums(channels, plain, tilted);
+    if (p.ranks) backward.set_sums_of_ranks(channels, p);
   };
   steps.apply = [&](const Tile& tile) { backward.apply(variant, p, tile, kept); };
 

@@ -35,7 +35,7 @@ class Tiling {
   static constexpr int kBand = 4;
 
   // If `per_sample`, no piece spans two samples. Unless it `reduces`, tiles follow memory's order.
-  Tiling(const Batch& batch, bool per_sample, bool reduces)
+  [[gnu::noinline]] Tiling(const Batch& batch, bool per_sample, bool reduces)
       : samples(batch.samples),
         channels(batch.channels),
         spatial(batch.spatial),
@@ -87,7 +87,7 @@ class Tiling {
     }
   }
 
-  void run(const Steps& steps, const Launch& launch) const {
+  [[gnu::noinline]] void run(const Steps& steps, const Launch& launch) const {
     const int threads = threads_for(samples * channels * spatial, launch);
     const int64_t strips = ceil_div(channels, strip_), groups = ceil_div(strip_, kGroup);
     const bool balanced = channels % (strip_ * threads) == 0;

@@ -49,7 +49,7 @@ struct Interleaved {
     return from_sequence(first, second, std::make_index_sequence<kHalf>{});
   }
 
-  static void arrange(float* values, int64_t count) {
+  [[gnu::noinline]] static void arrange(float* values, int64_t count) {
     for (int64_t i = 0; i + kWidth <= count; i += kWidth) {
       Half halves[2];
       std::memcpy(halves, values + i, sizeof halves);
@@ -58,7 +58,7 @@ struct Interleaved {
     }
   }
 
-  static void unarrange(float* values, int64_t count) {
+  [[gnu::noinline]] static void unarrange(float* values, int64_t count) {
     for (int64_t i = 0; i + kWidth <= count; i += kWidth) {
       float copy[kWidth];
       std::memcpy(copy, values + i, sizeof copy);

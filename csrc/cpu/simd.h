@@ -117,8 +117,10 @@ void for_lanes(int64_t count, Body body) {
     if (i + W <= count) body(Width<W>{}, i), i += W;
   }
   if constexpr (W > 4) {
+#pragma GCC unroll 1
     for (; i + 4 <= count; i += 4) body(Width<4>{}, i);
   }
+#pragma GCC unroll 1
   for (; i < count; ++i) body(Width<1>{}, i);
 }
 
