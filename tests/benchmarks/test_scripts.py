@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from statistics import geometric_mean, median
 
 import pytest
 
@@ -23,9 +24,11 @@ def run_script(name, folder, *arguments):
 
 
 def test_the_benchmarks_write_a_table_json_and_a_plot(tmp_path):
-    result, _ = run_script("run.py", tmp_path, "--quick", "--only", "spectral")
+    result, report = run_script("run.py", tmp_path, "--quick", "--only", "spectral")
     assert result.returncode == 0, result.stderr
-    assert "| spectral norm | speed-up over stock | 4 |" in result.stdout
+    ratios = [row["results"]["stock"]["over_ours"] for row in report["rows"]]
+    figures = " | ".join(f"{figure(ratios):.2f}" for figure in (median, geometric_mean, min))
+    assert f"| spectral norm | 4 | {figures} |" in result.stdout
     assert sorted(file.name for file in tmp_path.iterdir()) == ["out.json", "out.md", "out.png"]
 
 
