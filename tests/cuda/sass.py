@@ -79,7 +79,9 @@ class Kernel(NamedTuple):
 
 def find_nvdisasm():
     wheels = [f"{entry}/nvidia/cu13/bin" for entry in sys.path]
-    return shutil.which("nvdisasm") or shutil.which("nvdisasm", path=":".join(wheels))
+    found = shutil.which("nvdisasm") or shutil.which("nvdisasm", path=":".join(wheels))
+    assert found, 'nvdisasm was not found; run `pip install ".[test]"`'
+    return found
 
 
 def kernels(cubin: Path) -> dict[str, Kernel]:
