@@ -37,8 +37,14 @@ def test_a_reverted_model_holds_nothing_of_ours():
     assert b"ddpnorm" in pickle.dumps(model)
     assert b"ddpnorm" not in pickle.dumps(ddpnorm.revert(model))
     assert vars(model[1]).keys() == vars(nn.BatchNorm1d(3)).keys()
-    input = torch.randn(4, 3)
-    assert_identical(torch.jit.script(model[1].eval())(input), model[1](input))
+
+
+@pytest.mark.skipif(
+    not hasattr(getattr(torch, "jit", None), "script"), reason="this torch has no torch.jit.script"
+)
+def test_a_reverted_batch_norm_can_be_scripted():
+    layer, input = ddpnorm.revert(ddpnorm.BatchNorm1d(3)).eval(), torch.randn(4, 3)
+    assert_identical(torch.jit.script(layer)(input), layer(input))
 
 
 @pytest.mark.parametrize("change", [ddpnorm.convert, ddpnorm.SyncBatchNorm.convert_sync_batchnorm])
