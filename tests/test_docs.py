@@ -33,7 +33,7 @@ def _run_page(rank, page, folder):
         exec(compile(snippet, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path):
     run_ranks(1, _run_page, page, tmp_path)
 
