@@ -5,7 +5,7 @@
 //
 // A field may be given as
 //   a constant;
-//   a function, which each call asks for its value;
+//   a function, which each call asks for its value, unless it is_brief();
 //   `...`, or for an array its dtype or None. Such fields are a call's `values`, in their order.
 // A call returns 0, or else does nothing and returns the bytes of scratch that it needs.
 //
@@ -18,6 +18,7 @@
 #include <pybind11/stl.h>
 
 #include <map>
+#include <optional>
 #include <type_traits>
 
 #include "kernels.h"
@@ -176,14 +177,17 @@ struct Prepared {
   Call<P> fill(PyObject* const*& values) const {
     Call<P> call = constants;
     for (const Assign assign : given) assign(call, *values++);
-    for (const auto& [assign, function] : asked) {
-      assign(call, owned(PyObject_CallNoArgs(function.ptr())).ptr());
-    }
     if constexpr (std::is_base_of_v<Matrix, P>) {
       void*& saved = call.parameters.saved.data;
       if (saved) saved = static_cast<char*>(saved) + call.saved_offset;
     }
     return call;
+  }
+
+  void ask_functions(Call<P>& call) const {
+    for (const auto& [assign, function] : asked) {
+      assign(call, owned(PyObject_CallNoArgs(function.ptr())).ptr());
+    }
   }
 
   Call<P> constants;
@@ -197,9 +201,11 @@ struct PreparedList {
   size_t values = 0;
 };
 
+int64_t elements_of(const Matrix& p) { return p.outer * p.rows * p.inner; }
+int64_t elements_of(const Batch& p) { return p.samples * p.channels * p.spatial; }
+
 template <class P>
 void run_all(List<P> layers, const Launch& launch) {
-  const py::gil_scoped_release released;
   if constexpr (std::is_base_of_v<Matrix, P>) {
     if (layers.size) run(layers, launch);
   } else {
@@ -210,7 +216,7 @@ void run_all(List<P> layers, const Launch& launch) {
 template <class P>
 size_t run_with(const PreparedList<P>& prepared, PyObject* const* values, size_t count) {
   if (count != prepared.values) throw py::type_error("wrong number of values");
-  const Call<P> first = prepared.layers[0].fill(values);
+  Call<P> first = prepared.layers[0].fill(values);
   List<P> list{&first.parameters, 1};
   std::vector<P> layers;
   if (prepared.layers.size() > 1) {
@@ -223,7 +229,14 @@ size_t run_with(const PreparedList<P>& prepared, PyObject* const* values, size_t
     }
     list = {layers.data(), layers.size()};
   }
+  int64_t elements = 0;
+  for (const P& layer : list) elements += elements_of(layer);
   try {
+    std::optional<py::gil_scoped_release> released;
+    if (!is_brief(elements)) {
+      prepared.layers[0].ask_functions(first);
+      released.emplace();
+    }
     run_all(list, first.launch);
   } catch (const NeedsScratch& needs) {
     return needs.bytes;

@@ -28,6 +28,9 @@ struct NeedsScratch {
   size_t bytes;
 };
 
+// On the CPU, fewer elements than this are not worth sharing out.
+constexpr int64_t kFewestForThreads = 32768;
+
 struct Launch {
   // A kernel may ask once, and before it starts anything: if there is too little, it is run again.
   void* scratch(size_t bytes) const {

@@ -12,6 +12,9 @@ namespace ddpnorm {
 // CPU: the instruction sets that this machine can run, best last. CUDA: the architectures built.
 std::vector<std::string> targets();
 
+// Whether a call on so few elements runs on the caller's thread, and is over in microseconds.
+bool is_brief(int64_t elements);
+
 // A failure is thrown as a std::exception.
 void run(List<SpectralNormForward>, const Launch&);
 void run(List<SpectralNormBackward>, const Launch&);

@@ -274,10 +274,10 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
     backward.prepare(channels);
     if (p.ranks) backward.set_sums_of_ranks(channels, p);
   };
-  steps.apply = [&](const Tile& tile) { backward.apply(variant, p, tile, kept); };
-
+  if (p.training || !sums_here) {
+    steps.apply = [&](const Tile& tile) { backward.apply(variant, p, tile, kept); };
+  }
   if (sums_here) {
-    if (!p.training) steps.apply = nullptr;
     // A planar strip is soon read again, and so is whatever is kept in place.
     const bool is_reread = p.training && (!p.channels_last || kept != p.grad_residual.data);
     const bool stream = backward.tiling.streams && !is_reread;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
+#include <new>
 
 #include "../batch_norm.h"
 #include "parallel.h"
@@ -18,12 +18,31 @@ struct Tile {
   int64_t next = 0;  // how far on in memory the same thread's next tile starts, if that matters
 };
 
+// Holds a lambda, like std::function but with no allocation, which a small layer would notice.
+template <class Argument>
+class Step {
+ public:
+  template <class Body>
+  void operator=(Body body) {
+    static_assert(sizeof body <= sizeof body_ && std::is_trivially_destructible_v<Body>);
+    new (body_) Body(body);
+    call_ = [](const void* body, Argument argument) { (*static_cast<const Body*>(body))(argument); };
+  }
+
+  explicit operator bool() const { return call_; }
+  void operator()(Argument argument) const { call_(body_, argument); }
+
+ private:
+  void (*call_)(const void*, Argument) = nullptr;
+  alignas(std::max_align_t) char body_[128];
+};
+
 // The steps of a kernel, in order. Any may be empty.
 struct Steps {
-  std::function<void(Range channels)> prepare;
-  std::function<void(const Tile&)> reduce;
-  std::function<void(Range channels)> finish;
-  std::function<void(const Tile&)> apply;
+  Step<Range> prepare;
+  Step<const Tile&> reduce;
+  Step<Range> finish;
+  Step<const Tile&> apply;
 };
 
 class Tiling {
@@ -113,7 +132,7 @@ class Tiling {
   }
 
   void run_strips(const Steps& steps, Range strips, int64_t groups, int threads) const {
-    const auto on_channels = [&](const std::function<void(Range)>& step) {
+    const auto on_channels = [&](const Step<Range>& step) {
       if (!step) return;
       const int team = channels * pieces < 1024 ? 1 : threads;
       parallel_for(strips.size() * groups, team, Order::kForward, [&](int64_t task) {
@@ -122,7 +141,7 @@ class Tiling {
         if (first < strip.end) step({first, std::min(first + kGroup, strip.end)});
       });
     };
-    const auto on_tiles = [&](const std::function<void(const Tile&)>& step, Order order) {
+    const auto on_tiles = [&](const Step<const Tile&>& step, Order order) {
       if (!step) return;
       const int64_t tasks = strips.size() * pieces;
       const auto tile_of = [&](int64_t task) {

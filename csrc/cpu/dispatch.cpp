@@ -26,6 +26,8 @@ std::vector<std::string> targets() {
   return names;
 }
 
+bool is_brief(int64_t elements) { return elements < kFewestForThreads; }
+
 template <class Parameters>
 static void dispatch(const Parameters& p, const Launch& launch) {
   static const int supported = targets().size();

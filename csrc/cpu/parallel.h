@@ -26,7 +26,7 @@ inline Range block(int64_t index, int64_t size, int64_t limit) {
 
 // All threads or one, since OpenMP ends those that a smaller team leaves out.
 inline int threads_for(int64_t elements, const Launch& launch) {
-  return elements < 32768 ? 1 : launch.threads;
+  return elements < kFewestForThreads ? 1 : launch.threads;
 }
 
 // A pass that follows another starts where that one ended, on data that is still in the cache.

@@ -66,4 +66,6 @@ std::vector<std::string> targets() {
   return names;
 }
 
+bool is_brief(int64_t) { return false; }  // a launch may wait for room in its queue
+
 }  // namespace ddpnorm

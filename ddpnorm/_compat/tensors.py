@@ -93,18 +93,21 @@ def allocator(
     layout: torch.memory_format = torch.contiguous_format,
 ) -> Callable[[], Tensor]:
     """A function that makes an uninitialised tensor, by Inductor's short cut where that is safe."""
-    sizes, strides = tuple(sizes), torch.empty(sizes, device="meta", memory_format=layout).stride()
+    strides = torch.empty(sizes, device="meta", memory_format=layout).stride()
+    return _strided_allocator(tuple(sizes), strides, dtype, device)
+
+
+def allocator_like(example: Tensor) -> Callable[[], Tensor]:
+    """The same for `empty_like` of a dense tensor."""
+    return _strided_allocator(tuple(example.shape), example.stride(), example.dtype, example.device)
+
+
+def _strided_allocator(
+    sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
     if device.type == "cpu" and _empty_strided_cpu is not None:
         return functools.partial(_empty_strided_cpu, sizes, strides, dtype)
     return functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
-
-
-def allocator_like(example: Tensor) -> Callable[[Tensor, Sequence[int]], Tensor]:
-    """The same for `empty_like`. It takes a dense tensor of this type and device, and its shape."""
-    dtype = example.dtype
-    if example.device.type == "cpu" and _empty_strided_cpu is not None:
-        return lambda tensor, shape: _empty_strided_cpu(tuple(shape), tensor.stride(), dtype)
-    return lambda tensor, _: torch.empty_like(tensor)
 
 
 def version(tensor: Tensor) -> int | None:

@@ -69,6 +69,7 @@ class BatchOptions(NamedTuple):
     cumulative: bool = False  # the momentum will be None
     variant: Variant = PLAIN
     has_backward: bool = True
+    is_sized: bool = False  # every call will have the example's sizes and strides
 
 
 class BatchNormForward(NamedTuple):

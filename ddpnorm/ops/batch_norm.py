@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,8 @@ from ..distributed import joining
 from ..distributed.peers import gather_records, sum_over_ranks
 from . import checks, layout, state, traced
 from .plans import Plans, go_without, obstacle
+
+_MOST_SIZES = 8
 
 
 def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor | None) -> Tensor:
@@ -61,22 +64,26 @@ def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> T
 def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tensor:
     input, weight, bias, residual, mask, mean, _, batches = tensors
     training, momentum, eps, variant, peers = options
-    contiguous, channels = input.is_contiguous(), input.shape[1]
-    if not contiguous and layout.is_unusual(input) and not is_jit_tracing(input):
-        dense, restore = layout.as_stock(tensors, variant)
-        return restore(_planned(dense, options, mode))
     key = (
         mode, training, eps, momentum is None, variant, peers is None, is_grad_enabled(),
-        contiguous, channels,
         weight is None, bias is None, residual is None, mask is None, mean is None, batches is None,
     )  # fmt: skip
-    plan = _PLANS.find(mode, tensors, key)
+    size = input.numel()
+    plan = _SIZED_PLANS.find(None, tensors, key, size)
     if plan is None:
-        return traced.batch_norm(tensors, options, mode)
+        contiguous, channels = input.is_contiguous(), input.shape[1]
+        if not contiguous and layout.is_unusual(input) and not is_jit_tracing(input):
+            dense, restore = layout.as_stock(tensors, variant)
+            return restore(_planned(dense, options, mode))
+        plan = _PLANS.find(mode, tensors, key, (channels, contiguous))
+        if plan is None:
+            return traced.batch_norm(tensors, options, mode)
+        if plan.checks_each_call or size <= channels:
+            checks.check_batch_sizes(tensors, variant.per_sample, training and peers is None)
+            traced.count_if_idle(tensors, peers)
+        if size and next(plan.sizes_to_plan, None):
+            plan = _SIZED_PLANS.find(mode, tensors, key, size) or plan
 
-    if plan.checks_each_call or input.numel() <= channels:
-        checks.check_batch_sizes(tensors, variant.per_sample, training and peers is None)
-        traced.count_if_idle(tensors, peers)
     moments = group = None
     if peers is not None:
         moments, group = peers.recall_or_gather(plan.moments, tensors), peers.group
@@ -97,17 +104,22 @@ _FROZEN_OP = state.Op(partial(_frozen, _planned), partial(_frozen, traced.batch_
 
 
 class _Plan:
-    def __init__(self, backend: Backend, tensors: Any, key: Any) -> None:
+    """For batches of any size. The first few sizes get plans of their own, which check less."""
+
+    def __init__(self, backend: Backend, tensors: Any, key: Any, is_sized: bool = False) -> None:
         self.mode, training, eps, no_momentum, variant, _, grad_enabled = key[:7]
         _, weight, bias, residual, mask, mean, _, batches = tensors
         cumulative = no_momentum and mean is not None and batches is not None
         self.wanted: Any = tuple(t is not None and t.requires_grad for t in tensors[:4])
         self.has_backward = grad_enabled and any(self.wanted)
         self.backend = backend
-        self.options = BatchOptions(training, eps, cumulative, variant, self.has_backward)
+        self.is_sized = is_sized
+        self.options = BatchOptions(training, eps, cumulative, variant, self.has_backward, is_sized)
         self.moments, self.normalise = backend.batch_norm_forward(tensors, self.options)
         has_other_batches = residual is not None or mask is not None or variant.per_sample
-        self.checks_each_call = has_other_batches or (mean is None and batches is not None)
+        only_counts = mean is None and batches is not None
+        self.checks_each_call = has_other_batches or only_counts
+        self.sizes_to_plan = itertools.repeat(True, 0 if only_counts else _MOST_SIZES)
         # Only an activation's slope depends on these two. But the bias's gradient needs a model.
         self.saves_residual = variant.activation != "identity"
         is_like_weight = bias is None or (weight is not None and weight.dtype == bias.dtype)
@@ -135,10 +147,10 @@ class _BatchNorm(torch.autograd.Function):
         tensors = grad, input, statistics, weight, bias, residual, mask
         backward = None
         if not (is_grad_enabled() or is_watched()):
-            backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan)
+            backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan)
         if backward is None:
             return *_unplanned_backward(plan, tensors, group), None
-        if plan.checks_each_call or grad.shape != input.shape:
+        if not plan.is_sized and (plan.checks_each_call or grad.shape != input.shape):
             _check_backward(tensors, plan)
         if group is None:
             return *backward.gradients(tensors, None), None
@@ -169,7 +181,7 @@ def _unplanned_backward(plan: _Plan, tensors: Any, group: ProcessGroup | None) -
         go_without(plan.mode, tensors)
         if not obstacle(tensors):
             with without_function_modes():
-                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan):
+                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan):
                     return _gradients(backward, plan, tensors, group)
     backward = reference.batch_norm_backward(tensors, plan.options, plan.wanted)
     return _gradients(backward, plan, tensors, group)
@@ -192,9 +204,12 @@ def _plan_backward(_: Backend, tensors: Any, plan: _Plan) -> BatchNormBackward:
     return plan.backend.batch_norm_backward(tensors, plan.options, plan.wanted)
 
 
+def _batched_in_backward(plan: _Plan) -> tuple[int, ...]:
+    if plan.is_sized:
+        return ()
+    return (0, 1, 3, 4, 5, 6) if plan.options.variant.per_sample else (0, 1, 5, 6)
+
+
 _PLANS = Plans(_check, _plan, lambda key: (0, 1, 2, 3, 4) if key[4].per_sample else (0, 3, 4))
-_BACKWARD_PLANS = Plans(
-    _check_backward,
-    _plan_backward,
-    lambda plan: (0, 1, 3, 4, 5, 6) if plan.options.variant.per_sample else (0, 1, 5, 6),
-)
+_SIZED_PLANS = Plans(lambda *_: None, partial(_Plan, is_sized=True))  # made after the checks
+_BACKWARD_PLANS = Plans(_check_backward, _plan_backward, _batched_in_backward)

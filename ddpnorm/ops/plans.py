@@ -22,7 +22,7 @@ Tensors = tuple[Any, ...]  # the first is a tensor, and the rest may be None
 # A mode beside use_backend()'s, for a call that is to be made of torch's operators.
 TRACED = "traced"
 
-_MAX_KEYS, _MAX_KINDS_PER_KEY = 4096, 64
+_MAX_HINTS, _MAX_KINDS_PER_HINT = 4096, 256
 _every_cache: list[dict[Any, Any]] = []
 
 
@@ -43,37 +43,38 @@ class Plans(Generic[Plan]):
         batched: Callable[[Any], Sequence[int]] = lambda key: (),
     ) -> None:
         self._check, self._make, self._batched = check, make, batched
-        self._known: dict[Hashable, tuple[tuple[Any, Any, Plan], ...]] = {}
+        self._known: dict[Hashable, tuple[tuple[object, Any, Any, Plan], ...]] = {}
         _every_cache.append(self._known)
 
-    def find(self, mode: str, tensors: Tensors, key: Hashable) -> Plan | None:
+    def find(self, mode: str | None, tensors: Tensors, key: object, hint: Hashable) -> Plan | None:
         """The plan for a call that nothing is watching, or None if a backend can't take it.
 
-        `key` must hold all that a plan depends on, the mode and which tensors are None included,
-        except for the tensors' metadata. Some of that makes the search shorter.
+        `key` and `hint` must hold all that a plan depends on, the mode and which tensors are None
+        included, except for the tensors' metadata. Only `hint` is hashed, which keeps the search
+        short and cheap. With no `mode`, no new plan is made.
         """
-        for present, matches, plan in self._known.get(key, ()):
-            if matches(*present(tensors)):
+        for known, present, matches, plan in self._known.get(hint, ()):
+            if known == key and matches(*present(tensors)):
                 return plan
-        if mode == TRACED or obstacle(tensors):
+        if mode is None or mode == TRACED or obstacle(tensors):
             return None
 
         self._check(tensors, key)
         made = self._make(select(mode, tensors[0]), tensors, key)
         if made is not None and is_settled(mode, tensors[0]):
-            self._remember(made, tensors, key)
+            self._remember(made, tensors, key, hint)
         return made
 
-    def _remember(self, plan: Plan, tensors: Tensors, key: Hashable) -> None:
+    def _remember(self, plan: Plan, tensors: Tensors, key: object, hint: Hashable) -> None:
         positions = [index for index, tensor in enumerate(tensors) if tensor is not None]
         # Given one position, itemgetter would not return a tuple.
         present = operator.itemgetter(*positions if len(positions) > 1 else [slice(1)])
         patterns = [_patterns(tensors[index], index in self._batched(key)) for index in positions]
         matches = matcher(present(tensors), *zip(*patterns, strict=True))
-        if len(self._known) >= _MAX_KEYS:
+        if len(self._known) >= _MAX_HINTS:
             self._known.clear()
-        kinds = ((present, matches, plan), *self._known.get(key, ()))
-        self._known[key] = kinds[:_MAX_KINDS_PER_KEY]
+        kinds = ((key, present, matches, plan), *self._known.get(hint, ()))
+        self._known[hint] = kinds[:_MAX_KINDS_PER_HINT]
 
 
 def go_without(mode: str, tensors: Tensors) -> None:

@@ -42,7 +42,7 @@ def _planned(tensors: Tensors, options: Any, mode: str) -> Tensor:
     weight, u, v = tensors
     plan = None
     if options[-1] is None:  # otherwise torch's convolutions are the kernels
-        plan = _PLANS.find(mode, tensors, (mode, options, is_grad_enabled(), weight.numel()))
+        plan = _PLANS.find(mode, tensors, (mode, options, is_grad_enabled()), weight.numel())
     if plan is None:
         return _traced(tensors, options, mode)
     if plan.has_backward:
@@ -87,7 +87,7 @@ class _SpectralNorm(torch.autograd.Function):
         plan, tensors = ctx.plan, (grad, ctx.saved_tensors[0], ctx.saved)
         if is_grad_enabled() or is_watched():
             return _unplanned_backward(plan, tensors), None
-        backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan)
+        backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan)
         return backward(*tensors) if backward else _unplanned_backward(plan, tensors), None
 
 
@@ -102,7 +102,7 @@ def _unplanned_backward(plan: _Plan, tensors: Tensors) -> Tensor:
         go_without(plan.mode, tensors)
         if not obstacle(tensors):
             with without_function_modes():
-                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan):
+                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan):
                     return backward(*tensors)
     return reference.spectral_norm_backward(weight, plan.options)(*tensors)
 

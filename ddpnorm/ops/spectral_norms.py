@@ -76,7 +76,7 @@ def _by_kind(tensors: list[Any], options: list[Any], mode: str) -> Sequence[Tens
 
 
 def _planned(tensors: Any, options: list[Any], mode: str) -> Sequence[Tensor]:
-    plan = _PLANS.find(mode, tensors, (mode, tuple(options), is_grad_enabled()))
+    plan = _PLANS.find(mode, tensors, (mode, tuple(options), is_grad_enabled()), len(options))
     if plan is None:
         return _one_by_one(tensors, options, [None] * len(options))
     if plan.has_backward:
@@ -121,7 +121,7 @@ class _SpectralNorms(torch.autograd.Function):
         tensors = (*[grads[index] for index in used], *[weights[index] for index in used])
         backward = None
         if not (is_grad_enabled() or is_watched()):
-            backward = _BACKWARD_PLANS.find(plan.mode, tensors, (plan, used))
+            backward = _BACKWARD_PLANS.find(plan.mode, tensors, (plan, used), plan)
         if backward is None:
             return None, *_unplanned_backward(plan, used, grads, weights, saved)
         return None, *backward(grads, weights, saved)

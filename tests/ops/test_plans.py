@@ -32,16 +32,16 @@ def matcher(request):
 def test_a_call_like_an_earlier_one_skips_the_checks_and_no_other_does():
     check = mock.Mock()
     known, first = plans.Plans(check, lambda *_: object()), torch.ones(4, 3)
-    found = {known.find("native", (first.clone(), None, torch.ones(3)), 1) for _ in range(3)}
+    found = {known.find("native", (first.clone(), None, torch.ones(3)), 1, 0) for _ in range(3)}
     assert len(found) == check.call_count == 1
 
     ones = torch.ones(3)
     vectors = [ones[:2], ones.half(), torch.ones(6)[::2], ones.clone().requires_grad_(), ones[None]]
     others = [*(((first, None, vector), 1) for vector in vectors), ((first, None, ones), 2)]
-    found |= {known.find("native", tensors, key) for tensors, key in others}
+    found |= {known.find("native", tensors, key, 0) for tensors, key in others}
     assert len(found) == check.call_count == 1 + len(others)
     for vector in (torch._neg_view(ones), ones.to("meta"), ones.to_sparse()):
-        assert known.find("auto", (first, None, vector), 1) is None
+        assert known.find("auto", (first, None, vector), 1, 0) is None
 
 
 def test_one_plan_serves_every_size_of_batch():

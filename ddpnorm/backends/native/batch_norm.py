@@ -1,4 +1,4 @@
-"""Batch norm's kernels, prepared for batches of one type, width and layout, in any size."""
+"""Batch norm's kernels, prepared for batches of one type, width and layout."""
 
 import operator
 from typing import Any
@@ -31,7 +31,7 @@ def prepare_forward(
     counts = publishes and batches is not None
     buffers_of = operator.itemgetter(slice(5, 8 if counts else 7))
     new_record = allocator([2 * input.shape[1] + 1], float64, input.device)
-    new_batch = allocator_like(input)
+    shape, new_batch = input.shape, allocator_like(input) if options.is_sized else None
     find_moments = prepare(
         "batch_norm_statistics",
         **_batch(input, layout),
@@ -63,10 +63,13 @@ def prepare_forward(
     def normalise(
         tensors: BatchTensors, momentum: float | None, moments: Maybe
     ) -> tuple[Tensor, Maybe]:
-        shape = tensors[0].shape
-        output, statistics = new_batch(tensors[0], shape), new_record() if has_backward else None
+        if new_batch:
+            sizes, output = shape, new_batch()
+        else:
+            sizes, output = tensors[0].shape, empty_like(tensors[0])
+        statistics = new_record() if has_backward else None
         ranks = 0 if moments is None else moments.shape[0]
-        kernel(shape, momentum, ranks, moments, output, statistics, *tensors)
+        kernel(sizes, momentum, ranks, moments, output, statistics, *tensors)
         if publishes:
             mark_written(buffers_of(tensors))
         return output, statistics
@@ -106,9 +109,8 @@ def prepare_backward(
         allocator([input.shape[1]], float64 if model is None else model.dtype, input.device)
         for model in (weight, bias_model)
     )
-    wants_two_vectors = wants_weight and wants_bias and not per_sample
     new_sums = allocator([2 * input.shape[1]], float64, input.device)
-    new_batch = allocator_like(input)
+    shape, new_batch = input.shape, allocator_like(input)
     fields = {
         **_variant(options.variant),
         **_batch(input, layout),
@@ -156,19 +158,26 @@ def prepare_backward(
         if not (is_plain and is_dense(grad) and is_dense(input)):
             tensors = made_dense(tensors)
             input = tensors[1]
-        shape, ranks, grad_weight, grad_bias = input.shape, 0, None, None
-        if sums is not None:
-            ranks = sums.shape[0]
-        elif wants_two_vectors:
-            grad_weight, grad_bias = new_weight(), new_bias()
-        else:
+        sizes, ranks, grad_weight, grad_bias = input.shape, 0, None, None
+        if sums is None:
             grad_weight, grad_bias = parameter_gradients(tensors[3], tensors[4])
-        grad_input = new_batch(input, shape) if wants_input else None
-        grad_residual = new_batch(input, shape) if wants_residual else None
-        kernel(shape, grad_weight, grad_bias, sums, ranks, grad_input, grad_residual, *tensors)
+        else:
+            ranks = sums.shape[0]
+        grad_input = empty_like(input) if wants_input else None
+        grad_residual = empty_like(input) if wants_residual else None
+        kernel(sizes, grad_weight, grad_bias, sums, ranks, grad_input, grad_residual, *tensors)
         return grad_input, grad_weight, grad_bias, grad_residual
 
-    return BatchNormBackward(sums, gradients)
+    def usual_gradients(tensors: GradientTensors, sums: Maybe) -> Gradients:
+        if sums is not None:
+            return gradients(tensors, sums)
+        grad_input, grad_weight, grad_bias = new_batch(), new_weight(), new_bias()
+        kernel(shape, grad_weight, grad_bias, None, 0, grad_input, None, *tensors)
+        return grad_input, grad_weight, grad_bias, None
+
+    is_usual = options.is_sized and is_plain and is_dense(grad) and is_dense(input)
+    is_usual = is_usual and wanted == (True, True, True, False)
+    return BatchNormBackward(sums, usual_gradients if is_usual else gradients)
 
 
 def _is_plain(residual: Maybe, mask: Maybe, variant: Variant, *vectors: Maybe) -> bool:
