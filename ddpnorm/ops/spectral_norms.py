@@ -62,23 +62,25 @@ def _in_checkpoint(tensors: list[Any], options: list[Any], keys: list[Tensor]) -
 
 
 def _by_kind(tensors: list[Any], options: list[Any], mode: str) -> Sequence[Tensor]:
-    weights = tensors[::3]
-    kinds = list(map(_kind_of, weights))
-    if kinds.count(kinds[0]) == len(kinds):
-        return _planned(tensors, options, mode)
+    if plan := _PLANS.find(None, tensors, (mode, options, is_grad_enabled()), len(options)):
+        return _run(plan, tensors)
+    kinds = list(map(_kind_of, tensors[::3]))
     outputs: dict[int, Tensor] = {}
     for kind in dict.fromkeys(kinds):
         chosen = [index for index, other in enumerate(kinds) if other == kind]
         theirs = [tensor for index in chosen for tensor in tensors[3 * index : 3 * index + 3]]
         results = _planned(theirs, [options[index] for index in chosen], mode)
         outputs.update(zip(chosen, results, strict=True))
-    return [outputs[index] for index in range(len(weights))]
+    return [outputs[index] for index in range(len(kinds))]
 
 
 def _planned(tensors: Any, options: list[Any], mode: str) -> Sequence[Tensor]:
-    plan = _PLANS.find(mode, tensors, (mode, tuple(options), is_grad_enabled()), len(options))
-    if plan is None:
-        return _one_by_one(tensors, options, [None] * len(options))
+    if plan := _PLANS.find(mode, tensors, (mode, options, is_grad_enabled()), len(options)):
+        return _run(plan, tensors)
+    return _one_by_one(tensors, options, [None] * len(options))
+
+
+def _run(plan: "_Plan", tensors: Any) -> Sequence[Tensor]:
     if plan.has_backward:
         return _apply((plan, tensors), *tensors[::3])
     return plan.forward(tensors)[0]
@@ -110,7 +112,7 @@ class _SpectralNorms(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         plan, weights, before, saved = ctx.call
-        used = tuple([index for index, grad in enumerate(grads) if grad is not None])
+        used = [index for index, grad in enumerate(grads) if grad is not None]
         if (now := versions(weights)) != before and any(now[i] != before[i] for i in used):
             raise RuntimeError(
                 "a weight that ddpnorm.cached normalised has been modified by an inplace operation "
@@ -118,10 +120,9 @@ class _SpectralNorms(torch.autograd.Function):
             )
         if not used:
             return (None,) * (1 + len(grads))
-        tensors = (*[grads[index] for index in used], *[weights[index] for index in used])
         backward = None
         if not (is_grad_enabled() or is_watched()):
-            backward = _BACKWARD_PLANS.find(plan.mode, tensors, (plan, used), plan)
+            backward = _BACKWARD_PLANS.find(plan.mode, _of(used, grads, weights), (plan, used), plan)
         if backward is None:
             return None, *_unplanned_backward(plan, used, grads, weights, saved)
         return None, *backward(grads, weights, saved)
@@ -130,12 +131,19 @@ class _SpectralNorms(torch.autograd.Function):
 _apply: Any = bare_apply(_SpectralNorms)
 
 
+def _of(used: list[int], grads: Any, weights: Any) -> Tensors:
+    """The gradients of the layers that were used, and then their weights."""
+    if len(used) == len(grads):
+        return (*grads, *weights)
+    return (*[grads[index] for index in used], *[weights[index] for index in used])
+
+
 def _unplanned_backward(
-    plan: _Plan, used: tuple[int, ...], grads: Any, weights: Any, saved: Any
+    plan: _Plan, used: list[int], grads: Any, weights: Any, saved: Any
 ) -> Sequence[Tensor | None]:
     grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
     if not is_grad_enabled():  # with it, only the reference is differentiable
-        tensors = (*[grads[index] for index in used], *[weights[index] for index in used])
+        tensors = _of(used, grads, weights)
         _check_backward(tensors, (plan, used))
         go_without(plan.mode, tensors)
         if not obstacle(tensors):

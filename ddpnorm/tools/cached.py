@@ -113,8 +113,10 @@ def _together(found: list[_Layer]) -> list[CachedWeight]:
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, [norm._key for norm in norms])
     weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
-    stamps = map(stamp, weights)
-    made = list(map(CachedWeight, outputs, weights, modes, stamps, itertools.repeat(regions)))
+    made = [
+        CachedWeight(output, weight, training, stamp(weight), regions)
+        for output, weight, training in zip(outputs, weights, modes, strict=True)
+    ]
     _install(norms, made)
     return made
 
@@ -143,9 +145,7 @@ def _alone(layer: _Layer, traced: bool) -> CachedWeight:
 def _uncached_layers(model: nn.Module, modules: list[nn.Module]) -> list[_Layer]:
     """Those that a block around this one hasn't taken. Nothing has changed if this raises."""
     found: list[_Layer] = []
-    may_be_sharded = not is_dynamo_compiling()
     for module in modules:
-        before = len(found)
         for hook in layers.forward_pre_hooks(module).values():
             if isinstance(hook, layers.StockHook) and _is_free(hook, module, model):
                 if hook.name + "_orig" not in layers.own_parameters(module):
@@ -155,8 +155,6 @@ def _uncached_layers(model: nn.Module, modules: list[nn.Module]) -> list[_Layer]
                 )
         if type(module) is ParametrizationList:
             found += _in_chain(module, model)
-        if len(found) > before and may_be_sharded and layers.is_sharded(module):
-            _refuse(model, module, "under FSDP, which gathers its weight only when it is called")
     return found
 
 
@@ -179,6 +177,8 @@ def _is_free(norm: Any, module: nn.Module, model: nn.Module) -> bool:
             f"{_path(model, module)} has torch's spectral norm, which cached() can't compute. "
             "Call ddpnorm.convert(model) first."
         )
+    if layers.is_sharded(module) and not is_dynamo_compiling():
+        _refuse(model, module, "under FSDP, which gathers its weight only when it is called")
     return norm._cached is None or norm._cached.output is None
 
 
