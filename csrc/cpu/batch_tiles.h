@@ -26,7 +26,9 @@ class Step {
   void operator=(Body body) {
     static_assert(sizeof body <= sizeof body_ && std::is_trivially_destructible_v<Body>);
     new (body_) Body(body);
-    call_ = [](const void* body, Argument argument) { (*static_cast<const Body*>(body))(argument); };
+    call_ = [](const void* body, Argument argument) {
+      (*static_cast<const Body*>(body))(argument);
+    };
   }
 
   explicit operator bool() const { return call_; }

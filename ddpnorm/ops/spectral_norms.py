@@ -122,7 +122,9 @@ class _SpectralNorms(torch.autograd.Function):
             return (None,) * (1 + len(grads))
         backward = None
         if not (is_grad_enabled() or is_watched()):
-            backward = _BACKWARD_PLANS.find(plan.mode, _of(used, grads, weights), (plan, used), plan)
+            backward = _BACKWARD_PLANS.find(
+                plan.mode, _of(used, grads, weights), (plan, used), plan
+            )
         if backward is None:
             return None, *_unplanned_backward(plan, used, grads, weights, saved)
         return None, *backward(grads, weights, saved)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import ddpnorm
+from ddpnorm import ops
 from ddpnorm._compat import tensors as compat
 from ddpnorm.ops import checks, plans
 
@@ -54,12 +55,66 @@ def test_one_plan_serves_every_size_of_batch():
         layer(torch.randn(1, 3, 1))
 
 
+@pytest.fixture(params=[8, 0], ids=["a plan of its own", "the plan for any size"])
+def sized_plans(request):
+    with mock.patch.object(ops.batch_norm, "_MOST_SIZES", request.param):
+        plans.forget()
+        yield
+    plans.forget()
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_only_the_first_sizes_get_plans_of_their_own_and_all_follow_stock(layout):
+    stock = randomise(nn.BatchNorm2d(3))
+    layer, sized = ddpnorm.convert(copy.deepcopy(stock)), ops.batch_norm._SIZED_PLANS
+    plans.forget()
+    for samples in [*range(2, 20)] * 2:
+        input = layout(torch.randn(samples, 3, 2, 3)).requires_grad_()
+        assert_same(step(layer, input, True), step(stock, input, True), 1e-4)
+    assert len(sized._known) == ops.batch_norm._MOST_SIZES
+
+
+@pytest.mark.usefixtures("sized_plans")
+def test_batches_with_as_many_elements_are_told_apart():
+    stock = randomise(nn.BatchNorm2d(4))
+    layer = ddpnorm.convert(copy.deepcopy(stock))
+    for shape in [(4, 4, 2, 1), (2, 4, 4, 1), (2, 4, 2, 2), (1, 4, 1, 8)] * 2:
+        for layout in (torch.clone, channels_last):
+            input = layout(torch.randn(shape)).requires_grad_()
+            assert_same(step(layer, input, True), step(stock, input, True), 1e-4)
+
+
+@pytest.mark.usefixtures("sized_plans")
 def test_what_varies_within_a_kind_is_checked_in_each_call():
     layer, input = ddpnorm.BatchNormAct2d(3), torch.randn(4, 3, 5, 5)
     layer(input, input)
     with pytest.raises(RuntimeError, match="expected residual to have shape"):
         layer(input, input[:2])
     assert layer.num_batches_tracked == 1
+
+
+@pytest.mark.usefixtures("sized_plans")
+def test_each_backward_looks_at_its_gradient_and_its_saved_input():
+    stock = randomise(nn.BatchNorm2d(3))
+    layer, input = ddpnorm.convert(copy.deepcopy(stock)), torch.randn(4, 3, 2, 2).requires_grad_()
+    grad = torch.randn_like(input)
+    for given in (grad, channels_last(grad), grad[:1].expand_as(grad), grad):
+        ours, theirs = (torch.autograd.grad(each(input), input, given) for each in (layer, stock))
+        assert_same(ours, theirs, 1e-4)
+
+    output = layer(input)
+    input.data = input.data[:2]
+    with pytest.raises(RuntimeError, match="saved input"):
+        output.backward(grad)
+
+
+@pytest.mark.usefixtures("sized_plans")
+def test_a_layer_that_only_counts_counts_each_call():
+    layer = ddpnorm.BatchNorm1d(3)
+    layer.running_mean = layer.running_var = None
+    for _ in range(3):
+        layer(torch.randn(4, 3))
+    assert layer.num_batches_tracked == 3
 
 
 def restride(tensor):
@@ -161,7 +216,7 @@ def test_threads_share_plans_while_they_are_made_and_dropped():
     expected, interval = list(map(train, range(4))), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
-        with mock.patch.object(plans, "_MAX_KEYS", 3), ThreadPoolExecutor(4) as pool:
+        with mock.patch.object(plans, "_MAX_HINTS", 3), ThreadPoolExecutor(4) as pool:
             plans.forget()
             assert_identical(list(pool.map(train, range(4))), expected)
     finally:
