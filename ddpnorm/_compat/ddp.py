@@ -114,10 +114,11 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     """`root.modules()` in another order and several times faster, since it builds no names."""
     found, seen = [root], {id(root), id(None)}
     for module in found:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
+        if children := module._modules:
+            for child in children.values():
+                if (key := id(child)) not in seen:
+                    seen.add(key)
+                    found.append(child)  # type: ignore[arg-type]
     return found
 
 

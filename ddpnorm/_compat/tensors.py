@@ -62,6 +62,9 @@ def matcher(
 
     Dynamo's guard does that in a tenth of the time that reading the attributes takes.
     """
+    if len(set(map(id, tensors))) < len(tensors):  # a guard refuses to see one tensor twice
+        each = [matcher([t], [n], [s]) for t, n, s in zip(tensors, sizes, strides, strict=True)]
+        return lambda *others: all(test(other) for test, other in zip(each, others, strict=True))
     try:
         return _TensorGuards(
             *tensors,

@@ -45,6 +45,14 @@ def test_a_call_like_an_earlier_one_skips_the_checks_and_no_other_does():
         assert known.find("auto", (first, None, vector), 1, 0) is None
 
 
+def test_a_call_that_gives_one_tensor_twice_is_planned_once():
+    check = mock.Mock()
+    known, same = plans.Plans(check, lambda *_: object()), torch.ones(3)
+    found = {known.find("native", (same, same), 1, 0) for _ in range(3)}
+    assert len(found) == check.call_count == 1
+    assert known.find("native", (same, same.half()), 1, 0) not in found
+
+
 def test_one_plan_serves_every_size_of_batch():
     layer = ddpnorm.BatchNorm1d(3)
     with mock.patch.object(checks, "check_batch_norm", wraps=checks.check_batch_norm) as check:
