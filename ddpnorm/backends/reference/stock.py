@@ -36,13 +36,17 @@ def stock_batch_norm(
 def stock_training(
     input: Tensor, transform: Transform, running: Running | None, eps: float
 ) -> Tensor:
-    """That operator on private statistics, which are then published by our rules."""
+    """For a compiler: torch's operator on private statistics, then published by our rules."""
+    vectors = (None, None) if transform.per_sample else (transform.weight, transform.bias)
+    weight, bias = (_cast(vector, input.dtype) for vector in vectors)
     mean, var = input.new_zeros(input.shape[1]), input.new_zeros(input.shape[1])
-    output = stock_batch_norm(input, transform, Running(mean, var, None, 1.0), True, eps)
+    output, _, invstd = torch.native_batch_norm(input, weight, bias, mean, var, True, 1.0, eps)
     if running is not None:
         publish(running, mean, var, batch_count(input, None))
-    # An infinite variance would give a finite, wrong output.
-    return output + spread(torch.where(var.isinf(), torch.nan, 0.0), output)
+    output = finish(affine(output, transform) if transform.per_sample else output, transform)
+    # An infinite variance would give a finite, wrong output. A compiled backward may repeat this
+    # test for each element, so it must be a cheap one, on a value that is at hand there.
+    return output + spread(torch.where(invstd == 0, torch.nan, 0.0), output)
 
 
 def can_fuse(input: Tensor, transform: Transform) -> bool:
