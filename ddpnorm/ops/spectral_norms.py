@@ -61,7 +61,7 @@ def _in_checkpoint(tensors: list[Any], options: list[Any], keys: list[Tensor]) -
     return _by_kind(tensors, options, mode)
 
 
-def _by_kind(tensors: list[Any], options: list[Any], mode: str) -> Sequence[Tensor]:
+def _by_kind(tensors: Any, options: list[Any], mode: str) -> Sequence[Tensor]:
     if plan := _PLANS.find(None, tensors, (mode, options, is_grad_enabled()), len(options)):
         return _run(plan, tensors)
     kinds = list(map(_kind_of, tensors[::3]))
