@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -36,8 +36,6 @@ missing = [name for name in _NEEDED if find(name) is None]
 
 _count_storage_users = find("torch._C._storage_Use_Count")  # 2.6: CUDA builds only.
 _count_users = find("torch.Tensor._use_count")
-_flatten = find("torch._utils._flatten_dense_tensors")
-_unflatten = find("torch._utils._unflatten_dense_tensors")
 _copy_all = find("torch._foreach_copy_")
 
 map_tensors: Callable[[Callable[[Tensor], Tensor], Any], Any] = functools.partial(
@@ -89,20 +87,8 @@ def may_be_saved(tensor: Tensor) -> bool:
     return bool(_count_storage_users(storage._cdata) > 2)  # `tensor` and `storage` are two.
 
 
-# One call for a whole list: a Python loop over a model's buffers would show in every step.
-
-
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return _flatten(tensors) if _flatten else torch.cat([tensor.flatten() for tensor in tensors])
-
-
-def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
-    if _unflatten:
-        return _unflatten(flat, like)
-    return list(map(Tensor.view_as, flat.split([tensor.numel() for tensor in like]), like))
-
-
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one call: a Python loop over a model's buffers would show in every step."""
     if targets and _copy_all:
         _copy_all(targets, sources)
     else:

@@ -59,6 +59,7 @@ class Averager:
         self.overrides_no_sync = False  # That of a forward which has already run.
         self.input_has_history = False
         self.forwards = 0  # Since the last average.
+        self._had_synchronised = False  # In any of those.
         self.were_in_eval: set[int] = set()  # The `id`s of modules, since the last sync.
         self.no_sync_graphs: weakref.WeakSet[object] = weakref.WeakSet()
         # Whether each backward waits to hear of late gradients. The same on every rank.
@@ -102,6 +103,8 @@ class Averager:
         self.forward_syncing = self.wrapper.require_backward_grad_sync
         has_history = any(tensor.grad_fn is not None for tensor in find_tensors(inputs))
         self.input_has_history = has_history or (self.forwards > 0 and self.input_has_history)
+        had_synchronised = self.forwards > 0 and self._had_synchronised
+        self._had_synchronised = had_synchronised or any(map(is_synchronised, modules))
         self.forwards += 1
         self.were_in_eval.update(id(module) for module in modules if not module.training)
 
@@ -155,24 +158,20 @@ class Averager:
             return False
         if self.input_has_history or synchronised.outside_layers:
             return False
-        wrappers = filter(None, [other._wrapper_if_alive() for other in others])
-        modules = (m for wrapper in wrappers for m in compat.all_modules(wrapper.module))
-        return not any(map(is_synchronised, modules))
+        return not any(other._has_synchronised() for other in others)
 
     def syncs_buffers(self) -> bool:
         return self.wrapper.broadcast_buffers and self.wrapper.process_group.size() > 1
 
-    def survey_buffers(self) -> None:
-        module = self.wrapper.module if self.syncs_buffers() else nn.Module()
-        self.buffers.survey(
-            module, ids_of(module, self.wrapper.parameters_to_ignore), self.were_in_eval
-        )
+    def survey_buffers(self, modules: list[nn.Module]) -> None:
+        ignored = ids_of(self.wrapper.module, self.wrapper.parameters_to_ignore)
+        self.buffers.survey(modules if self.syncs_buffers() else [], ignored, self.were_in_eval)
         self.were_in_eval = set()
 
     def sync_buffers_alone(self) -> None:
         """Outside a backward."""
         if self.syncs_buffers():
-            self.survey_buffers()
+            self.survey_buffers(compat.all_modules(self.wrapper.module))
             self.buffers.sync_after_checking(self.wrapper.process_group, self.wrapper.device)
 
     def take_in_thawed(self) -> None:
@@ -203,6 +202,12 @@ class Averager:
     def retire(self) -> None:
         self.replaced = self._retired = True
         self.roster.unwatch()
+
+    def _has_synchronised(self) -> bool:
+        if self.forwards:  # Looking again in the backward, with cold caches, is slow.
+            return self._had_synchronised
+        wrapper = self._wrapper_if_alive()
+        return wrapper is not None and any(map(is_synchronised, compat.all_modules(wrapper.module)))
 
     def _adopt(self, buckets: compat.Buckets) -> None:
         self.buckets, self.parameters = buckets, buckets.parameters

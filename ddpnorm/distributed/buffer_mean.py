@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from . import peers
+
 
 class Mean:
     """Taken over offsets from the first rank's values, since three equal numbers over 3 may round.
@@ -20,16 +22,22 @@ class Mean:
         self, owns: list[Tensor], firsts: list[Tensor], weights: Tensor, partners: Tensor
     ) -> None:
         both = torch.cat([flat.double() for flat in (*owns, *firsts)]).view(2, -1)
+        (own, self._first), self._firsts = both.unbind(), firsts
+        self._base, self._first_is_sound = self._first, None
+        if peers.is_free_to_read(both.device) and math.isfinite(both.sum()):
+            self.shares = [(own - self._base) * weights, weights.clone()]  # the same, but sooner
+            return
         finite = both.abs() < math.inf
         is_sound, self._first_is_sound = (finite & finite.index_select(1, partners)).unbind()
-        (own, self._first), self._firsts = both.unbind(), firsts
         self._base = torch.where(self._first_is_sound, self._first, 0.0)
         weights = weights * is_sound
         self.shares = [torch.where(is_sound, own - self._base, 0.0) * weights, weights]
 
     def results(self) -> Iterator[Tensor]:
         offsets, weights = self.shares
-        stays = (weights == 0) | (self._first_is_sound & (offsets == 0))
+        stays = offsets == 0
+        if self._first_is_sound is not None:
+            stays = (weights == 0) | (self._first_is_sound & stays)
         means = torch.where(stays, self._first, self._base + offsets / weights)
         pieces = means.split([len(first) for first in self._firsts])
         for first, mean in zip(self._firsts, pieces, strict=True):

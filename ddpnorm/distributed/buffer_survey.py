@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -27,6 +27,21 @@ class Pack:
     role: Role
     buffers: list[Tensor] = field(default_factory=list)
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    shapes: list[torch.Size] = field(default_factory=list)
+
+    # Statistics are vectors and counts are scalars. A view of each would show in every step.
+
+    def flatten(self) -> Tensor:
+        if not any(self.shapes):
+            return torch.stack(self.buffers)
+        return torch.cat([b if b.dim() == 1 else b.flatten() for b in self.buffers])
+
+    def unflatten(self, flat: Tensor) -> Sequence[Tensor]:
+        flat = flat.to(self.buffers[0].device)
+        if not any(self.shapes):
+            return flat.unbind()
+        pieces = zip(flat.split([s.numel() for s in self.shapes]), self.shapes, strict=True)
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
 
 # For each pack: its dtype, its role, and its buffers' shapes.
@@ -39,28 +54,29 @@ def is_running_statistic(module: nn.Module, name: str) -> bool:
     return name in ("running_mean", "running_var") and hasattr(module, "momentum")
 
 
-def find_packs(model: nn.Module, ignored: Container[int]) -> list[Pack]:
+def find_packs(modules: list[nn.Module], ignored: Container[int]) -> list[Pack]:
     packs: dict[tuple[torch.dtype, torch.device, Role], Pack] = {}
     seen = set()
-    for module in compat.all_modules(model):
+    for module in modules:
         for name, buffer in compat.own_buffers(module).items():
             if buffer is None or id(buffer) in seen or id(buffer) in ignored:
                 continue
             seen.add(id(buffer))
             _require_dense(module, name, buffer)
-            if buffer.numel() == 0:
+            if 0 in (shape := buffer.shape):
                 continue
             role = _role(module, name, buffer)
             key = (buffer.dtype, buffer.device, role)
             pack = packs.get(key) or packs.setdefault(key, Pack(buffer.dtype, role))
             pack.buffers.append(buffer)
             pack.places.append((module, name))
+            pack.shapes.append(shape)
     # Widest first, so that each pack is aligned within one message of bytes.
     return sorted(packs.values(), key=lambda pack: -pack.dtype.itemsize)
 
 
 def layout_of(packs: list[Pack]) -> Layout:
-    return [(pack.dtype, pack.role, [buffer.shape for buffer in pack.buffers]) for pack in packs]
+    return [(pack.dtype, pack.role, pack.shapes) for pack in packs]
 
 
 def describe(model: nn.Module, packs: list[Pack]) -> dict[str, str]:

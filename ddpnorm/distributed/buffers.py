@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._compat import compiler
 from .._compat import ddp as compat
@@ -53,7 +54,7 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
     group = replica_group(model, process_group)
     if group is not None:
         buffers = BufferSync()
-        buffers.survey(model, rank_local_ids(model))
+        buffers.survey(compat.all_modules(model), rank_local_ids(model))
         buffers.sync_after_checking(group, message_device(model.buffers(), group))
 
 
@@ -77,11 +78,11 @@ class BufferSync:
         count_as_idle(() if just_broadcast is None else compat.all_modules(just_broadcast))
 
     def survey(
-        self, model: nn.Module, ignored: Container[int], were_in_eval: Container[int] = ()
+        self, modules: list[nn.Module], ignored: Container[int], were_in_eval: Container[int] = ()
     ) -> None:
-        """`were_in_eval` holds the `id`s of layers that may have run in eval mode."""
-        self._model = weakref.ref(model)
-        self._packs = find_packs(model, ignored)
+        """`modules` start with the root. `were_in_eval` has the `id`s of any that ran in eval."""
+        self._model = weakref.ref(modules[0]) if modules else lambda: None
+        self._packs = find_packs(modules, ignored)
         self._layout = layout_of(self._packs)
         self._were_in_eval = were_in_eval
 
@@ -129,7 +130,7 @@ class BufferSync:
         saved = [_may_be_read(*both, self._were_in_eval) for both in zip(packs, held, strict=True)]
         mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
         with _outside_autograd():
-            owns = [compat.flatten(pack.buffers).to(device) for pack in packs]
+            owns = [pack.flatten().to(device) for pack in packs]
             values = _from_source(owns, group, source)
             votes = _votes(packs, values, saved, device)
             shares = []
@@ -200,7 +201,7 @@ class BufferSync:
         changed = iter(votes.tolist() if any(map(any, saved)) else [0] * len(votes))
         for pack, flat, *flags in zip(self._packs, values, held, saved, strict=True):
             targets, sources = [], []
-            pieces = compat.unflatten(flat.to(pack.buffers[0].device), pack.buffers)
+            pieces = pack.unflatten(flat)
             for buffer, value, is_held, is_read in zip(pack.buffers, pieces, *flags, strict=True):
                 if not next(changed) and is_read and torch.equal(buffer, value):
                     continue
@@ -243,7 +244,7 @@ def count_as_idle(modules: Iterable[nn.Module]) -> None:
 
 def _writes(module: nn.Module) -> list[object]:
     buffers = compat.own_buffers(module).values()
-    return [(id(b), version(b)) for b in buffers if b is not None and not nn.parameter.is_lazy(b)]
+    return [(id(b), version(b)) for b in buffers if b is not None and not is_lazy(b)]
 
 
 def _may_be_read(pack: Pack, held: list[bool], were_in_eval: Container[int]) -> list[bool]:
@@ -261,8 +262,8 @@ def _votes(packs: list[Pack], firsts: list[Tensor], saved: Flags, device: torch.
     start = 0
     for pack, flat, are_read in zip(packs, firsts, saved, strict=True):
         if any(are_read):
-            pieces = compat.unflatten(flat.to(pack.buffers[0].device), pack.buffers)
-            for index, (buffer, first) in enumerate(zip(pack.buffers, pieces, strict=True)):
+            pairs = zip(pack.buffers, pack.unflatten(flat), strict=True)
+            for index, (buffer, first) in enumerate(pairs):
                 if are_read[index] and not torch.equal(buffer, first):
                     votes[start + index] = 1
         start += len(are_read)
@@ -272,8 +273,7 @@ def _votes(packs: list[Pack], firsts: list[Tensor], saved: Flags, device: torch.
 def _from_source(flats: list[Tensor], group: dist.ProcessGroup, source: int) -> list[Tensor]:
     if not flats:
         return []
-    # A lone element counts as contiguous with any stride, but only stride 1 can change dtype.
-    message = torch.cat([flat.as_strided(flat.shape, (1,)).view(torch.uint8) for flat in flats])
+    message = torch.cat([flat.view(torch.uint8) for flat in flats])
     dist.broadcast(message, group=group, group_src=source)
     pieces = message.split([flat.nbytes for flat in flats])
     return [piece.view(flat.dtype) for piece, flat in zip(pieces, flats, strict=True)]

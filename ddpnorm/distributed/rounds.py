@@ -87,7 +87,8 @@ class Round(Job):
         if not self._accumulates or self._forwards_syncing == {False}:
             return
         averager, wrapper = self.averager, self.averager.wrapper
-        averager.roster.require_known(compat.all_modules(wrapper.module))
+        modules = compat.all_modules(wrapper.module)
+        averager.roster.require_known(modules)
         averager.reuses_gradients |= len(set(self.arrivals)) < len(self.arrivals)
         thawed, source = averager.roster.thawed(), 0
         if attendance := averager.attendance:
@@ -95,7 +96,7 @@ class Round(Job):
             source = attendance.announce() if self._first_active is None else self._first_active
             attendance.prepare(averager.parameters, list(thawed.values()), joined)
 
-        averager.survey_buffers()
+        averager.survey_buffers(modules)
         tally = self._tally(thawed)
         self._send_the_rest()
         # A hook may chain further collectives from other threads, so let those finish first.

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ddpnorm
+from ddpnorm.distributed import peers
 
 from ..ranks import run_ranks
 from .oracle import (
@@ -102,6 +104,24 @@ def agreeing_values(rank):
 
 def test_values_that_agree_keep_their_bits():
     run_ranks(3, agreeing_values)
+
+
+def with_and_without_looking(rank):
+    for dtype in FLOATS:
+        limits, results = torch.finfo(dtype), []
+        shared = torch.tensor([-0.0, 0.1, limits.smallest_normal / 4], dtype=dtype)
+        for may_look in (True, False, rank == 1):
+            norm = nn.BatchNorm1d(103, dtype=dtype)
+            norm.running_mean.copy_(torch.cat([shared, seeded(rank, 100).to(dtype)]))
+            with mock.patch.object(peers, "is_free_to_read", return_value=may_look):
+                ddpnorm.sync_buffers(norm)
+            results.append(norm.running_mean.view(torch.uint8))
+        assert all(torch.equal(result, results[0]) for result in results)
+        assert torch.equal(results[0][: shared.nbytes], shared.view(torch.uint8))
+
+
+def test_the_mean_has_the_same_bits_where_the_host_cannot_look_for_overflows():
+    run_ranks(3, with_and_without_looking)
 
 
 def count_collectives(rank):
