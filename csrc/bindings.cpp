@@ -11,7 +11,7 @@
 //
 // Spectral norm takes a list of layers: `kernel(*others, **fields)`, with a dict of fields for each
 // further one. Their values follow the first's. A backward passes over a layer with no gradient.
-// Layers may share one array for `saved`, each from its own `saved_offset` in bytes.
+// Only the first is given `saved`. The others use that array, from their `saved_offset` in bytes.
 //
 // ddpnorm/backends/native is the only caller, and all that it passes has been checked.
 #include <pybind11/pybind11.h>
@@ -177,10 +177,6 @@ struct Prepared {
   Call<P> fill(PyObject* const*& values) const {
     Call<P> call = constants;
     for (const Assign assign : given) assign(call, *values++);
-    if constexpr (std::is_base_of_v<Matrix, P>) {
-      void*& saved = call.parameters.saved.data;
-      if (saved) saved = static_cast<char*>(saved) + call.saved_offset;
-    }
     return call;
   }
 
@@ -214,20 +210,33 @@ void run_all(List<P> layers, const Launch& launch) {
 }
 
 template <class P>
+std::vector<P> fill_list(const PreparedList<P>& prepared, const Call<P>& first,
+                         PyObject* const* values) {
+  std::vector<P> layers;
+  layers.reserve(prepared.layers.size());
+  for (size_t i = 0; i < prepared.layers.size(); ++i) {
+    Call<P> call = i ? prepared.layers[i].fill(values) : first;
+    Array& saved = call.parameters.saved = first.parameters.saved;
+    if (saved.data) saved.data = static_cast<char*>(saved.data) + call.saved_offset;
+    if constexpr (std::is_same_v<SpectralNormBackward, P>) {
+      if (!call.parameters.grad_output.data) continue;
+    }
+    layers.push_back(call.parameters);
+  }
+  return layers;
+}
+
+template <class P>
 size_t run_with(const PreparedList<P>& prepared, PyObject* const* values, size_t count) {
   if (count != prepared.values) throw py::type_error("wrong number of values");
   Call<P> first = prepared.layers[0].fill(values);
   List<P> list{&first.parameters, 1};
   std::vector<P> layers;
-  if (prepared.layers.size() > 1) {
-    layers.reserve(prepared.layers.size());
-    for (size_t i = 0; i < prepared.layers.size(); ++i) {
-      layers.push_back(i ? prepared.layers[i].fill(values).parameters : first.parameters);
-      if constexpr (std::is_same_v<SpectralNormBackward, P>) {
-        if (!layers.back().grad_output.data) layers.pop_back();
-      }
+  if constexpr (std::is_base_of_v<Matrix, P>) {
+    if (prepared.layers.size() > 1) {
+      layers = fill_list(prepared, first, values);
+      list = {layers.data(), layers.size()};
     }
-    list = {layers.data(), layers.size()};
   }
   int64_t elements = 0;
   for (const P& layer : list) elements += elements_of(layer);

@@ -17,7 +17,7 @@ _TensorGuards = find("torch._C._dynamo.guards.TensorGuards")
 _empty_strided_cpu = find("torch._C._dynamo.guards._empty_strided_cpu")
 
 _PLAIN_KEY = re.compile(r"ADInplaceOrView|(Autograd|Autocast)?(CPU|CUDA|MPS|XPU)")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _version_of = operator.attrgetter("_version")
 
 # A tensor's sizes or its strides, with None where any will do.
@@ -60,11 +60,16 @@ def matcher(
 ) -> Callable[..., bool]:
     """A test that its arguments are the same kinds of tensor as `tensors`, and fit the patterns.
 
-    Dynamo's guard does that in a tenth of the time that reading the attributes takes.
+    Two may be one tensor only where they were in `tensors`. Dynamo's guard does all that in a tenth
+    of the time that reading the attributes takes.
     """
-    if len(set(map(id, tensors))) < len(tensors):  # a guard refuses to see one tensor twice
+    repeats = _repeats(tensors)
+    if repeats != list(range(len(tensors))):  # a guard refuses to see one tensor twice
         each = [matcher([t], [n], [s]) for t, n, s in zip(tensors, sizes, strides, strict=True)]
-        return lambda *others: all(test(other) for test, other in zip(each, others, strict=True))
+        return lambda *others: (
+            _repeats(others) == repeats
+            and all(test(other) for test, other in zip(each, others, strict=True))
+        )
     try:
         return _TensorGuards(
             *tensors,
@@ -72,17 +77,25 @@ def matcher(
             dynamic_dims_strides=[list(pattern) for pattern in strides],
         ).check
     except (TypeError, AttributeError):  # it has gone, or has changed
-        kinds = list(map(_kind, tensors))
+        types, kinds = list(map(type, tensors)), list(map(_kind, tensors))
         return lambda *others: (
-            list(map(_kind, others)) == kinds
+            _repeats(others) == repeats
+            and list(map(type, others)) == types
+            and list(map(_kind, others)) == kinds
             and all(map(_fits, (other.shape for other in others), sizes))
             and all(map(_fits, (other.stride() for other in others), strides))
         )
 
 
+def _repeats(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, the position where it first appears."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
+
+
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
     keys = str(_dispatch_keys(tensor))  # on 2.6 the sets themselves never compare equal
-    return type(tensor), keys, tensor.dtype, tensor.device, tensor.requires_grad, tensor.dim()
+    return keys, tensor.dtype, tensor.device, tensor.requires_grad, tensor.dim()
 
 
 def _fits(numbers: Sequence[int], pattern: Pattern) -> bool:
@@ -134,6 +147,15 @@ def stamp(tensor: Tensor) -> tuple[int | None, int]:
         return tensor._version, tensor.data_ptr() if type(tensor) in _PLAIN_TYPES else 0
     except (RuntimeError, AttributeError):
         return version(tensor), address(tensor)
+
+
+def stamps(tensors: Sequence[Tensor]) -> list[tuple[int | None, int]]:
+    if _PLAIN_TYPES.issuperset(map(type, tensors)):
+        try:
+            return list(zip(map(_version_of, tensors), map(Tensor.data_ptr, tensors), strict=True))
+        except (RuntimeError, AttributeError):
+            pass
+    return list(map(stamp, tensors))
 
 
 def address(tensor: Tensor) -> int:

@@ -96,9 +96,10 @@ SpectralNormBackward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Those two for several layers of one device and type. The forward takes a flat sequence, with each
 # layer's three tensors in turn, and joins what they save into one tensor. The backward passes over
-# a layer whose gradient is None.
+# a layer whose gradient is None. Its last argument promises that none is, and that every gradient
+# and weight is contiguous.
 SpectralNormsForward = Callable[[Sequence[Tensor]], tuple[list[Tensor], Maybe]]
-SpectralNormsBackward = Callable[[Sequence[Maybe], Sequence[Tensor], Tensor], list[Maybe]]
+SpectralNormsBackward = Callable[[Sequence[Maybe], Sequence[Tensor], Tensor, bool], list[Maybe]]
 
 
 class Backend(Protocol):

@@ -38,16 +38,18 @@ class SpectralNorm(PowerIteration, layers.StockHook):
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         if is_dynamo_compiling():
             return setattr(module, self.name, self.compute_weight(module, module.training))
+        name, training, cached = self.name, module.training, self._cached
         if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
-            _refuse_if_symbolic(module, self.name)
-        tensors, training = layers.hooked_tensors(module, self.name), module.training
-        if self._cached is None:
-            weight = normalise(tensors, self.options(training), self._key)
+            _refuse_if_symbolic(module, name)
+        if cached is None:
+            weight = normalise(layers.hooked_tensors(module, name), self.options(training), self._key)
+        elif (ready := cached.peek(layers.hooked_parameter(module, name), training)) is not None:
+            return layers.set_weight(module, name, ready)
         else:
-            weight = self._cached.use(self, tensors, training, training)
+            weight = cached.use(self, layers.hooked_tensors(module, name), training, training)
         if current_task() != NO_TASK:
-            restore_after_backward(module, self.name, weight)
-        layers.set_weight(module, self.name, weight)
+            restore_after_backward(module, name, weight)
+        layers.set_weight(module, name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
         tensors = layers.hooked_tensors(module, self.name)

@@ -1,6 +1,7 @@
 """Several spectral norms as one differentiable function."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.tensors import bare_apply, versions
 from .._compat.tracers import active_tracer, is_watched, without_function_modes
 from ..backends import reference
-from ..backends.interface import Backend, SpectralNormsBackward, SpectralOptions
+from ..backends.interface import Backend, SpectralOptions
 from ..backends.selection import settings
 from . import replay
 from .checks import check_spectral_norm, check_spectral_norm_backward
@@ -23,7 +24,7 @@ _MOST_ELEMENTS, _MOST_ITERATIONS = 2**31 - 1, 255
 _kind_of = attrgetter("dtype", "device")
 
 
-def spectral_norms(tensors: list[Any], options: list[Any], keys: list[Tensor]) -> Sequence[Tensor]:
+def spectral_norms(tensors: list[Any], options: list[Any], keys: Iterable[Tensor]) -> Sequence[Tensor]:
     """What spectral_norm() gives for each layer, from one node for each device and type.
 
     Args:
@@ -33,10 +34,13 @@ def spectral_norms(tensors: list[Any], options: list[Any], keys: list[Tensor]) -
     """
     if not (is_watched() and active_tracer()):
         with without_function_modes():
-            if _are_distinct(tensors[1::3] + tensors[2::3]):
-                if may_be_in_checkpoint():
+            mode, in_checkpoint = settings.mode, may_be_in_checkpoint()
+            if not in_checkpoint and (plan := _find(tensors, options, mode, may_make=False)):
+                return _run(plan, tensors)
+            if _are_distinct(tensors[1::3] + tensors[2::3]):  # as they are wherever a plan matches
+                if in_checkpoint:
                     return _in_checkpoint(tensors, options, keys)
-                return _by_kind(tensors, options, settings.mode)
+                return _by_kind(tensors, options, mode)
     return _one_by_one(tensors, options, keys)
 
 
@@ -45,12 +49,12 @@ def _are_distinct(vectors: list[Tensor | None]) -> bool:
     return len({id(None), *map(id, vectors)}) > len(vectors)
 
 
-def _one_by_one(tensors: list[Any], options: list[Any], keys: Sequence[Any]) -> list[Tensor]:
+def _one_by_one(tensors: list[Any], options: list[Any], keys: Iterable[Any]) -> list[Tensor]:
     layers = zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True)
-    return [spectral_norm(layer, options[i], keys[i]) for i, layer in enumerate(layers)]
+    return list(map(spectral_norm, layers, options, keys))
 
 
-def _in_checkpoint(tensors: list[Any], options: list[Any], keys: list[Tensor]) -> Sequence[Tensor]:
+def _in_checkpoint(tensors: list[Any], options: list[Any], keys: Iterable[Tensor]) -> Sequence[Tensor]:
     tensors, options, mode = list(tensors), list(options), settings.mode
     for index, key in enumerate(keys):
         vectors = slice(3 * index + 1, 3 * index + 3)
@@ -62,8 +66,6 @@ def _in_checkpoint(tensors: list[Any], options: list[Any], keys: list[Tensor]) -
 
 
 def _by_kind(tensors: Any, options: list[Any], mode: str) -> Sequence[Tensor]:
-    if plan := _PLANS.find(None, tensors, (mode, options, is_grad_enabled()), len(options)):
-        return _run(plan, tensors)
     kinds = list(map(_kind_of, tensors[::3]))
     outputs: dict[int, Tensor] = {}
     for kind in dict.fromkeys(kinds):
@@ -75,9 +77,14 @@ def _by_kind(tensors: Any, options: list[Any], mode: str) -> Sequence[Tensor]:
 
 
 def _planned(tensors: Any, options: list[Any], mode: str) -> Sequence[Tensor]:
-    if plan := _PLANS.find(mode, tensors, (mode, options, is_grad_enabled()), len(options)):
+    if plan := _find(tensors, options, mode, may_make=True):
         return _run(plan, tensors)
     return _one_by_one(tensors, options, [None] * len(options))
+
+
+def _find(tensors: Any, options: list[Any], mode: str, may_make: bool) -> "_Plan | None":
+    key = mode, options, is_grad_enabled()
+    return _PLANS.find(mode if may_make else None, tensors, key, len(options))
 
 
 def _run(plan: "_Plan", tensors: Any) -> Sequence[Tensor]:
@@ -150,8 +157,8 @@ def _unplanned_backward(
         go_without(plan.mode, tensors)
         if not obstacle(tensors):
             with without_function_modes():
-                return plan.backward(grads, weights, saved)
-    return reference.spectral_norms_backward(weights, plan.options)(grads, weights, saved)
+                return plan.backward(grads, weights, saved, False)
+    return reference.spectral_norms_backward(weights, plan.options)(grads, weights, saved, False)
 
 
 def _check(tensors: Tensors, key: Any) -> None:
@@ -172,8 +179,10 @@ def _check_backward(tensors: Tensors, key: Any) -> None:
         check_spectral_norm_backward(grad, weight)
 
 
-def _plan_backward(_: Backend, tensors: Tensors, key: Any) -> SpectralNormsBackward:
-    return key[0].backward
+def _plan_backward(_: Backend, tensors: Tensors, key: Any) -> Callable[..., Any]:
+    plan, used = key
+    are_contiguous = len(used) == len(plan.options) and all(map(Tensor.is_contiguous, tensors))
+    return functools.partial(plan.backward, are_contiguous=are_contiguous)
 
 
 _PLANS = Plans(_check, _plan)

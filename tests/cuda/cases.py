@@ -122,7 +122,9 @@ class ListCase:
         tensors = [tensor for layer in zip(weights, us, vs, strict=True) for tensor in layer]
         outputs, saved = backend.spectral_norms_forward(tensors, options, True)(tensors)
         grads = [None if index in self.unused else grad for index, grad in enumerate(grads)]
-        grads = backend.spectral_norms_backward(weights, options)(grads, weights, saved)
+        are_contiguous = all(x is not None and x.is_contiguous() for x in (*grads, *weights))
+        backward = backend.spectral_norms_backward(weights, options)
+        grads = backward(grads, weights, saved, are_contiguous)
         columns = {"output": outputs, "u": us, "v": vs, "grad_weight": grads}
         return {f"{name} {i}": x for name, each in columns.items() for i, x in enumerate(each)}
 

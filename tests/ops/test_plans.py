@@ -53,6 +53,37 @@ def test_a_call_that_gives_one_tensor_twice_is_planned_once():
     assert known.find("native", (same, same.half()), 1, 0) not in found
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_lists_plan_is_not_used_once_its_layers_share_a_vector(tied):
+    model = nn.Sequential(*(ddpnorm.spectral_norm(nn.Linear(4, 4)) for _ in range(3)))
+    if tied:
+        model[2].weight_orig = model[0].weight_orig
+
+    def nodes():
+        with ddpnorm.cached(model):
+            model(torch.randn(2, 4))
+        return {layer.weight.grad_fn for layer in model}
+
+    assert len(nodes()) == 1
+    model[1].weight_u = model[0].weight_u
+    assert len(nodes()) == 3
+
+
+def test_a_lists_backward_looks_at_every_gradient():
+    stock = nn.Sequential(*(nn.utils.spectral_norm(nn.Linear(4, 4)) for _ in range(2))).double()
+    ours, grad = ddpnorm.convert(copy.deepcopy(stock)), torch.randn(4, 4, dtype=torch.float64)
+    for grads in ([grad, grad * 2], [grad, grad.T], [grad[0].expand(4, 4), grad], [grad]):
+        with ddpnorm.cached(ours):
+            ours(grad)
+        stock(grad)
+        results = []
+        for model in (ours, stock):
+            used = model[: len(grads)]
+            weights, originals = [x.weight for x in used], [x.weight_orig for x in used]
+            results.append(torch.autograd.grad(weights, originals, grads))
+        assert_same(*results)
+
+
 def test_one_plan_serves_every_size_of_batch():
     layer = ddpnorm.BatchNorm1d(3)
     with mock.patch.object(checks, "check_batch_norm", wraps=checks.check_batch_norm) as check:

@@ -17,6 +17,12 @@ from ..distributed.oracle import from_every_rank
 from ..ranks import run_ranks
 from ..support import assert_identical, assert_same, snapshot
 
+KINDS = pytest.mark.parametrize(
+    "norm",
+    [ddpnorm.spectral_norm, ddpnorm.parametrizations.spectral_norm],
+    ids=["hook", "parametrization"],
+)
+
 
 class Net(nn.Module):
     """A recurrent layer, and two heads."""
@@ -136,6 +142,17 @@ def test_it_gives_what_torchs_cache_gives(scenario, reentrant):
     assert_same(ours.train()(batch()), stock.train()(batch()))
 
 
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_change_nothing_for_the_hook(scenario, reentrant):
+    ours = Net(ddpnorm.spectral_norm).double()
+    plain = copy.deepcopy(ours)
+    for _ in range(2):
+        scenario(ours, ddpnorm.cached, functools.partial(checkpoint, use_reentrant=reentrant))
+        scenario(plain, ddpnorm.cached, call)
+        assert_same(state(ours), state(plain))
+
+
 def test_one_node_serves_every_layer_on_every_backend(device):
     ours, stock = (model.to(device) for model in pair())
     for model, block in ((ours, ddpnorm.cached), (stock, stock_block)):
@@ -234,8 +251,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_stale_weight_is_an_error_and_is_then_gone(change):
-    ours, _ = pair()
+@KINDS
+def test_a_stale_weight_is_an_error_and_is_then_gone(change, norm):
+    ours = Net(norm).double()
     with pytest.raises(RuntimeError, match="out of date"), ddpnorm.cached(ours):
         keep = [p.data for p in ours.parameters()]  # so that a cast can't get the same address
         ours(batch()).sum().backward()
@@ -256,8 +274,17 @@ def test_a_compiled_model_notices_too():
         compiled(batch())
 
 
-def test_gradients_that_would_be_lost_or_wrong_are_errors():
-    ours, _ = pair()
+@KINDS
+def test_a_replaced_weight_is_an_error(norm):
+    ours = Net(norm).double()
+    others = {name: p.detach().clone().requires_grad_() for name, p in ours.named_parameters()}
+    with pytest.raises(RuntimeError, match="replaced"), ddpnorm.cached(ours):
+        torch.func.functional_call(ours, others, batch())
+
+
+@KINDS
+def test_gradients_that_would_be_lost_or_wrong_are_errors(norm):
+    ours = Net(norm).double()
     with contextlib.ExitStack() as stack, pytest.raises(RuntimeError, match="turned on"):
         with torch.no_grad():
             stack.enter_context(ddpnorm.cached(ours))

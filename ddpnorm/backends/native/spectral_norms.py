@@ -28,10 +28,7 @@ def prepare_forward(
 
     def forward(tensors: Sequence[Any]) -> tuple[list[Tensor], Maybe]:
         outputs, saved = [new() for new in new_weights], new_saved() if has_backward else None
-        values: list[Any] = [saved] * (5 * len(outputs))
-        values[::5], values[1::5], values[2::5] = tensors[::3], tensors[1::3], tensors[2::3]
-        values[3::5] = outputs
-        kernel(*values)
+        kernel(*_values(saved, tensors[::3], tensors[1::3], tensors[2::3], outputs))
         mark_written([tensors[index] for index in written])
         return outputs, saved
 
@@ -49,23 +46,39 @@ def prepare_backward(
 ) -> SpectralNormsBackward:
     layers = list(map(backward_layer, weights, options))
     kernel = _prepare(prepare, "spectral_norm_backward", layers)
+    new_weights = [layer.new_weight for layer in layers]
+    takes_contiguous = all(layer.layout is CONTIGUOUS for layer in layers)
 
-    def backward(grads: Sequence[Maybe], weights: Sequence[Tensor], saved: Tensor) -> list[Any]:
-        values: list[Any] = []
+    def backward(
+        grads: Sequence[Maybe], weights: Sequence[Tensor], saved: Tensor, are_contiguous: bool
+    ) -> list[Any]:
+        if are_contiguous and takes_contiguous:
+            results = [new() for new in new_weights]
+            kernel(*_values(saved, grads, weights, results))
+            return results
+        values: list[Any] = [saved]
         for (_, layout, new_weight, _), grad, weight in zip(layers, grads, weights, strict=True):
             if grad is None:
-                values += None, None, None, None
-            elif layout is CONTIGUOUS:
-                values += grad.contiguous(), weight.contiguous(), new_weight(), saved
+                values += None, None, None
             else:
-                values += dense(grad, layout), dense(weight, layout), new_weight(), saved
+                values += dense(grad, layout), dense(weight, layout), new_weight()
         kernel(*values)
-        return values[2::4]
+        return values[3::3]
 
     return backward
 
 
 def _prepare(prepare: Prepare, kernel: str, layers: list[Layer]) -> Any:
-    ends = accumulate(layer.saved_size * layer.fields["saved"].itemsize for layer in layers)
-    others = [{**x.fields, "saved_offset": end} for x, end in zip(layers[1:], ends, strict=False)]
-    return prepare(kernel, *others, **layers[0].fields)
+    dtype = layers[0].fields["saved"]
+    first, *others = ({k: v for k, v in x.fields.items() if k != "saved"} for x in layers)
+    ends = accumulate(layer.saved_size * dtype.itemsize for layer in layers)
+    others = [{**each, "saved_offset": end} for each, end in zip(others, ends, strict=False)]
+    return prepare(kernel, *others, saved=dtype, **first)
+
+
+def _values(saved: Maybe, *columns: Sequence[Maybe]) -> list[Maybe]:
+    """`saved`, and then each layer's entry in every column."""
+    values = [saved] * (1 + len(columns) * len(columns[0]))
+    for index, column in enumerate(columns, 1):
+        values[index :: len(columns)] = column
+    return values
