@@ -42,7 +42,9 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
             _refuse_if_symbolic(module, name)
         if cached is None:
-            weight = normalise(layers.hooked_tensors(module, name), self.options(training), self._key)
+            weight = normalise(
+                layers.hooked_tensors(module, name), self.options(training), self._key
+            )
         elif (ready := cached.peek(layers.hooked_parameter(module, name), training)) is not None:
             return layers.set_weight(module, name, ready)
         else:

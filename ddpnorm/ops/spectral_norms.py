@@ -24,7 +24,9 @@ _MOST_ELEMENTS, _MOST_ITERATIONS = 2**31 - 1, 255
 _kind_of = attrgetter("dtype", "device")
 
 
-def spectral_norms(tensors: list[Any], options: list[Any], keys: Iterable[Tensor]) -> Sequence[Tensor]:
+def spectral_norms(
+    tensors: list[Any], options: list[Any], keys: Iterable[Tensor]
+) -> Sequence[Tensor]:
     """What spectral_norm() gives for each layer, from one node for each device and type.
 
     Args:
@@ -54,7 +56,9 @@ def _one_by_one(tensors: list[Any], options: list[Any], keys: Iterable[Any]) -> 
     return list(map(spectral_norm, layers, options, keys))
 
 
-def _in_checkpoint(tensors: list[Any], options: list[Any], keys: Iterable[Tensor]) -> Sequence[Tensor]:
+def _in_checkpoint(
+    tensors: list[Any], options: list[Any], keys: Iterable[Tensor]
+) -> Sequence[Tensor]:
     tensors, options, mode = list(tensors), list(options), settings.mode
     for index, key in enumerate(keys):
         vectors = slice(3 * index + 1, 3 * index + 3)

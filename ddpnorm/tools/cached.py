@@ -103,7 +103,9 @@ def _together(found: Survey) -> list[CachedWeight]:
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, (norm._key for norm in norms))
     weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
-    made = list(map(CachedWeight, outputs, weights, modes, stamps(weights), itertools.repeat(regions)))
+    made = list(
+        map(CachedWeight, outputs, weights, modes, stamps(weights), itertools.repeat(regions))
+    )
     _install(norms, made)
     return made
 

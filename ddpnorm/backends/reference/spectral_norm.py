@@ -46,7 +46,9 @@ def spectral_norms_backward(
 ) -> SpectralNormsBackward:
     sizes = [saved_size(weight, each.dim) for weight, each in zip(weights, options, strict=True)]
 
-    def backward(grads: Sequence[Any], weights: Sequence[Tensor], saved: Tensor, are_contiguous: bool) -> list[Any]:
+    def backward(
+        grads: Sequence[Any], weights: Sequence[Tensor], saved: Tensor, are_contiguous: bool
+    ) -> list[Any]:
         layers = zip(grads, weights, saved.split(sizes), options, strict=True)
         return [None if layer[0] is None else _backward(*layer) for layer in layers]
 
