@@ -99,6 +99,8 @@ def _time_in_turn(
     # Several calls to a sample, so that none pays for the cache that the last contender left.
     calls = agree(1 if slowest > 0.2 else min(max(int(0.004 / slowest), 2), 200))
     rounds = agree(min(max(int(seconds / (len(steps) * calls * slowest)), 7), 200))
+    if not seconds:  # a rehearsal
+        rounds = 2
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(rounds):
         for name in list(steps)[:: 1 if turn % 2 else -1]:
