@@ -40,9 +40,9 @@ else:
     StockHook = find(_HOOK) or _AbsentHook
 
 _StockInstanceNorm = next(c for c in nn.InstanceNorm1d.__mro__ if issubclass(nn.InstanceNorm2d, c))
-_MODULE_SETATTR = nn.Module.__setattr__
-_SHARDED = "_is_fsdp_managed_module"
-_USUAL_NAMES = ("weight_orig", "weight_u", "weight_v")
+MODULE_SETATTR = nn.Module.__setattr__
+SHARDED = "_is_fsdp_managed_module"
+USUAL_NAMES = ("weight_orig", "weight_u", "weight_v")
 
 
 def _allows_zero_eps() -> bool:
@@ -69,7 +69,7 @@ def is_instance_norm(module: nn.Module) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     """By either version of FSDP."""
-    return _SHARDED in module.__dict__
+    return SHARDED in module.__dict__
 
 
 def has_no_forward(module: nn.Module) -> bool:
@@ -166,27 +166,12 @@ def batch_norm_tensors(module: Any, input: Tensor, residual: Any, mask: Any) -> 
 
 def hooked_tensors(module: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """The weight, `u` and `v` of the spectral-norm hook on the tensor `name`."""
-    weight, u, v = _USUAL_NAMES if name == "weight" else (f"{name}_orig", f"{name}_u", f"{name}_v")
+    weight, u, v = USUAL_NAMES if name == "weight" else (f"{name}_orig", f"{name}_u", f"{name}_v")
     buffers = module._buffers
     try:
         return module._parameters[weight], buffers[u], buffers[v]
     except KeyError:
         return getattr(module, weight), getattr(module, u), getattr(module, v)
-
-
-def resident_tensors(module: nn.Module, name: str) -> tuple[Tensor, Tensor, Tensor] | None:
-    """hooked_tensors(), or None if pruning, a parametrization or FSDP makes them for each call."""
-    weight, u, v = _USUAL_NAMES if name == "weight" else (f"{name}_orig", f"{name}_u", f"{name}_v")
-    own = module.__dict__
-    parameters, buffers = own["_parameters"], own["_buffers"]
-    if weight in parameters and u in buffers and v in buffers and _SHARDED not in own:
-        return parameters[weight], buffers[u], buffers[v]
-    return None
-
-
-def hooked_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """The first of hooked_tensors(), if it is a parameter."""
-    return module._parameters.get("weight_orig" if name == "weight" else f"{name}_orig")
 
 
 def parametrization_vectors(norm: Any) -> tuple[Tensor, Tensor] | None:
@@ -197,7 +182,7 @@ def parametrization_vectors(norm: Any) -> tuple[Tensor, Tensor] | None:
 
 def set_weight(module: nn.Module, name: str, weight: Tensor) -> None:
     """Set a plain attribute. Module.__setattr__ takes microseconds to find that it is one."""
-    if type(module).__setattr__ is not _MODULE_SETATTR:
+    if type(module).__setattr__ is not MODULE_SETATTR:
         setattr(module, name, weight)
     else:
         module.__dict__[name] = weight

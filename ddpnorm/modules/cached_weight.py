@@ -45,21 +45,6 @@ class CachedWeight:
     def is_fresh(self) -> bool:
         return not self.was_stepped and stamp_of(self.source) == self.stamp
 
-    def peek(self, weight: Tensor | None, training: bool) -> Tensor | None:
-        """A short cut for use(): `output`, if an eager call needs no more than that."""
-        output = self.output
-        if (
-            weight is self.source
-            and output is not None
-            and training == self.training
-            and not self.was_stepped
-            and stamp_of(weight) == self.stamp
-            and weight.requires_grad == output.requires_grad
-            and not may_be_in_checkpoint()
-        ):
-            return output
-        return None
-
     def use(self, norm: Any, tensors: Any, training: bool, iterates: bool) -> Tensor:
         """In place of `norm`'s call of spectral_norm()."""
         if is_dynamo_compiling():

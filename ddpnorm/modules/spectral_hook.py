@@ -12,7 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .._compat import layers
+from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.engine import NO_TASK, current_task
+from .._compat.hooked import set_weight_if_current
 from ..ops.recomputed_weights import restore_after_backward
 from ..ops.spectral_norm import spectral_norm as normalise
 from .power_iteration import PowerIteration, default_dim, describe_convolution, require_initialised
@@ -38,17 +40,23 @@ class SpectralNorm(PowerIteration, layers.StockHook):
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         if is_dynamo_compiling():
             return setattr(module, self.name, self.compute_weight(module, module.training))
-        name, training, cached = self.name, module.training, self._cached
+        name, cached = self.name, self._cached
         if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
             _refuse_if_symbolic(module, name)
-        if cached is None:
-            weight = normalise(
-                layers.hooked_tensors(module, name), self.options(training), self._key
+        if (
+            cached is not None
+            and name == "weight"
+            and not (cached.was_stepped or may_be_in_checkpoint())
+            and set_weight_if_current(
+                module, cached.output, cached.source, cached.stamp, cached.training
             )
-        elif (ready := cached.peek(layers.hooked_parameter(module, name), training)) is not None:
-            return layers.set_weight(module, name, ready)
+        ):
+            return
+        tensors, training = layers.hooked_tensors(module, name), module.training
+        if cached is None:
+            weight = normalise(tensors, self.options(training), self._key)
         else:
-            weight = cached.use(self, layers.hooked_tensors(module, name), training, training)
+            weight = cached.use(self, tensors, training, training)
         if current_task() != NO_TASK:
             restore_after_backward(module, name, weight)
         layers.set_weight(module, name, weight)

@@ -7,6 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._compat import layers
+from .._compat.hooked import hooks_in
 from ..modules.power_iteration import PowerIteration
 from ..modules.spectral_hook import SpectralNorm
 
@@ -31,13 +32,15 @@ class Survey:
         self.modes: list[bool] = []
         self.tensors: list[Tensor] = []  # each norm's three in turn
         self.apart: list[Layer] = []
+        for hook, module, training, tensors in hooks_in(modules):
+            is_free = tensors is not None and type(hook) is SpectralNorm and hook._cached is None
+            if is_free and may_share and hook.convolution is None:  # the usual case, with no calls
+                self.norms.append(hook)
+                self.modes.append(training)
+                self.tensors += tensors
+            else:
+                self._examine_hook(hook, module)
         for module in modules:
-            for hook in layers.forward_pre_hooks(module).values():
-                is_usual = type(hook) is SpectralNorm and hook._cached is None
-                if is_usual and (tensors := layers.resident_tensors(module, hook.name)):
-                    self._add(hook, module.training, tensors, None)
-                elif isinstance(hook, layers.StockHook):
-                    self._examine_hook(hook, module)
             if type(module) is ParametrizationList:
                 self._examine_chain(module)
 
@@ -51,7 +54,7 @@ class Survey:
 
     def _examine_hook(self, hook: Any, module: nn.Module) -> None:
         if self._is_free(hook, module):
-            if layers.hooked_parameter(module, hook.name) is None:
+            if hook.name + "_orig" not in layers.own_parameters(module):
                 self._refuse(module, "whose weight is pruned or parametrized")
             self._add(hook, module.training, layers.hooked_tensors(module, hook.name), None)
 

@@ -197,6 +197,25 @@ def test_hooks_options_and_mixed_types_are_as_one_call_of_each():
     assert_identical((first, state(ours)), (expected, state(plain)))
 
 
+def test_hooks_on_other_names_and_modules_that_watch_their_attributes():
+    class Watching(nn.Bilinear):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value * 2 if name == "weight" and value.grad_fn else value)
+
+    layers = [nn.Linear(4, 4), nn.RNNCell(4, 4), Watching(4, 4, 4)]
+    layers[0].bias = nn.Parameter(torch.randn(1, 4))
+    for layer, names in zip(layers, (["weight", "bias"], ["weight_ih"], ["weight"]), strict=True):
+        for name in names:
+            ddpnorm.spectral_norm(layer, name)
+    ours = nn.ModuleList(layers).double()
+    plain, outputs = copy.deepcopy(ours), []
+    for model, block in ((ours, ddpnorm.cached), (plain, contextlib.nullcontext)):
+        with block(model):
+            outputs.append(model[2](model[1](model[0](batch())), batch()))
+        outputs[-1].sin().sum().backward()
+    assert_identical((outputs[0], state(ours)), (outputs[1], state(plain)))
+
+
 def test_autocast():
     ours, stock = (model.float() for model in pair())
     with stock_block(stock), torch.autocast("cpu"):  # torch's own would iterate in bfloat16

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -24,18 +25,19 @@ def prepare_forward(
     new_weights, size = [x.new_weight for x in layers], sum(x.saved_size for x in layers)
     new_saved = allocator([size], layers[0].fields["saved"], tensors[0].device)
     written = [3 * i + j for i, each in enumerate(options) if each.iterations for j in (1, 2)]
+    written_of: Any = itemgetter(*written) if written else lambda tensors: ()
     layouts = [layout for layer in layers for layout in (layer.layout, CONTIGUOUS, CONTIGUOUS)]
 
     def forward(tensors: Sequence[Any]) -> tuple[list[Tensor], Maybe]:
         outputs, saved = [new() for new in new_weights], new_saved() if has_backward else None
         kernel(*_values(saved, tensors[::3], tensors[1::3], tensors[2::3], outputs))
-        mark_written([tensors[index] for index in written])
+        mark_written(written_of(tensors))
         return outputs, saved
 
     def forward_on_copies(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Maybe]:
         copies = list(map(dense, tensors, layouts))
         results = forward(copies)
-        publish((tensors[index] for index in written), (copies[index] for index in written))
+        publish(written_of(tensors), written_of(copies))
         return results
 
     return forward if all(map(Layer.is_dense, layers, *columns)) else forward_on_copies
