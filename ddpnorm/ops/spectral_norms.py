@@ -66,6 +66,8 @@ def _in_checkpoint(
         if recalled := replay.read(key, present, 2, watched=False):
             buffers, options[index], mode = recalled
             tensors[vectors] = replay.copy(buffers, 2, watched=False)
+    if plan := _find(tensors, options, mode, may_make=False):
+        return _run(plan, tensors)
     return _by_kind(tensors, options, mode)
 
 
