@@ -123,7 +123,10 @@ void backward(const SpectralNormBackward& p, const Launch& launch) {
 // A layer that is a good part of all the work takes every thread. The rest take one each.
 template <class Layer, class Work>
 void share_out(List<Layer> layers, const Launch& launch, const Work& work) {
-  if (layers.size == 1) return work(*layers.items, launch);
+  if (layers.size == 1 || launch.threads == 1) {
+    for (const Layer& p : layers) work(p, launch);
+    return;
+  }
   const auto size = [](const Matrix& p) { return p.outer * p.rows * p.inner; };
   int64_t total = 0, shared = 0;
   for (const Layer& p : layers) total += size(p);
