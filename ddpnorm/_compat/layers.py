@@ -1,6 +1,7 @@
 """The private classes behind torch's layers. Other code finds layers by testing for these."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +42,8 @@ else:
 
 _StockInstanceNorm = next(c for c in nn.InstanceNorm1d.__mro__ if issubclass(nn.InstanceNorm2d, c))
 MODULE_SETATTR = nn.Module.__setattr__
+MODULE_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces
+CALL_SLOT = "_compiled_call_impl"  # a module calls what is here in place of itself
 SHARDED = "_is_fsdp_managed_module"
 USUAL_NAMES = ("weight_orig", "weight_u", "weight_v")
 
@@ -134,13 +137,14 @@ def drop_stock_state_dict_hooks(module: nn.Module, hook: StockHook) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
+    """`module.compile()` leaves a function where `cached` puts a short cut, which isn't one."""
     is_wrapper = type(module).__name__ == "OptimizedModule"
-    return is_wrapper or module.__dict__.get("_compiled_call_impl") is not None
+    return is_wrapper or isinstance(module.__dict__.get(CALL_SLOT), FunctionType)
 
 
 def forget_compiled_call(module: nn.Module) -> None:
     """Undo `module.compile()`."""
-    vars(module).pop("_compiled_call_impl", None)
+    vars(module).pop(CALL_SLOT, None)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

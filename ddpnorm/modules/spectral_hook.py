@@ -12,17 +12,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .._compat import layers
-from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.engine import NO_TASK, current_task
-from .._compat.hooked import set_weight_if_current
 from ..ops.recomputed_weights import restore_after_backward
 from ..ops.spectral_norm import spectral_norm as normalise
 from .power_iteration import PowerIteration, default_dim, describe_convolution, require_initialised
 from .spectral_keys import AcceptOtherKeys, drop_key_hooks
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
-_USUAL_GETATTR = nn.Module.__getattr__
 
 
 class SpectralNorm(PowerIteration, layers.StockHook):
@@ -41,17 +37,8 @@ class SpectralNorm(PowerIteration, layers.StockHook):
         if is_dynamo_compiling():
             return setattr(module, self.name, self.compute_weight(module, module.training))
         name, cached = self.name, self._cached
-        if nn.Module.__getattr__ is not _USUAL_GETATTR:  # torch.fx replaces it
+        if nn.Module.__getattr__ is not layers.MODULE_GETATTR:
             _refuse_if_symbolic(module, name)
-        if (
-            cached is not None
-            and name == "weight"
-            and not (cached.was_stepped or may_be_in_checkpoint())
-            and set_weight_if_current(
-                module, cached.output, cached.source, cached.stamp, cached.training
-            )
-        ):
-            return
         tensors, training = layers.hooked_tensors(module, name), module.training
         if cached is None:
             weight = normalise(tensors, self.options(training), self._key)

@@ -11,9 +11,10 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from .._compat import short_cuts
 from .._compat.checkpoints import find_regions, may_be_in_checkpoint
 from .._compat.compiler import call_uncompiled, is_compiling_only
-from .._compat.ddp import all_modules
+from .._compat.plain_layers import Columns
 from .._compat.tensors import stamp, stamps
 from ..distributed.groups import require_module
 from ..modules import freshness
@@ -53,7 +54,7 @@ class _Block:
     def __enter__(self) -> None:
         if not is_dynamo_compiling() or is_compiling_only("__enter__"):
             return call_uncompiled(self._enter)
-        found = Survey(self._model, list(self._model.modules()), may_share=False).apart
+        found = Survey(self._model, may_share=False).apart
         for layer in found:
             layer.norm._cached = _alone(layer, traced=True)
         self._entries.append(([layer.norm for layer in found], None))
@@ -66,8 +67,9 @@ class _Block:
             call_uncompiled(self._exit)
 
     def _enter(self) -> None:
-        found = Survey(self._model, all_modules(self._model), may_share=True)
-        norms = found.norms + [layer.norm for layer in found.apart]
+        found = Survey(self._model, may_share=True)
+        together = found.together
+        norms = together.norms + [layer.norm for layer in found.apart]
         made: list[CachedWeight] = []
 
         def note_step(optimiser: Optimizer, *_: object) -> None:
@@ -76,10 +78,11 @@ class _Block:
             for each in made:
                 each.was_stepped |= id(each.source) in stepped and each.source.grad is not None
 
-        self._entries.append((norms, (made, register_optimizer_step_post_hook(note_step))))
+        step_hook = register_optimizer_step_post_hook(note_step)
+        self._entries.append((norms, (made, together.plain, step_hook)))
         freshness.blocks[id(made)] = made
         try:
-            made += _together(found) if found.norms else ()
+            made += _together(together) if together.norms else ()
             for layer in found.apart:
                 made.append(_alone(layer, traced=False))
                 _install([layer.norm], made[-1:])
@@ -88,18 +91,22 @@ class _Block:
             raise
 
     def _exit(self) -> None:
-        norms, (made, step_hook) = self._entries.pop()
+        norms, (made, plain, step_hook) = self._entries.pop()
+        short_cuts.take_back(plain)
         step_hook.remove()
         del freshness.blocks[id(made)]
         for norm in norms:
-            if (each := norm._cached) is not None and each.has_broken_graphs:
+            own = norm.__dict__
+            if (each := own.get("_cached")) is None:  # it was reverted, or the entry failed
+                continue
+            if each.has_broken_graphs:
                 each.output = None
             else:
-                norm.__dict__["_cached"] = None
+                own["_cached"] = None
 
 
-def _together(found: Survey) -> list[CachedWeight]:
-    norms, modes, tensors = found.norms, found.modes, found.tensors
+def _together(found: Columns) -> list[CachedWeight]:
+    norms, modes, tensors, plain = found
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, (norm._key for norm in norms))
     weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
@@ -107,6 +114,7 @@ def _together(found: Survey) -> list[CachedWeight]:
         map(CachedWeight, outputs, weights, modes, stamps(weights), itertools.repeat(regions))
     )
     _install(norms, made)
+    short_cuts.lend(plain, norms)
     return made
 
 

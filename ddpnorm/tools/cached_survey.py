@@ -7,9 +7,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._compat import layers
-from .._compat.hooked import hooks_in
+from .._compat.plain_layers import Columns, find_plain
 from ..modules.power_iteration import PowerIteration
 from ..modules.spectral_hook import SpectralNorm
+from ..modules.spectral_parametrization import _SpectralNorm
 
 
 class Layer(NamedTuple):
@@ -22,33 +23,27 @@ class Layer(NamedTuple):
 class Survey:
     """Those that a block around this one hasn't taken. Nothing has changed if this raises.
 
-    If `may_share`, the norms that one call can compute are kept as columns, since an object for
-    each takes longer to make than a small layer's kernel to run. The rest are in `apart`.
+    If `may_share`, the norms that one call can compute are in `together`. The rest are in `apart`.
     """
 
-    def __init__(self, model: nn.Module, modules: list[nn.Module], may_share: bool) -> None:
+    def __init__(self, model: nn.Module, may_share: bool) -> None:
         self._model, self._may_share = model, may_share
-        self.norms: list[Any] = []
-        self.modes: list[bool] = []
-        self.tensors: list[Tensor] = []  # each norm's three in turn
+        if may_share:
+            self.together, others = find_plain(model, SpectralNorm, _SpectralNorm)
+        else:
+            self.together, others = Columns([], [], [], []), list(model.modules())
         self.apart: list[Layer] = []
-        for hook, module, training, tensors in hooks_in(modules):
-            is_free = tensors is not None and type(hook) is SpectralNorm and hook._cached is None
-            if is_free and may_share and hook.convolution is None:  # the usual case, with no calls
-                self.norms.append(hook)
-                self.modes.append(training)
-                self.tensors += tensors
-            else:
+        for module in others:
+            for hook in layers.spectral_hooks(module):
                 self._examine_hook(hook, module)
-        for module in modules:
             if type(module) is ParametrizationList:
                 self._examine_chain(module)
 
     def _add(self, norm: Any, training: bool, tensors: tuple[Tensor, ...], chain: Any) -> None:
         if self._may_share and chain is None and norm.convolution is None:
-            self.norms.append(norm)
-            self.modes.append(training)
-            self.tensors += tensors
+            self.together.norms.append(norm)
+            self.together.modes.append(training)
+            self.together.tensors.extend(tensors)
         else:
             self.apart.append(Layer(norm, training, tensors, chain))
 

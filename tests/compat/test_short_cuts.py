@@ -1,0 +1,230 @@
+"""Within `cached`, a plain layer skips torch's call. Nothing that the call would do is lost."""
+
+import contextlib
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules import module as every_module
+from torch.nn.utils import parametrize
+
+import ddpnorm
+from ddpnorm._compat import layers, short_cuts
+from ddpnorm.modules.cached_weight import CachedWeight
+
+from ..support import assert_identical, assert_same
+from ..tools.test_cached import KINDS, batch, state
+
+HOOKS = {
+    "forward_pre": lambda module, inputs: tuple(2 * each for each in inputs),
+    "forward": lambda module, inputs, output: output + 1,
+    "full_backward_pre": lambda module, grads: tuple(3 * each for each in grads),
+    "full_backward": lambda module, grads, _: tuple(5 * each for each in grads),
+}
+
+
+def twins(norm, kind=nn.Linear):
+    layer = norm(kind(4, 4)).double()
+    return layer, copy.deepcopy(layer)
+
+
+def outcome(model, call=None):
+    output = (model if call is None else call)(input := batch())
+    output.sin().sum().backward()
+    return output, input.grad, state(model)
+
+
+@KINDS
+def test_a_plain_layer_takes_it_and_is_left_as_it_was(norm):
+    ours, twin = twins(norm)
+    before = [set(vars(module)) - {"_cached"} for module in ours.modules()]
+    with mock.patch.object(CachedWeight, "use", side_effect=AssertionError), ddpnorm.cached(ours):
+        assert_identical(outcome(ours), outcome(twin))
+        assert not any(map(layers.is_compiled, ours.modules()))
+    assert [set(vars(module)) - {"_cached"} for module in ours.modules()] == before
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("kind", HOOKS)
+@pytest.mark.parametrize(
+    ("path", "is_late"),
+    [("", False), ("", True), (None, False), (None, True), ("parametrizations.weight", False)],
+)
+def test_every_hook_still_runs(kind, path, is_late):
+    """A path of None stands for a hook on all modules."""
+    ours, twin = twins(ddpnorm.parametrizations.spectral_norm if path else ddpnorm.spectral_norm)
+    outcomes = []
+    for model, block in ((ours, ddpnorm.cached), (twin, contextlib.nullcontext)):
+        if path is None:
+            register = getattr(every_module, f"register_module_{kind}_hook")
+        else:
+            register = getattr(model.get_submodule(path), f"register_{kind}_hook")
+        hook = mock.Mock(wraps=HOOKS[kind])
+        with contextlib.ExitStack() as stack:
+            steps = [lambda: block(model), lambda: register(hook)]  # noqa: B023
+            for step in steps if is_late else reversed(steps):
+                stack.enter_context(step())
+            outcomes.append(outcome(model))
+        hook.assert_called_once()
+    assert_identical(*outcomes)
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_on_the_parametrization_itself_runs_or_is_an_error(kind):
+    ours, twin = twins(ddpnorm.parametrizations.spectral_norm)
+    for model in (ours, twin):
+        getattr(model.parametrizations.weight[0], f"register_{kind}_hook")(HOOKS[kind])
+    with ddpnorm.cached(ours):
+        if kind == "forward":
+            assert_identical(outcome(ours), outcome(twin))
+        else:  # the others put another tensor in place of the weight
+            with pytest.raises(RuntimeError, match="replaced"):
+                ours(batch())
+
+
+def test_a_hook_added_to_a_parametrization_waits_as_under_torchs_cache():
+    for block in (ddpnorm.cached, lambda _: parametrize.cached()):
+        layer, hook = twins(ddpnorm.parametrizations.spectral_norm)[0], mock.Mock(return_value=None)
+        with block(layer):
+            layer(batch())
+            layer.parametrizations.weight.register_forward_hook(hook)
+            layer(batch())
+        hook.assert_not_called()
+        layer(batch())
+        hook.assert_called_once()
+
+
+@KINDS
+def test_a_weight_that_is_frozen_in_the_block_gets_no_gradient(norm):
+    ours, twin = twins(norm)
+    with ddpnorm.cached(ours):
+        assert not ours.requires_grad_(False)(batch().detach()).requires_grad
+        assert_identical(outcome(ours), outcome(twin.requires_grad_(False)))
+
+
+def test_a_torch_with_another_kind_of_hook_gets_no_short_cut():
+    usual = nn.Module._call_impl
+
+    def call(self, *args, **kwargs):
+        return self._new_hooks and usual(self, *args, **kwargs)
+
+    assert short_cuts._find_known_call() is usual
+    with mock.patch.object(nn.Module, "_call_impl", call):
+        assert short_cuts._find_known_call() is not call
+
+
+class OwnCall(nn.Linear):
+    def _call_impl(self, input):
+        return super()._call_impl(input) * 2
+
+
+class Keywords(nn.Linear):
+    def forward(self, input, *, module, hook, thread):
+        return super().forward(input) * module + hook + thread
+
+
+@pytest.mark.parametrize(
+    ("kind", "keywords"), [(OwnCall, {}), (Keywords, {"module": 2, "hook": 3, "thread": 4})]
+)
+def test_a_layers_own_call_and_arguments_are_kept(kind, keywords):
+    ours, twin = twins(ddpnorm.spectral_norm, kind)
+    with ddpnorm.cached(ours):
+        assert_identical(ours(batch(), **keywords), twin(batch(), **keywords))
+
+
+@pytest.mark.parametrize(
+    ("norm", "change"),
+    [
+        (ddpnorm.spectral_norm, ddpnorm.remove_spectral_norm),
+        (ddpnorm.spectral_norm, ddpnorm.revert),
+        (ddpnorm.parametrizations.spectral_norm, ddpnorm.revert),
+        (
+            ddpnorm.parametrizations.spectral_norm,
+            lambda layer: parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+        ),
+        (
+            ddpnorm.parametrizations.spectral_norm,
+            lambda layer: layer.parametrizations.weight.__setitem__(0, nn.Tanh().eval()),
+        ),
+    ],
+    ids=["removed", "hook reverted", "parametrization reverted", "appended", "swapped"],
+)
+def test_a_layer_may_be_rebuilt_in_the_block(norm, change):
+    ours, twin = (layer.eval() for layer in twins(norm))
+    change(twin)
+    with ddpnorm.cached(ours):
+        change(ours)
+        assert_same(ours(batch()), twin(batch()))
+    assert_same(ours(batch()), twin(batch()))
+
+
+def replicate(module):
+    """As DataParallel does, which needs several GPUs."""
+    replica = module._replicate_for_data_parallel()
+    replica._parameters = {name: p.clone() for name, p in module._parameters.items()}
+    replica._modules = {name: replicate(child) for name, child in module._modules.items()}
+    return replica
+
+
+@KINDS
+def test_another_thread_may_call_the_layer_but_not_a_replica(norm):
+    ours, twin = twins(norm)
+    with ddpnorm.cached(ours), ThreadPoolExecutor(1) as pool:
+        assert_identical(pool.submit(ours, batch()).result(), twin(batch()))
+        with pytest.raises(RuntimeError, match="replaced, as by DataParallel"):
+            pool.submit(replicate(ours), batch()).result()
+
+
+class OwnState(nn.Linear):
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+def test_a_copy_of_the_whole_dict_is_a_layer_of_its_own():
+    ours, _ = twins(ddpnorm.spectral_norm, OwnState)
+    with ddpnorm.cached(ours):
+        pickled, deep, shallow = pickle.dumps(ours), copy.deepcopy(ours), copy.copy(ours)
+    assert b"ddpnorm._compat" not in pickled
+    vars(shallow)["bias"] = None
+    assert_identical(pickle.loads(pickled)(batch()), deep(batch()))
+    assert_identical(shallow(batch()), F.linear(batch(), deep.weight))
+
+
+@KINDS
+def test_a_layer_made_in_inference_mode(norm):
+    with torch.inference_mode():
+        ours, twin = twins(norm)
+        with ddpnorm.cached(ours):
+            assert_identical(ours(batch()), twin(batch()))
+
+
+def test_fx_still_refuses_to_trace_into_the_hook():
+    ours, _ = twins(ddpnorm.spectral_norm, OwnState)
+    with pytest.raises(RuntimeError, match="can't trace into"), ddpnorm.cached(ours):
+        torch.fx.symbolic_trace(nn.Sequential(ours))
+
+
+@KINDS
+@pytest.mark.parametrize("how", ["before", "within", "wrapped", "from eager code"])
+def test_a_layer_that_is_compiled_on_its_own(norm, how):
+    torch.compiler.reset()
+    ours, twin = twins(norm)
+    call, backend = ours, "aot_eager"
+    if how == "before":
+        ours.compile(backend=backend)
+    elif how == "wrapped":
+        call = torch.compile(ours, backend=backend)
+    elif how == "from eager code":
+        uncompiled = torch.compiler.disable(lambda input: ours(input), recursive=False)
+        call = torch.compile(lambda input: uncompiled(input + 0), backend=backend)
+    with ddpnorm.cached(ours):
+        if how == "within":
+            ours.compile(backend=backend)
+        assert_same(outcome(ours, call), outcome(twin))
+    assert_same(outcome(ours, call), outcome(twin))
+    assert layers.is_compiled(ours) == (how in ("before", "within"))
