@@ -15,6 +15,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 # The public decorator imports the compiler, which takes seconds.
 _disable = find("torch._disable_dynamo") or torch.compiler.disable
+_set_strategy, _Strategy, _Action, _skip_code = (
+    find(f"torch._C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction", "skip_code")
+)
 
 
 def not_compiled(function: _Function) -> _Function:
@@ -42,10 +46,13 @@ def eagerly() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
 
-def leave_frame_uncompiled(function: Callable[..., Any]) -> None:
-    """Like `not_compiled` at no cost per call, but it doesn't cover the function's callees."""
-    if skip_code := find("torch._dynamo.eval_frame.skip_code"):
-        skip_code(function.__code__)
+def leave_frame_uncompiled(function: _Function) -> _Function:
+    """No graph will start in the function, though one may in a caller or callee. Calls are free."""
+    if _set_strategy and _Strategy and _Action:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
+    elif _skip_code:  # torch 2.6
+        _skip_code(function.__code__)
+    return function
 
 
 def _run_while_tracing(function: _Function) -> _Function:

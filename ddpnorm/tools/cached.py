@@ -79,7 +79,7 @@ class _Block:
                 each.was_stepped |= id(each.source) in stepped and each.source.grad is not None
 
         step_hook = register_optimizer_step_post_hook(note_step)
-        self._entries.append((norms, (made, together.plain, step_hook)))
+        self._entries.append((norms, (made, together.hooked, step_hook)))
         freshness.blocks[id(made)] = made
         try:
             made += _together(together) if together.norms else ()
@@ -91,8 +91,8 @@ class _Block:
             raise
 
     def _exit(self) -> None:
-        norms, (made, plain, step_hook) = self._entries.pop()
-        short_cuts.take_back(plain)
+        norms, (made, hooked, step_hook) = self._entries.pop()
+        short_cuts.take_back_calls(hooked)
         step_hook.remove()
         del freshness.blocks[id(made)]
         for norm in norms:
@@ -106,7 +106,7 @@ class _Block:
 
 
 def _together(found: Columns) -> list[CachedWeight]:
-    norms, modes, tensors, plain = found
+    norms, modes, tensors, hooked, parametrized = found
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, (norm._key for norm in norms))
     weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
@@ -114,15 +114,17 @@ def _together(found: Columns) -> list[CachedWeight]:
         map(CachedWeight, outputs, weights, modes, stamps(weights), itertools.repeat(regions))
     )
     _install(norms, made)
-    short_cuts.lend(plain, norms)
+    short_cuts.lend_calls(hooked)
+    short_cuts.shorten_reads(parametrized)
     return made
 
 
 def _install(norms: Sequence[Any], made: list[CachedWeight]) -> None:
     for norm, new in zip(norms, made, strict=True):
-        if norm._cached is not None:  # a recomputation of an earlier block may be to come
+        own = norm.__dict__
+        if own.get("_cached") is not None:  # a recomputation of an earlier block may be to come
             new.has_broken_graphs = True
-        norm.__dict__["_cached"] = new
+        own["_cached"] = new
 
 
 def _alone(layer: Layer, traced: bool) -> CachedWeight:

@@ -31,7 +31,7 @@ class Survey:
         if may_share:
             self.together, others = find_plain(model, SpectralNorm, _SpectralNorm)
         else:
-            self.together, others = Columns([], [], [], []), list(model.modules())
+            self.together, others = Columns([], [], [], [], []), list(model.modules())
         self.apart: list[Layer] = []
         for module in others:
             for hook in layers.spectral_hooks(module):

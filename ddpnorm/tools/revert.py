@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._compat import layers
+from .._compat import layers, short_cuts
 from ..distributed.synchronised import GUARD, is_synchronised
 from ..modules.batch_norm import TWINS
 from ..modules.classes import become, describe, named_modules, warn
@@ -60,6 +60,7 @@ def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
             for attribute in ("target", "clip", "convolution", "_key", "_owner", "_cached"):
                 vars(norm).pop(attribute, None)
             drop_key_hooks(module, name)
+            short_cuts.restore_read(module)
         elif isinstance(norm, PowerIteration):
             left.append(describe(path, norm))
     warn("revert left these alone, since torch has nothing like them", left)

@@ -1,4 +1,4 @@
-"""Within `cached`, a plain layer skips torch's call. Nothing that the call would do is lost."""
+"""Within `cached`, a plain layer skips torch's code. Nothing that the code would do is lost."""
 
 import contextlib
 import copy
@@ -51,10 +51,8 @@ def test_a_plain_layer_takes_it_and_is_left_as_it_was(norm):
 
 @pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 @pytest.mark.parametrize("kind", HOOKS)
-@pytest.mark.parametrize(
-    ("path", "is_late"),
-    [("", False), ("", True), (None, False), (None, True), ("parametrizations.weight", False)],
-)
+@pytest.mark.parametrize("path", ["", None, "parametrizations.weight"])
+@pytest.mark.parametrize("is_late", [False, True])
 def test_every_hook_still_runs(kind, path, is_late):
     """A path of None stands for a hook on all modules."""
     ours, twin = twins(ddpnorm.parametrizations.spectral_norm if path else ddpnorm.spectral_norm)
@@ -87,16 +85,33 @@ def test_a_hook_on_the_parametrization_itself_runs_or_is_an_error(kind):
                 ours(batch())
 
 
-def test_a_hook_added_to_a_parametrization_waits_as_under_torchs_cache():
-    for block in (ddpnorm.cached, lambda _: parametrize.cached()):
-        layer, hook = twins(ddpnorm.parametrizations.spectral_norm)[0], mock.Mock(return_value=None)
-        with block(layer):
-            layer(batch())
-            layer.parametrizations.weight.register_forward_hook(hook)
-            layer(batch())
-        hook.assert_not_called()
-        layer(batch())
-        hook.assert_called_once()
+def test_torchs_own_cache_still_fills_in_the_block():
+    layer, _ = twins(ddpnorm.parametrizations.spectral_norm)
+    with parametrize.cached():
+        with ddpnorm.cached(layer):
+            weight = layer.weight
+        assert layer.weight is weight
+
+
+def test_layers_that_share_their_parametrizations_iterate_once():
+    ours, twin = twins(ddpnorm.parametrizations.spectral_norm)
+    tied = ddpnorm.parametrizations.spectral_norm(nn.Linear(4, 4))
+    tied.parametrizations.weight = ours.parametrizations.weight
+    for layer in (ours, twin):
+        layer.weight = batch().detach().repeat(4, 1)[:4] + torch.eye(4)  # far from the vectors
+    with ddpnorm.cached(nn.Sequential(ours, tied)):
+        assert_identical([ours.weight, tied.weight], [twin.weight] * 2)
+
+
+def test_the_property_is_shortened_once_and_is_torchs_again_after_a_revert():
+    ours, twin = twins(ddpnorm.parametrizations.spectral_norm)
+    usual = type(ours).weight
+    for _ in range(2):
+        with ddpnorm.cached(ours):
+            assert type(ours).weight.fget.__wrapped__ is usual.fget
+            assert_identical(ours.weight, twin.weight)  # which has the same class, and no block
+    assert type(ours).weight.fset is usual.fset
+    assert type(ddpnorm.revert(ours)).weight.fget is usual.fget
 
 
 @KINDS
@@ -114,8 +129,11 @@ def test_a_torch_with_another_kind_of_hook_gets_no_short_cut():
         return self._new_hooks and usual(self, *args, **kwargs)
 
     assert short_cuts._find_known_call() is usual
-    with mock.patch.object(nn.Module, "_call_impl", call):
+    layer, _ = twins(ddpnorm.parametrizations.spectral_norm)
+    before = type(layer).weight
+    with mock.patch.object(nn.Module, "_call_impl", call), ddpnorm.cached(layer):
         assert short_cuts._find_known_call() is not call
+        assert type(layer).weight is before
 
 
 class OwnCall(nn.Linear):
@@ -207,6 +225,30 @@ def test_fx_still_refuses_to_trace_into_the_hook():
     ours, _ = twins(ddpnorm.spectral_norm, OwnState)
     with pytest.raises(RuntimeError, match="can't trace into"), ddpnorm.cached(ours):
         torch.fx.symbolic_trace(nn.Sequential(ours))
+
+
+def test_fx_is_not_given_the_cached_weight_as_a_constant():
+    ours, _ = twins(ddpnorm.parametrizations.spectral_norm)
+    with ddpnorm.cached(ours):
+        graph = torch.fx.Tracer().trace(ours)
+    assert "parametrizations.weight" in [node.target for node in graph.nodes]
+
+
+class Uncompiled(nn.Linear):
+    @torch.compiler.disable(recursive=False)
+    def forward(self, input):
+        return super().forward(input)
+
+
+def test_a_read_from_eager_code_in_a_compiled_model_compiles_nothing():
+    """Each layer has a class of its own, so a graph for each would reach Dynamo's limit."""
+    torch.compiler.reset()
+    ours, twin = twins(ddpnorm.parametrizations.spectral_norm, Uncompiled)
+    compiled = torch.compile(nn.Sequential(ours), backend="eager")
+    with ddpnorm.cached(ours):
+        assert_identical(outcome(ours, compiled), outcome(twin))
+    for function in (type(ours).weight.fget, short_cuts._current_weight):
+        assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
 
 
 @KINDS
