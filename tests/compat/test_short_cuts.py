@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as every_module
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 
 import ddpnorm
 from ddpnorm._compat import layers, short_cuts
@@ -101,6 +101,27 @@ def test_layers_that_share_their_parametrizations_iterate_once():
         layer.weight = batch().detach().repeat(4, 1)[:4] + torch.eye(4)  # far from the vectors
     with ddpnorm.cached(nn.Sequential(ours, tied)):
         assert_identical([ours.weight, tied.weight], [twin.weight] * 2)
+
+
+@pytest.mark.parametrize("place", ["on the weight", "on another tensor", "in a child"])
+def test_a_parametrized_layers_second_norm_is_cached_too(place):
+    norm = ddpnorm.parametrizations.spectral_norm
+    layer = norm(nn.Linear(4, 4))
+    layer.other = nn.Parameter(torch.randn(4, 4))
+    owner, name = layer, "other" if place == "on another tensor" else "weight"
+    if place == "in a child":
+        layer.child = owner = nn.Linear(4, 4)
+    norm(owner, name)
+    with ddpnorm.cached(layer):
+        assert getattr(owner, name) is getattr(owner, name)
+
+
+def test_the_parameter_may_be_pruned_after_a_block():
+    ours, _ = twins(ddpnorm.parametrizations.spectral_norm)
+    with ddpnorm.cached(ours.eval()):
+        weight = ours.weight
+    prune.identity(ours.parametrizations.weight, "original")
+    assert_identical(ours.weight, weight)
 
 
 def test_the_property_is_shortened_once_and_is_torchs_again_after_a_revert():
@@ -247,8 +268,8 @@ def test_a_read_from_eager_code_in_a_compiled_model_compiles_nothing():
     compiled = torch.compile(nn.Sequential(ours), backend="eager")
     with ddpnorm.cached(ours):
         assert_identical(outcome(ours, compiled), outcome(twin))
-    for function in (type(ours).weight.fget, short_cuts._current_weight):
-        assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    traced = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert traced and short_cuts.__file__ not in traced
 
 
 @KINDS
