@@ -59,7 +59,7 @@ def _add_hooked(found: Columns, module: Any, own: Any, hook: Any) -> bool:
         and kind._call_impl is KNOWN_CALL
         and kind.__setattr__ is MODULE_SETATTR
         and own.get(CALL_SLOT) is None
-        and _add(found, norm, own, USUAL_NAMES)
+        and _add(found, norm, own, own, USUAL_NAMES)
     )
     if is_plain:
         found.hooked.append((module, norm))
@@ -76,16 +76,16 @@ def _add_parametrized(found: Columns, children: Any, link: Any, seen: set[int]) 
     own = chain.__dict__
     links = own["_modules"]
     norm = links.get("0")
-    is_plain = len(links) == 1 and type(norm) is link and _add(found, norm, own, _LINK_NAMES)
+    is_sole = len(links) == 1 and type(norm) is link
+    is_plain = is_sole and _add(found, norm, own, norm.__dict__, _LINK_NAMES)
     if is_plain:
         seen.add(key)  # tied layers share it
     return is_plain
 
 
-def _add(found: Columns, norm: Any, own: Any, names: tuple[str, ...]) -> bool:
-    """`own` is the dict of the module that has the parameter."""
+def _add(found: Columns, norm: Any, own: Any, state: Any, names: tuple[str, ...]) -> bool:
+    """`own` and `state` are the dicts of the modules that have the parameter and the vectors."""
     settings, (name, u, v) = norm.__dict__, names
-    state = own if names is USUAL_NAMES else settings  # a hook's layer keeps its vectors and mode
     weight, buffers = own["_parameters"].get(name), state["_buffers"]
     is_plain = (
         type(weight) is nn.Parameter
