@@ -134,7 +134,7 @@ def _current_weight(cached: Any, source: Any, training: bool) -> Tensor | None:
             or nn.Module.__getattr__ is not MODULE_GETATTR
             or may_be_in_checkpoint()
         )
-    except RuntimeError:  # it keeps no version, or has no memory
+    except (RuntimeError, AttributeError):  # it keeps no version, or has no memory
         return None
     return None if is_in_doubt else weight
 
