@@ -20,6 +20,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from ddpnorm.backends.interface import PLAIN, BatchOptions, SpectralOptions, Variant
+from ddpnorm.distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
 from tests import simulator
 
 # Each operation below is a generator that yields after its forward, and then runs its backward.
@@ -50,12 +51,17 @@ def batch_norm(
     options = BatchOptions(training, 1e-5, variant=variant)
     tensors = (input, *transform, mean, var, torch.tensor(0))
     forward = backend.batch_norm_forward(tensors, options)
-    moments = forward.moments(tensors).repeat(ranks, 1) if ranks else None
+    moments = sums = None
+    if ranks:
+        moments = awaiting_verdict(forward.moments(tensors, Tag(FORWARD, 1)).repeat(ranks, 1))
     output, statistics = forward.normalise(tensors, 0.1, moments)
     yield
     saved = (output, input, statistics, *transform)
     backward = backend.batch_norm_backward(saved, options, (True, True, True, adds))
-    backward.gradients(saved, backward.sums(saved)[0].repeat(ranks, 1) if ranks else None)
+    if moments is not None:
+        tag = Tag(BACKWARD, 1, call=moments.verdict[TAG_SIZE:])
+        sums = awaiting_verdict(backward.sums(saved, tag)[0].repeat(ranks, 1))
+    backward.gradients(saved, sums)
 
 
 OPERATIONS: dict[str, Operation] = {

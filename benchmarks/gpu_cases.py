@@ -1,6 +1,7 @@
 """Batch norm at the sizes and types that GPUs train on, where the rival is mostly cuDNN."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ from timing import OURS, STOCK, Case, Step
 from torch import Tensor, nn
 
 import ddpnorm
+from ddpnorm.distributed import sync_batch_norm
 
 # The first two are 200 MB or more in 16 bits, which is four times an H100's L2 cache.
 SHAPES = {
@@ -46,8 +48,9 @@ def large_batches(settings: Settings) -> Iterator[Case]:
 
 def synchronised_locally(settings: Settings) -> Iterator[Case]:
     """One rank's work among eight, with a local copy in place of each collective."""
+    group = SimpleNamespace(group_name="eight ranks")
     for name, input, grad in batches(settings):
-        layer = ddpnorm.SyncBatchNorm(input.shape[1], device=input.device)
+        layer = ddpnorm.convert(ddpnorm.SyncBatchNorm(input.shape[1], device=input.device))
         steps = {OURS: both_ways(layer, layer, grad, input)}
         stock = stock_batch_norm(input)
         # Torch's layer has no CPU kernels. With equal ranks it equals the plain one.
@@ -57,8 +60,8 @@ def synchronised_locally(settings: Settings) -> Iterator[Case]:
             else both_ways(stock, stock, grad, input)
         )
         with (
-            mock.patch("ddpnorm.distributed.peers.group_to_sync", lambda _: "a group"),
-            mock.patch("ddpnorm.distributed.peers.gather", lambda row, _: row.repeat(RANKS, 1)),
+            mock.patch.object(sync_batch_norm, "group_to_sync", lambda _: group),
+            mock.patch.object(sync_batch_norm, "gather", lambda row, _: row.repeat(RANKS, 1)),
         ):
             yield case("synchronised, local work", name, steps, input)
 

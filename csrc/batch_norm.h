@@ -5,15 +5,19 @@
 //   g = grad_output * activation'(...), and 0 where masked out
 //
 // Three float64 records pass between the primitives, and between ranks:
-//   moments     [mean (C), sum of squared deviations (C), count]; all zero for a count of 0
-//   statistics  [mean (C), invstd (C), count]
-//   sums        [sum of weight * g (C), sum of weight * g * xhat (C)]
+//   moments     [mean (C), sum of squared deviations (C), count, Tag]; a count of 0 has zero
+//   moments statistics  [mean (C), invstd (C), count] sums        [sum of weight * g (C), sum of
+//   weight * g * xhat (C), 0, Tag]
+//
+// A primitive that is given the records of several ranks compares their tags, and writes a verdict:
+//   verdict     [for each field of the Tag, 1 if it differs and 0 if not; the call's number]
+// If any field differs, its result is NaN and it publishes nothing.
 //
 // Whatever a masked-out position holds, NaN included, enters no result. A batch may be empty, and
 // its records are still written; there is always at least one channel.
 #pragma once
 
-#include "common.h"
+#include "record_tag.h"
 
 namespace ddpnorm {
 
@@ -39,6 +43,7 @@ struct Transform {
 };
 
 struct BatchNormStatistics : Batch {
+  Tag tag;
   Array moments;  // written
 };
 
@@ -54,8 +59,9 @@ struct BatchNormStatistics : Batch {
 struct BatchNormNormalise : Batch, Transform {
   bool training = false;
   double eps = 0;
-  Array moments;  // [ranks, 2 * channels + 1]
+  Array moments;  // a row for each rank
   int64_t ranks = 0;
+  Array verdict;  // written, if there are ranks
 
   Array running_mean;  // [channels], any floating type; both are optional in training
   Array running_var;
@@ -76,6 +82,8 @@ struct BatchNormGradient : Batch, Transform {
 };
 
 struct BatchNormGradientSums : BatchNormGradient {
+  Tag tag;
+  Array call;  // a float64 scalar from the forward's verdict, which takes the place of `tag.call`
   Array sums;  // written
 };
 
@@ -86,8 +94,9 @@ struct BatchNormGradientSums : BatchNormGradient {
 // and only then are grad_weight and grad_bias given.
 struct BatchNormInputGradient : BatchNormGradient {
   bool training = false;
-  Array sums;  // [ranks, 2 * channels]
+  Array sums;  // a row for each rank
   int64_t ranks = 0;
+  Array verdict;  // written, if there are ranks
 
   Array grad_input;     // optional, like input
   Array grad_residual;  // optional, like input: g

@@ -126,6 +126,7 @@ Array* as_array(void*) { return nullptr; }
                    [](Call<P>& call) { return as_array(&call.part.name); }}
 #define FIELD(name) MEMBER(parameters, name)
 #define LAUNCH(name) MEMBER(launch, name)
+#define TAG(name) MEMBER(parameters.tag, name)
 
 template <class P>
 std::map<std::string, Field<P>> fields_of() {
@@ -157,13 +158,16 @@ std::map<std::string, Field<P>> fields_of() {
   if constexpr (std::is_base_of_v<BatchNormGradient, P>) {
     FIELD(grad_output), FIELD(grad_weight), FIELD(grad_bias), FIELD(sums);
   }
-  if constexpr (std::is_same_v<BatchNormStatistics, P>) FIELD(moments);
+  if constexpr (std::is_same_v<BatchNormStatistics, P>) {
+    FIELD(moments), TAG(phase), TAG(layer), TAG(requires_grad), TAG(call);
+  }
+  if constexpr (std::is_same_v<BatchNormGradientSums, P>) TAG(phase), TAG(layer), FIELD(call);
   if constexpr (std::is_same_v<BatchNormNormalise, P>) {
-    FIELD(training), FIELD(eps), FIELD(moments), FIELD(ranks), FIELD(output);
+    FIELD(training), FIELD(eps), FIELD(moments), FIELD(ranks), FIELD(verdict), FIELD(output);
     FIELD(running_mean), FIELD(running_var), FIELD(batches), FIELD(momentum), FIELD(cumulative);
   }
   if constexpr (std::is_same_v<BatchNormInputGradient, P>) {
-    FIELD(training), FIELD(ranks), FIELD(grad_input), FIELD(grad_residual);
+    FIELD(training), FIELD(ranks), FIELD(verdict), FIELD(grad_input), FIELD(grad_residual);
   }
   return fields;
 }

@@ -6,7 +6,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .distributed import synchronised
-from .distributed.peers import UNKNOWN, peers_in
+from .distributed.collectives import group_to_sync
+from .distributed.sync_batch_norm import SyncGroup
 from .ops.functional import stock_call
 from .ops.replay import ANONYMOUS
 
@@ -49,8 +50,9 @@ def batch_norm(
         >>> mean
         tensor([0.1000, 0.1000, 0.1000])
     """
-    peers = peers_in(process_group, UNKNOWN) if sync and training else None
-    if peers is not None:
+    group = None
+    if sync and training and (ranks := group_to_sync(process_group)):
+        group = SyncGroup(ranks, key=ANONYMOUS, running_mean=running_mean)
         synchronised.outside_layers = True
     arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return stock_call(arguments, peers, ANONYMOUS)
+    return stock_call(arguments, group, ANONYMOUS)

@@ -16,8 +16,9 @@ struct Parts {
 
   static Parts of_ranks(const BatchNormNormalise& p) {
     const double* moments = as<double>(p.moments);
-    const int64_t stride = 2 * p.channels + 1;
-    return {p.ranks, stride, stride, moments + stride - 1, moments, nullptr, moments + p.channels};
+    const double *squares = moments + p.channels, *count = squares + p.channels;
+    const int64_t stride = record_size(p.channels);
+    return {p.ranks, stride, stride, count, moments, nullptr, squares};
   }
 
   double total_count() const {

@@ -70,7 +70,9 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
       steps.reduce = [&](const Tile& tile) { own->reduce(tile); };
     }
     const Parts parts = own ? own->parts() : Parts::of_ranks(p);
-    count = parts.total_count();
+    const bool agree =
+        own || compare_tags(p.moments, p.ranks, p.channels, true, as<double>(p.verdict));
+    count = agree ? parts.total_count() : NAN;  // which makes every result NaN
     steps.finish = [&, parts, factor = count_batch(p, count)](Range channels) {
       PerChannel mean, squares;
       parts.merge(channels, count, mean, squares);
@@ -188,10 +190,12 @@ class Backward {
   }
 
   // Likewise, from what every rank's total() gave.
-  [[gnu::noinline]] void set_sums_of_ranks(Range channels, const BatchNormInputGradient& p) const {
+  [[gnu::noinline]] void set_sums_of_ranks(Range channels, const BatchNormInputGradient& p,
+                                           bool tags_agree) const {
     PerChannel plain = {}, tilted = {};
+    if (!tags_agree) std::fill_n(plain, channels.size(), NAN);
     for (int64_t rank = 0; rank < p.ranks; ++rank) {
-      const double* sums = as<double>(p.sums) + 2 * rank * p.channels + channels.begin;
+      const double* sums = as<double>(p.sums) + rank * record_size(p.channels) + channels.begin;
       for (int64_t i = 0; i < channels.size(); ++i) {
         plain[i] += sums[i];
         tilted[i] += sums[p.channels + i];
@@ -269,10 +273,12 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
   if (!sums_here || !(p.grad_residual.data || (p.training && p.activation == Activation::kSilu)))
     kept = nullptr;
 
+  const bool tags_agree =
+      !p.ranks || compare_tags(p.sums, p.ranks, p.channels, false, as<double>(p.verdict));
   Steps steps;
   steps.prepare = [&](Range channels) {
     backward.prepare(channels);
-    if (p.ranks) backward.set_sums_of_ranks(channels, p);
+    if (p.ranks) backward.set_sums_of_ranks(channels, p, tags_agree);
   };
   if (p.training || !sums_here) {
     steps.apply = [&](const Tile& tile) { backward.apply(variant, p, tile, kept); };
@@ -301,6 +307,7 @@ void run(const BatchNormStatistics& p, const Launch& launch) {
   const Parts parts = own.parts();
   double* const result = as<double>(p.moments);
   const double count = result[2 * p.channels] = parts.total_count();
+  write_tag(p.moments, p.channels, p.tag);
   Steps steps;
   steps.reduce = [&](const Tile& tile) { own.reduce(tile); };
   steps.finish = [&](Range channels) {
@@ -314,6 +321,7 @@ void run(const BatchNormNormalise& p, const Launch& launch) {
 }
 
 void run(const BatchNormGradientSums& p, const Launch& launch) {
+  finish_sums(p.sums, p.channels, p.tag, p.call);
   with_variant(p, false, [&](auto variant) {
     const Backward<typename decltype(variant)::Element> backward(p, true);
     Steps steps;

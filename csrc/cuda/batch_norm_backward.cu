@@ -27,12 +27,14 @@ struct Coefficients : Affine<Real> {
   Real slope, offset;
 };
 
-// Sums pass between launches as rows like the `sums` record, one for each slice and group.
+// Sums pass between launches as rows like an untagged `sums` record, one for each slice and group.
 struct Plan : BatchNormInputGradient {
   BatchTiling tiling;
   bool adds, differentiates;
   Array added;  // where a launch that adds leaves its rows, if they are wanted
   Array total;  // the one row that the input's gradient needs, unless the same launch adds
+  Tag tag;      // with `call`, if `total` is this rank's record
+  Array call;
   float narrow_slope = float(negative_slope);
 };
 
@@ -40,6 +42,7 @@ struct MergePlan : BatchNormGradient {
   Array from, to;  // `to` is optional
   int64_t rows, outputs;
   bool of_slices;  // and so not yet weighted
+  Array verdict;   // if the rows are ranks' records, with tags
 };
 
 // `index` counts the outputs of all rows.
@@ -145,6 +148,7 @@ __device__ void differentiate(const Plan& p, const Tile& tile, ChannelStatistics
 template <class Tile>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) backward_kernel(const Plan p) {
   using Real = typename Tile::Real;
+  if (p.call.data && is_first_thread()) finish_sums(p.total, p.channels, p.tag, p.call);
   for_each_task<Tile>(p.tiling, p.adds ? Order::kForward : Order::kBackward, [&](const Tile& tile) {
     ChannelStatistics stats{};
     Affine<Real> affine{};
@@ -170,12 +174,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) backward_kernel(con
 __global__ void __launch_bounds__(kThreads) merge_sums_kernel(const MergePlan p) {
   const RowMerge merge(p.rows, p.outputs);
   const double* const first = place_in(p.from, p, merge.column());
+  const int64_t stride = p.verdict.data ? record_size(p.channels) : 2 * p.outputs;
   Sums sums{};
   merge.for_each_row([&](int64_t row, int64_t) {
-    sums = sums + Sums{first[2 * row * p.outputs], first[2 * row * p.outputs + p.channels]};
+    sums = sums + Sums{first[row * stride], first[row * stride + p.channels]};
   });
   sums = reduce(sums, merge.width);
   if (!merge.owns()) return;
+  if (p.verdict.data) {
+    double* const verdict = is_first_thread() ? elements<double>(p.verdict) : nullptr;
+    if (!compare_tags(p.from, p.rows, p.channels, false, verdict)) sums = {NAN, NAN};
+  }
   write_sums(p.to, p, merge.column(), p.of_slices ? settle(p, merge.column(), sums) : sums);
 }
 
@@ -230,7 +239,7 @@ void run(const BatchNormGradientSums& given, const Launch& launch) {
   using namespace cuda;
   const DeviceGuard guard(launch.device);
   Plan p{{given}};
-  p.total = given.sums;
+  p.total = given.sums, p.tag = given.tag, p.call = given.call;
   Workspace workspace = prepare(p, true, guard.slots());
   start_adding(p, workspace, true, launch);
 }
@@ -239,7 +248,8 @@ void run(const BatchNormInputGradient& given, const Launch& launch) {
   using namespace cuda;
   const DeviceGuard guard(launch.device);
   Plan p{given};
-  const bool needs_sums = p.training && p.grad_input.data;
+  // An empty batch has no gradient to write, but its rank still compares the others' tags.
+  const bool needs_sums = p.training && (p.grad_input.data || p.ranks);
   const bool adds = !p.ranks && (needs_sums || p.grad_weight.data || p.grad_bias.data);
   Workspace workspace = prepare(p, adds, guard.slots());
   const bool waits = needs_sums && (p.ranks || !p.tiling.reduces_in_one_block());
@@ -251,7 +261,7 @@ void run(const BatchNormInputGradient& given, const Launch& launch) {
     if (!waits) return;
   } else {
     workspace.open(launch);
-    if (waits) start_merge({p, p.sums, p.total, p.ranks, p.channels, false}, launch);
+    if (waits) start_merge({p, p.sums, p.total, p.ranks, p.channels, false, p.verdict}, launch);
   }
   p.differentiates |= waits;
   start_pass(p, launch);

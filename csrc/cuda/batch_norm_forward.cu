@@ -16,6 +16,7 @@ struct Plan : BatchNormNormalise {
   bool measures, normalises;
   Array partials;     // Moments [slices, channels], if they are merged
   Array own_moments;  // the record, if that is all that is wanted
+  Tag tag;            // for that record
   float narrow_slope = float(negative_slope);
 };
 
@@ -107,6 +108,7 @@ __device__ void normalise(const Plan& p, const Tile& tile, ChannelStatistics sta
 template <class Tile>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) forward_kernel(const Plan p) {
   using Partial = Moments<typename Tile::Real>;
+  if (p.own_moments.data && is_first_thread()) write_tag(p.own_moments, p.channels, p.tag);
   const Order order = p.measures ? Order::kForward : Order::kBackward;
   for_each_task<Tile>(p.tiling, order, [&](const Tile& tile) {
     const Partial moments = p.measures ? measure(p, tile) : Partial{};
@@ -149,11 +151,13 @@ __global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Plan p) {
   if (channel >= p.channels) return;
   Moments<double> total{};
   const double* record = elements<double>(p.moments);
-  for (int64_t rank = 0; rank < p.ranks; ++rank, record += 2 * p.channels + 1) {
+  for (int64_t rank = 0; rank < p.ranks; ++rank, record += record_size(p.channels)) {
     total = total + Moments<double>{record[2 * p.channels], record[channel], 0,
                                     record[p.channels + channel]};
   }
-  settle(p, channel, summarise(total), factor_of(p));
+  double* const verdict = channel == 0 ? elements<double>(p.verdict) : nullptr;
+  const bool tags_agree = compare_tags(p.moments, p.ranks, p.channels, true, verdict);
+  settle(p, channel, tags_agree ? summarise(total) : Summary{NAN, NAN, 0}, factor_of(p));
 }
 
 void start_pass(const Plan& p, const Launch& launch) {
@@ -194,7 +198,8 @@ void align_inputs(Plan& p, const BatchTiling& tiling, Workspace& workspace) {
 void run(const BatchNormStatistics& given, const Launch& launch) {
   using namespace cuda;
   const DeviceGuard guard(launch.device);
-  Plan p{{given}, tile_batch(given, false, true, guard.slots()), true, false, {}, given.moments};
+  Plan p{{given}, tile_batch(given, false, true, guard.slots()), true, false};
+  p.own_moments = given.moments, p.tag = given.tag;
   Workspace workspace;
   align_inputs(p, p.tiling, workspace);
   if (p.tiling.slices > 1) reserve_partials(p, workspace);

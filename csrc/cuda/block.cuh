@@ -18,6 +18,9 @@ __device__ T* shared() {
 
 constexpr int kWarp = 32;
 
+// Whether this is the first thread of a one-dimensional grid.
+__device__ inline bool is_first_thread() { return blockIdx.x == 0 && threadIdx.x == 0; }
+
 template <class T>
 __device__ T shuffle_down(const T& value, int distance) {
   constexpr int kWords = sizeof(T) / sizeof(unsigned);

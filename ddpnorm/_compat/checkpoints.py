@@ -109,7 +109,7 @@ def _reader(frame: FrameType) -> _Reader | None:
         return _non_reentrant_backward if "frame" in code.co_freevars else None
     if not code.co_argcount or not isinstance(_first_argument(frame), BackwardCFunction):
         return None
-    if module == "torch.autograd.function" and code.co_name in ("apply", "apply_boxed"):
+    if engine.running_function(frame):
         return _function_backward
     # A compiled graph is a Function too, but its backward never calls a layer.
     if code.co_name == "forward" and not module.startswith("torch._functorch"):

@@ -1,6 +1,7 @@
 """Questions for Dynamo about the graph that it is tracing, and ways to keep it out of code."""
 
 import contextlib
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -59,6 +60,22 @@ def _run_while_tracing(function: _Function) -> _Function:
     """What torch.compiler.assume_constant_result() does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def left_in_graph(function: _Function) -> _Function:
+    """What torch.compiler.allow_in_graph() does, without importing the compiler until it runs."""
+
+    @_run_while_tracing
+    def allow() -> None:
+        torch.compiler.allow_in_graph(function)
+
+    holder = [function]  # torch 2.6 would classify a closure's function before allow() has run
+
+    def call(*args: Any) -> Any:
+        allow()
+        return holder[0](*args)
+
+    return cast(_Function, call)
 
 
 def is_compiling_to_run() -> bool:
@@ -123,4 +140,5 @@ def backend_name() -> str:
     # Under DDP, the backend belongs to an object that splits the graph first.
     splitter = getattr(getattr(backend, "__wrapped__", backend), "__self__", None)
     backend = getattr(splitter, "backend_compile_fn", backend)
-    return getattr(backend, "_compiler_name", None) or getattr(backend, "compiler_name", "")
+    innermost = inspect.unwrap(backend)  # with fullgraph=True, torch 2.6 wraps it twice
+    return getattr(backend, "_compiler_name", None) or getattr(innermost, "compiler_name", "")

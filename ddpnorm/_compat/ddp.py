@@ -79,9 +79,14 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def may_be_saved_itself(tensor: Tensor) -> bool:
+    """Return whether a graph may hold the tensor or a view of it. A `state_dict` holds neither."""
+    return _count_users is None or _count_users(tensor) > 1
+
+
 def may_be_saved(tensor: Tensor) -> bool:
-    """False only if nothing else, and so no autograd graph, holds the tensor or its memory."""
-    if _count_storage_users is None or _count_users is None or _count_users(tensor) > 1:
+    """Return whether anything else, such as an autograd graph, holds the tensor or its memory."""
+    if _count_storage_users is None or may_be_saved_itself(tensor):
         return True
     storage = tensor.untyped_storage()
     return bool(_count_storage_users(storage._cdata) > 2)  # `tensor` and `storage` are two.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
@@ -11,13 +12,37 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
-from .private import find_or_warn
+from . import engine
+from .private import find, find_or_warn, warn_missing
 
 _ACCUMULATORS = 2**64 - 1  # the number that they all have
 
+_DISORDER = "on a GPU, synchronized layers may raise under a gradient penalty"
+_SET_NUMBER = "torch.autograd.function.BackwardCFunction._set_sequence_nr"
+_missing = [name for name in (engine.TASK_ID, engine.ENGINE, _SET_NUMBER) if find(name) is None]
+
 next_node_number = find_or_warn(
-    "torch.autograd._get_sequence_nr", lambda: _ACCUMULATORS, "check can't find saved buffers"
+    "torch.autograd._get_sequence_nr",
+    lambda: _ACCUMULATORS,
+    f"check can't find saved buffers, and {_DISORDER}",
 )
+
+
+def renumber_when_task_ends(nodes: Iterable[weakref.ref[Any]]) -> None:
+    """Give the nodes of these autograd Functions the sequence numbers 0, 1, 2 and so on."""
+
+    def renumber() -> None:
+        for number, reference in enumerate(list(nodes)):
+            if (node := reference()) is not None:
+                # A `ctx` can outlive its node. Then name() raises, where the setter would crash.
+                with contextlib.suppress(RuntimeError):
+                    node.name()
+                    node._set_sequence_nr(number)
+
+    if _missing:
+        warn_missing(_missing[0], _DISORDER)
+    else:
+        engine.call_when_task_ends(renumber)
 
 
 def nodes_since(number: int, outputs: Iterable[Tensor], seen: set[Node]) -> Iterator[Node]:

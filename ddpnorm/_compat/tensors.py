@@ -15,6 +15,7 @@ _DISPATCH_KEYS = "torch._C._dispatch_keys"
 _dispatch_keys = find(_DISPATCH_KEYS)
 _TensorGuards = find("torch._C._dynamo.guards.TensorGuards")
 _empty_strided_cpu = find("torch._C._dynamo.guards._empty_strided_cpu")
+_empty_strided_cuda = find("torch._C._dynamo.guards._empty_strided_cuda")
 
 _PLAIN_KEY = re.compile(r"ADInplaceOrView|(Autograd|Autocast)?(CPU|CUDA|MPS|XPU)")
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -53,6 +54,11 @@ def first_unusual(tensors: Iterable[Tensor]) -> str | None:
             if not _PLAIN_KEY.fullmatch(key):
                 return f"a {key} tensor"
     return None
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Return False for a compiler's stand-in, a subclass or a meta tensor. This test is cheap."""
+    return not torch.compiler.is_compiling() and type(tensor) in _PLAIN_TYPES and not tensor.is_meta
 
 
 def matcher(
@@ -123,7 +129,17 @@ def _strided_allocator(
 ) -> Callable[[], Tensor]:
     if device.type == "cpu" and _empty_strided_cpu is not None:
         return functools.partial(_empty_strided_cpu, sizes, strides, dtype)
-    return functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
+    anywhere = functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
+    if device.type != "cuda" or _empty_strided_cuda is None or not torch.cuda.is_initialized():
+        return anywhere
+    index = device.index
+
+    def on_gpu() -> Tensor:
+        if torch.cuda.current_device() == index:  # the short cut takes no device
+            return _empty_strided_cuda(sizes, strides, dtype)
+        return anywhere()
+
+    return on_gpu
 
 
 def version(tensor: Tensor) -> int | None:

@@ -1,7 +1,8 @@
 """What a backend does. csrc/spectral_norm.h and csrc/batch_norm.h define each result exactly.
 
 A backend prepares once for a kind of call, from an example, and is then given each call's tensors
-as one plain tuple. Results are fresh tensors. Only `u`, `v` and the running statistics are written.
+as one plain tuple. Results are fresh tensors. Only `u`, `v`, the running statistics and a
+verdict on the ranks' tags are written.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from ..distributed.records import Gathered, Tag
 
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "silu")
 FLOATS = frozenset((torch.float32, torch.float64, torch.bfloat16, torch.float16))
@@ -76,17 +79,17 @@ class BatchNormForward(NamedTuple):
     """The input is dense, and in the example's layout."""
 
     # This rank's `moments`.
-    moments: Callable[[BatchTensors], Tensor]
-    # From the momentum too, and unless alone a row of `moments` for each rank: the output, and
-    # `statistics` if a backward follows.
-    normalise: Callable[[BatchTensors, float | None, Maybe], tuple[Tensor, Maybe]]
+    moments: Callable[[BatchTensors, Tag], Tensor]
+    # From the momentum too, and unless alone all ranks' `moments`: the output, and `statistics` if
+    # a backward follows.
+    normalise: Callable[[BatchTensors, float | None, Gathered | None], tuple[Tensor, Maybe]]
 
 
 class BatchNormBackward(NamedTuple):
     # This rank's `sums`, and the gradients of the weight and bias.
-    sums: Callable[[GradientTensors], tuple[Tensor, Maybe, Maybe]]
-    # Given a row of `sums` for each rank, the gradients of the input and residual. Otherwise, all.
-    gradients: Callable[[GradientTensors, Maybe], Gradients]
+    sums: Callable[[GradientTensors, Tag], tuple[Tensor, Maybe, Maybe]]
+    # Given all ranks' `sums`, the gradients of the input and residual. Otherwise, all.
+    gradients: Callable[[GradientTensors, Gathered | None], Gradients]
 
 
 # From the weight, u and v: the normalised weight, and `saved` if a backward follows.

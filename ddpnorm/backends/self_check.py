@@ -1,42 +1,59 @@
-"""A check of a few milliseconds that a backend agrees with the reference on a device."""
+"""A short check that a backend agrees with the reference on a device, in each floating type."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ..distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
 from . import reference
-from .interface import Backend, BatchOptions, SpectralOptions
+from .interface import Backend, BatchOptions, Maybe, SpectralOptions
 from .loader import Unavailable
 
-_TOLERANCE = 1e-4
+# The largest relative error of a result.
+_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+Draw = Callable[..., Tensor]  # makes a tensor from its sizes and a `phase`
+Results = Iterator[tuple[str, Maybe]]
 
 
 def check(backend: Backend, device: torch.device | str) -> None:
     """Raise `Unavailable` if a result differs. The reference runs on the CPU, in float64."""
-    with torch.no_grad():
-        for cases in (_spectral_norm, _batch_norm):
-            actual = cases(backend, torch.empty(0, dtype=torch.float32, device=device))
-            expected = cases(reference, torch.empty(0, dtype=torch.float64, device="cpu"))
-            for (name, got), (_, wanted) in zip(actual, expected, strict=True):
-                assert got is not None and wanted is not None
-                error = float((got.cpu() - wanted).norm() / wanted.norm())
-                if not error < _TOLERANCE:
-                    raise Unavailable(f"the self-check failed: {name} is off by {error:.2g}")
+    for dtype, tolerance in _TOLERANCES.items():
+        for cases in (_spectral_norm, _spectral_norms, _batch_norm):
+            actual = cases(backend, partial(_values, dtype, dtype, device))
+            expected = cases(reference, partial(_values, dtype, torch.float64, "cpu"))
+            with torch.no_grad():
+                for (name, got), (_, wanted) in zip(actual, expected, strict=True):
+                    assert got is not None and wanted is not None
+                    error = float((got.cpu() - wanted).norm() / wanted.norm())
+                    if not error < tolerance:
+                        problem = f"{name} is off by {error:.2g} in {dtype}"
+                        raise Unavailable(f"the self-check failed: {problem}")
 
 
-def _values(like: Tensor, *shape: int, phase: float) -> Tensor:
-    """Irregular numbers that leave the random state alone."""
+def _values(
+    precision: torch.dtype, dtype: torch.dtype, device: torch.device | str, *shape: int, phase: int
+) -> Tensor:
+    """Return irregular numbers that `precision` holds exactly, leaving the random state alone."""
     steps = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu")
-    return (steps * steps * 0.37 + phase).sin().view(shape).to(like)
+    return (steps * steps * 0.37 + phase).sin().view(shape).to(precision).to(device, dtype)
 
 
-def _spectral_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor | None]]:
+def _spectral_layers(
+    draw: Draw,
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, SpectralOptions]]:
+    """Yield the weight, `u`, `v`, gradient and options of a small layer and of a larger one."""
     for rows, columns, u_first in ((5, 7, True), (96, 260, False)):
-        weight, grad = (_values(like, rows, columns, phase=phase) for phase in (1, 2))
-        u, v = _values(like, rows, phase=3), _values(like, columns, phase=4)
+        weight, grad = (draw(rows, columns, phase=phase) for phase in (1, 2))
         options = SpectralOptions(dim=0, iterations=1, u_first=u_first, eps=1e-12)
+        yield weight, draw(rows, phase=3), draw(columns, phase=4), grad, options
+
+
+def _spectral_norm(backend: Backend, draw: Draw) -> Results:
+    for weight, u, v, grad, options in _spectral_layers(draw):
         output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
         yield "spectral norm's output", output
         yield "spectral norm's state", torch.cat([u, v])
@@ -45,24 +62,40 @@ def _spectral_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor
         yield "spectral norm's gradient", grad_weight
 
 
-def _batch_norm(backend: Backend, like: Tensor) -> Iterator[tuple[str, Tensor | None]]:
+def _spectral_norms(backend: Backend, draw: Draw) -> Results:
+    weights, us, vs, grads, options = zip(*_spectral_layers(draw), strict=True)
+    tensors = [tensor for layer in zip(weights, us, vs, strict=True) for tensor in layer]
+    outputs, saved = backend.spectral_norms_forward(tensors, options, True)(tensors)
+    yield from (("an output of a list of spectral norms", output) for output in outputs)
+    yield "the state of a list of spectral norms", torch.cat([*us, *vs])
+    assert saved is not None
+    for grad in backend.spectral_norms_backward(weights, options)(grads, weights, saved, True):
+        yield "a gradient of a list of spectral norms", grad
+
+
+def _batch_norm(backend: Backend, draw: Draw) -> Results:
     options, wanted = BatchOptions(training=True, eps=1e-5), (True, True, True, False)
-    for shape, in_stages in (((3, 5, 7), False), ((2, 3, 9000), False), ((1100, 24), True)):
-        input, grad = (_values(like, *shape, phase=phase) for phase in (1, 2))
-        weight, bias, mean, var = (_values(like, shape[1], phase=phase) for phase in (3, 4, 5, 6))
+    for shape, is_synchronized in (((3, 5, 7), False), ((2, 3, 9000), False), ((1100, 24), True)):
+        input, grad = (draw(*shape, phase=phase) for phase in (1, 2))
+        weight, bias, mean, var = (draw(shape[1], phase=phase) for phase in (3, 4, 5, 6))
 
         tensors = (input, weight, bias, None, None, mean, var, None)
-        forward = backend.batch_norm_forward(tensors, options)
-        moments = forward.moments(tensors)[None] if in_stages else None
+        forward, moments = backend.batch_norm_forward(tensors, options), None
+        if is_synchronized:
+            moments = awaiting_verdict(forward.moments(tensors, Tag(FORWARD, 7, 2, 11))[None])
         output, statistics = forward.normalise(tensors, 0.5, moments)
         yield "batch norm's output", output
         yield "batch norm's state", torch.cat([mean, var])
 
         assert statistics is not None
         saved = (grad, input, statistics, weight, bias, None, None)
-        backward = backend.batch_norm_backward(saved, options, wanted)
-        sums = backward.sums(saved)[0][None] if in_stages else None
+        backward, sums = backend.batch_norm_backward(saved, options, wanted), None
+        if moments is not None:
+            tag = Tag(BACKWARD, 7, call=moments.verdict[TAG_SIZE:])
+            sums = awaiting_verdict(backward.sums(saved, tag)[0][None])
         grad_input, grad_weight, _, _ = backward.gradients(saved, sums)
         yield "batch norm's input gradient", grad_input
-        if not in_stages:
+        if sums is None:
             yield "batch norm's weight gradient", grad_weight
+        else:
+            yield "batch norm's verdict on the ranks' tags", sums.verdict

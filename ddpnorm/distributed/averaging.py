@@ -7,6 +7,7 @@ Here the backward arms it: hooks on the outputs and the parameters open a `Round
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from .._compat import compiler, engine
 from .._compat import ddp as compat
 from .._compat.tracers import is_watched
-from . import synchronised
+from . import backward_order, synchronised
 from .attendance import Attendance
 from .buffers import BufferSync, count_as_idle
 from .containers import find_tensors
@@ -67,6 +68,7 @@ class Averager:
         self.has_seen_restricted = False  # A `backward(inputs=...)`.
 
         self._round: Round | None = None
+        self._lock = threading.Lock()  # Each device's thread runs its own hooks, at the same time.
         # What `_reach_parameter` may note, and where, before the round has to attend to it.
         self._task, self._allowance = engine.NO_TASK, 0
         self._arrivals: list[int] = []
@@ -133,13 +135,14 @@ class Averager:
             return None
         if compat.in_compiled_autograd():
             refuse("compiled autograd")
-        self.forget_failed_backward()
-        if self._round is None:
-            if not self.is_training():
-                return None
-            self._round = Round(self)
-        self._round.follow_this_task()
-        return self._round
+        with self._lock:
+            self.forget_failed_backward()
+            if self._round is None:
+                if not self.is_training():
+                    return None
+                self._round = Round(self)
+            self._round.follow_this_task()
+            return self._round
 
     def may_overlap(self) -> bool:
         """Whether nothing else in this backward can make a collective.
@@ -264,5 +267,7 @@ class Averager:
 
 @compiler.not_compiled
 def _reach_output(averager_ref: weakref.ref[Averager], syncing: bool, _grads: object) -> None:
+    if torch.is_grad_enabled():  # `create_graph`, whose nodes may lead to synchronized layers
+        backward_order.restore_after_this_backward()
     if (averager := averager_ref()) and (round_ := averager.current_round()):
         round_.reach_output(syncing or averager.overrides_no_sync)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from . import peers
+from . import late_errors
 
 
 class Mean:
@@ -24,7 +24,7 @@ class Mean:
         both = torch.cat([flat.double() for flat in (*owns, *firsts)]).view(2, -1)
         (own, self._first), self._firsts = both.unbind(), firsts
         self._base, self._first_is_sound = self._first, None
-        if peers.is_free_to_read(both.device) and math.isfinite(both.sum()):
+        if late_errors.is_free_to_read(both.device) and math.isfinite(both.sum()):
             self.shares = [(own - self._base) * weights, weights.clone()]  # the same, but sooner
             return
         finite = both.abs() < math.inf

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import ddp as compat
-from .._compat.layers import StockParametrization, own_parameters
+from .._compat.layers import StockParametrization, own_parameters, spectral_hooks
+
+# A frozen batch norm's weight and bias are buffers too.
+_STATE_NAMES = ("running_mean", "running_var", "num_batches_tracked", "weight", "bias", "_u", "_v")
 
 
 class Role(enum.IntEnum):
@@ -52,6 +55,14 @@ def is_running_statistic(module: nn.Module, name: str) -> bool:
     # A frozen batch norm has the same names but no momentum. Its statistics belong with its
     # weight and bias, which come from the first rank.
     return name in ("running_mean", "running_var") and hasattr(module, "momentum")
+
+
+def is_our_state(module: nn.Module, name: str) -> bool:
+    """Return whether a buffer is the state of one of ddpnorm's layers, which all have a `_key`."""
+    if "_key" in vars(module):
+        return name in _STATE_NAMES
+    hooks = (hook for hook in spectral_hooks(module) if hasattr(hook, "_key"))
+    return any(name in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks)
 
 
 def find_packs(modules: list[nn.Module], ignored: Container[int]) -> list[Pack]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -16,7 +17,7 @@ from .._compat import compiler
 from .._compat import ddp as compat
 from .._compat.tensors import version
 from .buffer_mean import Mean, partners_of
-from .buffer_survey import Layout, Pack, Role, describe, find_packs, layout_of
+from .buffer_survey import Layout, Pack, Role, describe, find_packs, is_our_state, layout_of
 from .collectives import gather
 from .groups import gather_json, message_device, rank_local_ids, replica_group
 from .tally import Tally, checksum
@@ -55,7 +56,8 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
     if group is not None:
         buffers = BufferSync()
         buffers.survey(compat.all_modules(model), rank_local_ids(model))
-        buffers.sync_after_checking(group, message_device(model.buffers(), group))
+        tensors = itertools.chain(model.buffers(), model.parameters())
+        buffers.sync_after_checking(group, message_device(tensors, group))
 
 
 @contextlib.contextmanager
@@ -126,7 +128,7 @@ class BufferSync:
             return
 
         packs = self._packs
-        held = [list(map(compat.may_be_saved, pack.buffers)) for pack in packs]
+        held = [list(map(_may_be_saved, pack.buffers, pack.places)) for pack in packs]
         saved = [_may_be_read(*both, self._were_in_eval) for both in zip(packs, held, strict=True)]
         mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
         with _outside_autograd():
@@ -245,6 +247,13 @@ def count_as_idle(modules: Iterable[nn.Module]) -> None:
 def _writes(module: nn.Module) -> list[object]:
     buffers = compat.own_buffers(module).values()
     return [(id(b), version(b)) for b in buffers if b is not None and not is_lazy(b)]
+
+
+def _may_be_saved(buffer: Tensor, place: tuple[nn.Module, str]) -> bool:
+    """Our layers save no buffer, so an alias of one of theirs is taken for a `state_dict`'s."""
+    return compat.may_be_saved(buffer) and (
+        compat.may_be_saved_itself(buffer) or not is_our_state(*place)
+    )
 
 
 def _may_be_read(pack: Pack, held: list[bool], were_in_eval: Container[int]) -> list[bool]:

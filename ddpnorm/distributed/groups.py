@@ -56,13 +56,17 @@ def ids_of(module: nn.Module, names: set[str]) -> set[int]:
 
 
 def message_device(tensors: Iterable[Tensor], group: dist.ProcessGroup) -> torch.device:
-    """A device from which `group` can send messages about these tensors."""
+    """Return a device from which `group` can send messages about these tensors."""
+    # Such as "cpu:gloo,cuda:nccl". get_backend() only repeats what init_process_group was given.
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     for tensor in tensors:
-        if not (tensor.is_cpu or tensor.is_meta):
+        if not tensor.is_cpu and tensor.device.type in kinds:
             return tensor.device
-    if dist.get_backend(group) == dist.Backend.NCCL:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    if group.bound_device_id is not None:  # the `device_id` of init_process_group
+        return group.bound_device_id
+    return torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
 
 
 def gather_json(message: Any, group: dist.ProcessGroup, device: torch.device) -> list[Any]:

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.join import JoinHook
 from .._compat import ddp as compat
 from . import joining, refusals
 from .averaging import Averager
-from .peers import identify_layers
+from .synchronised import identify_layers
 
 _STOCK = inspect.signature(nn.parallel.DistributedDataParallel.__init__)
 

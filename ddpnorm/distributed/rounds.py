@@ -16,7 +16,7 @@ from torch import Tensor
 from .._compat import ddp as compat
 from .._compat import engine
 from .._compat.tensors import version
-from . import peers
+from . import late_errors
 from .backward import Job
 from .refusals import refuse
 from .tally import Tally, checksum
@@ -164,7 +164,7 @@ class Round(Job):
             yield from self._average_again()
             self._drop_unused(tally_of_all.read())
         if not averager.has_averaged:
-            averager.expects_late = peers.is_free_to_read(device) or bool(tally["reentrant"])
+            averager.expects_late = late_errors.is_free_to_read(device) or bool(tally["reentrant"])
         if tally["thawed"] or not averager.has_averaged:
             averager.buckets.rebuild()
 

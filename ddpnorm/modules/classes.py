@@ -11,8 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import parametrize
 
 from .._compat import layers
-from ..distributed.peers import identify_layers
-from ..distributed.synchronised import GUARD
+from ..distributed.synchronised import GUARD, identify_layers
 from . import timm
 from .derived import Kind, derive, equip, nearest_stock, recipe_of
 from .norm_base import NormBase

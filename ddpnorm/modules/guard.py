@@ -14,7 +14,8 @@ from torch.fx import Proxy
 
 from .._compat.checkpoints import find_regions, may_be_in_checkpoint
 from .._compat.ddp import own_buffers
-from ..distributed.peers import UNKNOWN, peers_in
+from ..distributed.sync_batch_norm import sync_group_of
+from ..distributed.synchronised import UNKNOWN
 from ..ops import private_buffers
 from ..ops.functional import Arguments, Redirect, stock_call
 from ..ops.replay import new_key
@@ -31,6 +32,7 @@ class Guard:
     sync = False
     process_group: ProcessGroup | None = None
     _identity = UNKNOWN
+    _identity_tensor: Tensor | None = None
 
     def __init__(self, redirects: bool) -> None:
         self.redirects = redirects
@@ -60,17 +62,17 @@ class Guard:
 
     def _batch_norm(self, module: nn.Module, depth: int, arguments: Arguments) -> Tensor:
         settings = module if isinstance(module, NormBase) else self
-        peers = None
+        group = None
         if settings.sync and module.training and arguments.training:
-            peers = peers_in(settings.process_group, settings._identity)
+            group = sync_group_of(settings, self._calls_key)
         if is_compiling():  # where the module's own buffers are private copies already
             is_own = any(arguments.running_mean is b for b in own_buffers(module).values())
-            return stock_call(arguments, peers, None if is_own else self._calls_key)
+            return stock_call(arguments, group, None if is_own else self._calls_key)
         if _checkpoints_around() == depth:
-            return stock_call(arguments, peers, self._calls_key)
+            return stock_call(arguments, group, self._calls_key)
 
         # That checkpoint's recomputation will call torch's function, so its first run must too.
-        if peers is not None:
+        if group is not None:
             raise NotImplementedError(
                 f"{type(module).__name__} calls F.batch_norm in a checkpoint of its own, where it "
                 "can't be synchronised. Call ddpnorm.functional.batch_norm there, or protect the "

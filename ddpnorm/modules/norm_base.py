@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.distributed import ProcessGroup
 
 from .._compat.layers import StockNormBase, forget_compiled_call
 from ..backends.interface import Variant
-from ..distributed.peers import UNKNOWN, peers_in
+from ..distributed.sync_batch_norm import sync_group_of
+from ..distributed.synchronised import GUARD, UNKNOWN, identity_tensor
 from ..ops.batch_norm import batch_norm, synchronised_batch_norm
 from ..ops.replay import new_key
 
@@ -25,6 +27,7 @@ class NormBase(StockNormBase):
     sync: bool
     process_group: ProcessGroup | None
     _identity = UNKNOWN
+    _identity_tensor: Tensor | None = None
 
     def __init__(
         self,
@@ -53,7 +56,14 @@ class NormBase(StockNormBase):
         self._key = new_key()
 
     def _take_down(self) -> None:
-        for name in ("sync", "process_group", "_key", "_identity", "_dimensions"):
+        for name in (
+            "sync",
+            "process_group",
+            "_key",
+            "_identity",
+            "_identity_tensor",
+            "_dimensions",
+        ):
             vars(self).pop(name, None)
 
     def reset_parameters(self) -> None:
@@ -65,6 +75,13 @@ class NormBase(StockNormBase):
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", sync=True" if self.sync else "")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Move the identity too. It is no buffer, since nothing may save, cast or broadcast it."""
+        if self._identity_tensor is not None:
+            device = fn(self._identity_tensor).device
+            self._identity_tensor = identity_tensor(self._identity[0], device)
+        return super()._apply(fn, recurse)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NormBase:
         memo[id(self.process_group)] = self.process_group  # a group can be shared, but not copied
@@ -87,7 +104,10 @@ class NormBase(StockNormBase):
             tensors = (*tensors[:5], None, None, None)
         elif batches is None:
             momentum = momentum or 0.0
-        if self.sync and self.training and (peers := peers_in(self.process_group, self._identity)):
-            options = (training, momentum, self.eps, variant, peers)
-            return synchronised_batch_norm(tensors, options, self._key)
+        if self.sync and self.training:
+            guard = getattr(self, GUARD, None)  # which hides the layer's key from compiled code
+            group = sync_group_of(self, self._key if guard is None else guard._calls_key)
+            if group is not None:
+                options = (training, momentum, self.eps, variant, group)
+                return synchronised_batch_norm(tensors, options, self._key)
         return batch_norm(tensors, (training, momentum, self.eps, variant, None), self._key)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
-from torch.distributed import ProcessGroup
 
 from .._compat.checkpoints import may_be_in_checkpoint
 from .._compat.compiler import not_compiled
@@ -22,14 +23,19 @@ from ..backends.interface import (
     BatchOptions,
     BatchTensors,
     Gradients,
+    GradientTensors,
+    Maybe,
 )
 from ..backends.selection import settings
-from ..distributed import joining
-from ..distributed.peers import gather_records, sum_over_ranks
+from ..distributed import backward_order, joining
+from ..distributed.records import TAG_SIZE, awaiting_verdict
+from ..distributed.sync_batch_norm import SyncCall, SyncGroup
 from . import checks, layout, state, traced
 from .plans import Plans, go_without, obstacle
+from .sync_moments import gather_once
 
 _MOST_SIZES = 8
+_Finish = Callable[[BatchNormBackward, GradientTensors], Gradients]
 
 
 def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor | None) -> Tensor:
@@ -37,7 +43,7 @@ def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor | Non
 
     Args:
         tensors: The input, weight, bias, residual, mask, running mean and variance, and count.
-        options: Whether it is training, the momentum, eps, the Variant, and its Peers or None.
+        options: Whether it is training, the momentum, eps, the Variant, and a SyncGroup or None.
         key: The layer's identity in checkpoints, or None if the statistics are no layer's.
     """
     if (watched := is_watched()) or may_be_in_checkpoint():
@@ -63,9 +69,9 @@ def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> T
 
 def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tensor:
     input, weight, bias, residual, mask, mean, _, batches = tensors
-    training, momentum, eps, variant, peers = options
+    training, momentum, eps, variant, group = options
     key = (
-        mode, training, eps, momentum is None, variant, peers is None, is_grad_enabled(),
+        mode, training, eps, momentum is None, variant, group is None, is_grad_enabled(),
         weight is None, bias is None, residual is None, mask is None, mean is None, batches is None,
     )  # fmt: skip
     size = input.numel()
@@ -79,17 +85,32 @@ def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tenso
         if plan is None:
             return traced.batch_norm(tensors, options, mode)
         if plan.checks_each_call or size <= channels:
-            checks.check_batch_sizes(tensors, variant.per_sample, training and peers is None)
-            traced.count_if_idle(tensors, peers)
+            checks.check_batch_sizes(tensors, variant.per_sample, training and group is None)
+            traced.count_if_idle(tensors, group)
         if size and next(plan.sizes_to_plan, None):
             plan = _SIZED_PLANS.find(mode, tensors, key, size) or plan
 
-    moments = group = None
-    if peers is not None:
-        moments, group = peers.recall_or_gather(plan.moments, tensors), peers.group
+    if group is not None:
+        return _synchronized(plan, tensors, momentum, group)
     if plan.has_backward:
-        return _apply(input, weight, bias, residual, (plan, tensors, momentum, moments, group))
-    return plan.normalise(tensors, momentum, moments)[0]
+        return _apply(input, weight, bias, residual, (plan, tensors, momentum))
+    return plan.normalise(tensors, momentum, None)[0]
+
+
+def _synchronized(
+    plan: _Plan, tensors: BatchTensors, momentum: float | None, group: SyncGroup
+) -> Tensor:
+    input = tensors[0]
+    tag = group.forward_tag(input)
+    records = gather_once(group, input.shape[1], lambda: plan.moments(tensors, tag))
+    moments = awaiting_verdict(records)
+    if plan.has_backward:
+        call = SyncCall(group, moments.verdict)
+        output = _SyncBatchNorm.apply(*tensors[:4], (plan, tensors, momentum, moments, call))[0]
+    else:
+        output = plan.normalise(tensors, momentum, moments)[0]
+    group.check(moments.verdict)
+    return output
 
 
 def _frozen(run: state.Run, tensors: Any, options: traced.Options, mode: str) -> Tensor:
@@ -131,60 +152,103 @@ class _BatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, rest: Any
     ) -> Tensor:
-        plan, tensors, momentum, moments, group = rest
-        output, statistics = plan.normalise(tensors, momentum, moments)
+        plan, tensors, momentum = rest
+        output, statistics = plan.normalise(tensors, momentum, None)
         bias = bias if plan.saves_bias else None
         residual = residual if plan.saves_residual else None
         ctx.save_for_backward(input, weight, bias, residual, tensors[4])
         # The statistics are small and private, so they go round the slow saved-tensor hooks.
-        ctx.call = plan, statistics, group
+        ctx.call = plan, statistics
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, statistics, group = ctx.call
+        plan, statistics = ctx.call
         input, weight, bias, residual, mask = ctx.saved_tensors
+        if is_grad_enabled() and plan.options.training:
+            statistics = traced.as_function_of(input, mask, statistics)
         tensors = grad, input, statistics, weight, bias, residual, mask
-        backward = None
-        if not (is_grad_enabled() or is_watched()):
-            backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan)
-        if backward is None:
-            return *_unplanned_backward(plan, tensors, group), None
-        if not plan.is_sized and (plan.checks_each_call or grad.shape != input.shape):
-            _check_backward(tensors, plan)
-        if group is None:
-            return *backward.gradients(tensors, None), None
-        return *_gradients(backward, plan, tensors, group), None
+        return *_run_backward(plan, tensors, None), None
 
 
 _apply = bare_apply(_BatchNorm)
 
 
-def _gradients(
-    backward: BatchNormBackward, plan: _Plan, tensors: Any, group: ProcessGroup | None
+class _SyncBatchNorm(torch.autograd.Function):
+    """Its second output is the statistics, through which a second derivative comes back here.
+
+    So each backward makes one collective for it, as for a traced or compiled layer.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, rest: Any
+    ) -> tuple[Tensor, Tensor]:
+        plan, tensors, momentum, moments, call = rest
+        output, statistics = plan.normalise(tensors, momentum, moments)
+        bias = bias if plan.saves_bias else None
+        residual = residual if plan.saves_residual else None
+        ctx.save_for_backward(input, weight, bias, residual, tensors[4], statistics)
+        ctx.call = plan, statistics.detach(), call
+        ctx.set_materialize_grads(False)
+        if input.requires_grad:
+            backward_order.register(ctx, input)
+        return output, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Maybe, grad_statistics: Maybe) -> tuple[Maybe, ...]:
+        plan, statistics, call = ctx.call
+        input, *transform, saved_statistics = ctx.saved_tensors
+        if is_grad_enabled():  # take only its graph, since a hook may have rounded its values
+            exact, statistics = statistics, saved_statistics.to(statistics, copy=True)
+            statistics.detach().copy_(exact)
+        tensors = (torch.zeros_like(input) if grad is None else grad, input, statistics, *transform)
+        finish = partial(_gradients_of_all_ranks, call, grad_statistics) if plan.wanted[0] else None
+        grad_input, *others = _run_backward(plan, tensors, finish)
+        return grad_input, *([None] * 3 if grad is None else others), None
+
+
+def _gradients_of_all_ranks(
+    call: SyncCall, grad_statistics: Maybe, backward: BatchNormBackward, tensors: GradientTensors
 ) -> Gradients:
-    if group is None or not plan.wanted[0]:
-        return backward.gradients(tensors, None)
-    sums, grad_weight, grad_bias = backward.sums(tensors)
-    sums = sum_over_ranks(sums, group)[None] if is_grad_enabled() else gather_records(sums, group)
+    record, grad_weight, grad_bias = backward.sums(tensors, call.tag())
+    if grad_statistics is not None:
+        grad_mean, grad_invstd, _ = reference.unpack(grad_statistics)
+        further = traced.sums_from(grad_mean, grad_invstd, reference.unpack(tensors[2])[1])
+        record = record + F.pad(torch.cat(further), (0, 1 + TAG_SIZE))
+    sums = awaiting_verdict(call.gather(record))
     grad_input, _, _, grad_residual = backward.gradients(tensors, sums)
+    call.group.check(sums.verdict)
     return grad_input, grad_weight, grad_bias, grad_residual
 
 
-def _unplanned_backward(plan: _Plan, tensors: Any, group: ProcessGroup | None) -> Gradients:
-    grad, input, statistics, *transform = tensors
-    if is_grad_enabled() and plan.options.training:
-        statistics = traced.as_function_of(input, transform[-1], statistics, group)
-    tensors = (grad.to_dense() if grad.is_sparse else grad, input, statistics, *transform)
+def _run_backward(plan: _Plan, tensors: Any, finish: _Finish | None) -> Gradients:
+    """Choose a backend for a backward. `finish` takes the place of its own `gradients`."""
+    backward = None
+    if not (is_grad_enabled() or is_watched()):
+        backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan)
+    if backward is None:
+        return _unplanned_backward(plan, tensors, finish or _own_gradients)
+    if not plan.is_sized and (plan.checks_each_call or tensors[0].shape != tensors[1].shape):
+        _check_backward(tensors, plan)
+    return backward.gradients(tensors, None) if finish is None else finish(backward, tensors)
+
+
+def _own_gradients(backward: BatchNormBackward, tensors: GradientTensors) -> Gradients:
+    return backward.gradients(tensors, None)
+
+
+def _unplanned_backward(plan: _Plan, tensors: Any, finish: _Finish) -> Gradients:
+    grad, *others = tensors
+    tensors = (grad.to_dense() if grad.is_sparse else grad, *others)
     if not is_grad_enabled():  # with it, only the reference is differentiable
         _check_backward(tensors, plan)
         go_without(plan.mode, tensors)
         if not obstacle(tensors):
             with without_function_modes():
                 if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan):
-                    return _gradients(backward, plan, tensors, group)
-    backward = reference.batch_norm_backward(tensors, plan.options, plan.wanted)
-    return _gradients(backward, plan, tensors, group)
+                    return finish(backward, tensors)
+    return finish(reference.batch_norm_backward(tensors, plan.options, plan.wanted), tensors)
 
 
 def _check(tensors: Any, key: Any) -> None:

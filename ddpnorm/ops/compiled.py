@@ -4,7 +4,8 @@ The compiler would rather read a buffer again in the backward than save what cam
 then the buffer has changed. So the graph computes from copies that it is told to save.
 
 A checkpoint around the graph runs all of it again. Dynamo makes a second graph for such calls, in
-which two Python operators take the copies from the checkpoint's tape and publish only once.
+which Python operators take the copies from the checkpoint's tape, publish only once, and gather a
+synchronized layer's moments only once.
 """
 
 from collections.abc import Callable
@@ -19,12 +20,15 @@ from torch.utils.checkpoint import (
 )
 
 from .._compat import surroundings
+from .._compat.collectives import group_named
 from .._compat.compiler import will_be_run_again
 from .._compat.tracers import is_watched
 from ..backends.selection import settings
+from ..distributed.records import TAG_SIZE
+from ..distributed.sync_batch_norm import SyncGroup
 from . import replay
-from .plans import TRACED
 from .replay import Buffers
+from .sync_moments import gather_once
 
 
 def call(
@@ -37,12 +41,12 @@ def call(
 ) -> Tensor:
     training = bool(options[0])
     replayable = is_replayable()
-    sources = [b for b in (buffers if replayable else buffers[:needed]) if b is not None]
+    to_copy = buffers if replayable else buffers[:needed]
+    sources = [buffer for buffer in to_copy if buffer is not None]
     if not sources:
         return run((*arguments, *buffers), options, settings.mode)
 
-    needed = len([buffer for buffer in buffers[:needed] if buffer is not None])
-    copies = copies_of(sources, key, needed, training, replayable)
+    copies = copies_of(to_copy, key, needed, training, replayable)
     unused = list(copies)
     state = [unused.pop(0) if unused and buffer is not None else buffer for buffer in buffers]
     output = run((*arguments, *state), options, settings.mode)
@@ -56,11 +60,22 @@ def is_replayable() -> bool:
 
 
 def copies_of(
-    buffers: list[Tensor], key: Tensor, needed: int, training: bool, replayable: bool
+    buffers: Buffers, key: Tensor, needed: int, training: bool, replayable: bool
 ) -> list[Tensor]:
+    """Return a copy of each buffer that isn't None. The tape lists them as eager code does."""
     if replayable:
         return list(_never_recomputed(_traced_read, key, needed, training, *buffers))
-    return list(_never_recomputed(_copy, *buffers))
+    return list(_never_recomputed(_copy, *[buffer for buffer in buffers if buffer is not None]))
+
+
+def gather(group: SyncGroup, record: Tensor) -> Tensor:
+    """Return every rank's `record`, by a collective that no recomputation repeats."""
+    if not is_replayable():
+        return _never_recomputed(lambda record: group.gather(record), record)
+    ranks = group.process_group
+    return _never_recomputed(
+        _traced_gather, _TURN, group.key, record, ranks.size(), ranks.group_name
+    )
 
 
 def publish(buffer: Tensor, value: Tensor, replayable: bool) -> None:
@@ -81,16 +96,16 @@ def _copy(*buffers: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-def _read(key: Tensor, buffers: list[Tensor], needed: int, training: bool) -> list[Tensor]:
-    state = replay.read(key, replay.State(buffers, (training,), TRACED), needed, is_watched())
-    if state is None:
-        return [buffer.clone() for buffer in buffers]
-    if state.training != training:
-        raise RuntimeError(
-            "train() or eval() was called between a compiled forward and its recomputation"
-        )
+def _read(key: Tensor, buffers: Buffers, needed: int, training: bool) -> list[Tensor]:
+    present = replay.State(buffers, (training,), replay.COMPILED)
+    state = replay.read(key, present, needed, is_watched()) or present
     pairs = zip(state.buffers, buffers, strict=True)
-    return [(present if old is None else old).clone() for old, present in pairs]
+    return [(now if old is None else old).clone() for old, now in pairs if now is not None]
+
+
+def _gather(turn: Tensor, key: Tensor, record: Tensor, ranks: int, group_name: str) -> Tensor:
+    group = SyncGroup(group_named(group_name), key=key)
+    return gather_once(group, (len(record) - TAG_SIZE) // 2, record.contiguous).clone()
 
 
 def _write(buffer: Tensor, value: Tensor) -> None:
@@ -103,19 +118,39 @@ def _write(buffer: Tensor, value: Tensor) -> None:
 _TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 _library = torch.library.Library("ddpnorm", "DEF")
 _library.define(
-    "read(Tensor key, Tensor[] buffers, int needed, bool training) -> Tensor[]", tags=_TAGS
+    "read(Tensor key, Tensor?[] buffers, int needed, bool training) -> Tensor[]", tags=_TAGS
 )
 _library.define("write(Tensor(a!) buffer, Tensor value) -> ()", tags=_TAGS)
+_library.define(
+    "gather(Tensor(a!) turn, Tensor key, Tensor record, int ranks, str group_name) -> Tensor",
+    tags=_TAGS,
+)
+_library.impl("gather", _gather, "CompositeExplicitAutograd")
 _library.impl("read", _read, "CompositeExplicitAutograd")
 _library.impl("write", _write, "CompositeExplicitAutograd")
-# As a Meta kernel this would get torch's rule that all arguments are on one device.
+# As Meta kernels these would get torch's rule that all arguments are on one device.
 torch.library.register_fake(
-    "ddpnorm::read", lambda key, buffers, *_: [torch.empty_like(b) for b in buffers], lib=_library
+    "ddpnorm::read",
+    lambda key, buffers, *_: [torch.empty_like(b) for b in buffers if b is not None],
+    lib=_library,
+)
+torch.library.register_fake(
+    "ddpnorm::gather",
+    lambda turn, key, record, ranks, _: record.new_empty(ranks, *record.shape),
+    lib=_library,
 )
 _library.impl("write", lambda buffer, value: None, "Meta")
 
 
-def _traced_read(key: Tensor, needed: int, training: bool, *buffers: Tensor) -> tuple[Tensor, ...]:
+# Each `gather` claims to write this tensor, so that no compiler changes the order of two.
+_TURN = torch.zeros(1, device="cpu")
+
+
+def _traced_gather(*args: Any) -> Tensor:
+    return torch.ops.ddpnorm.gather(*args)
+
+
+def _traced_read(key: Tensor, needed: int, training: bool, *buffers: Any) -> tuple[Tensor, ...]:
     return tuple(torch.ops.ddpnorm.read(key, list(buffers), needed, training))
 
 

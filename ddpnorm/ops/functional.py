@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..backends.interface import PLAIN, Maybe
-from ..distributed.peers import Peers
+from ..distributed.sync_batch_norm import SyncGroup
 from .batch_norm import batch_norm, synchronised_batch_norm
 
 
@@ -25,7 +25,7 @@ class Arguments(NamedTuple):
     eps: float = 1e-5
 
 
-def stock_call(arguments: tuple[Any, ...], peers: Peers | None, key: Tensor | None) -> Tensor:
+def stock_call(arguments: tuple[Any, ...], group: SyncGroup | None, key: Tensor | None) -> Tensor:
     """`arguments` has the fields of Arguments."""
     input, mean, var, weight, bias, training, momentum, eps = arguments
     if not isinstance(input, Tensor):
@@ -39,8 +39,8 @@ def stock_call(arguments: tuple[Any, ...], peers: Peers | None, key: Tensor | No
     if (mean is None) != (var is None):
         raise ValueError("expected running_mean and running_var both to be None, or neither")
     tensors = (input, weight, bias, None, None, mean, var, None)
-    run = batch_norm if peers is None else synchronised_batch_norm
-    return run(tensors, (bool(training), momentum, eps, PLAIN, peers), key)
+    run = batch_norm if group is None else synchronised_batch_norm
+    return run(tensors, (bool(training), momentum, eps, PLAIN, group), key)
 
 
 class Redirect(TorchFunctionMode):

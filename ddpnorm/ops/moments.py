@@ -7,6 +7,7 @@ from .._compat.tracers import without_function_modes
 from ..backends import reference
 from ..backends.interface import Backend, BatchOptions
 from ..backends.selection import select
+from ..distributed.records import TAG_SIZE, Tag
 from . import layout
 from .checks import check_batch_norm
 from .plans import go_without, obstacle
@@ -23,7 +24,8 @@ def moments(input: Tensor, mask: Tensor | None, mode: str) -> Tensor:
         return torch.cat(reference.batch_moments(input, mask))
     with without_function_modes():
         backend: Backend = select(mode, input)
-        return backend.batch_norm_forward(tensors, BatchOptions(True, 0.0)).moments(tensors)
+        forward = backend.batch_norm_forward(tensors, BatchOptions(True, 0.0))
+        return forward.moments(tensors, Tag())[:-TAG_SIZE]
 
 
 def no_moments(like: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ def _unseen() -> Iterator[None]:
 
 def _state_for(real: Buffers, training: bool, key: Tensor) -> tuple[Buffers, bool | None]:
     """The buffers that this call is to see. In a recomputation, also its first run's mode."""
-    state = {name: b for name, b in real.items() if b is None or _is_state(b)}
+    state = _state_among(real)
     if may_be_in_checkpoint():
         present = replay.State(list(state.values()), (training, list(state)), "")
         if recalled := replay.read(key, present, len(state), watched=False):
@@ -73,6 +73,10 @@ def _state_for(real: Buffers, training: bool, key: Tensor) -> tuple[Buffers, boo
             replay.mark_replayed(copies.values())
             return others | copies, training
     return real | (_copies(state) if torch.is_grad_enabled() else {}), None
+
+
+def _state_among(buffers: Buffers) -> Buffers:
+    return {name: b for name, b in buffers.items() if b is None or _is_state(b)}
 
 
 def _is_state(buffer: Tensor) -> bool:
@@ -115,11 +119,12 @@ def _publish(real: Buffers, given: Buffers, private: Buffers, versions: Buffers)
 
 def _compiled(module: nn.Module, key: Tensor, forward: Callable[[], Any]) -> Any:
     buffers, replayable = own_buffers(module), compiled.is_replayable()
-    real = {name: b for name, b in buffers.items() if b is not None and _is_state(b)}
+    state = _state_among(buffers)
+    real = {name: buffer for name, buffer in state.items() if buffer is not None}
     if not real or not (replayable or torch.is_grad_enabled()):
         return forward()
 
-    copies = compiled.copies_of(list(real.values()), key, len(real), module.training, replayable)
+    copies = compiled.copies_of(list(state.values()), key, len(state), module.training, replayable)
     for index, name in enumerate(real):
         buffers[name] = copies[index]
     try:
@@ -129,7 +134,7 @@ def _compiled(module: nn.Module, key: Tensor, forward: Callable[[], Any]) -> Any
             if value is not None and _fits(buffer, value):
                 compiled.publish(buffer, value.detach(), replayable)
             else:
-                real[name] = value  # type: ignore[assignment]
+                real[name] = value
     finally:
         for name, buffer in real.items():
             buffers[name] = buffer

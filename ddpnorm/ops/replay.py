@@ -6,7 +6,7 @@ the checkpoint's own object, so it is freed with the graph. A recomputation comp
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,9 @@ from .._compat.tracers import without_dispatch_modes
 
 Buffers = Sequence[Tensor | None]
 
+# The mode of a call in a compiled graph. Of its options, only the first is known.
+COMPILED = "compiled"
+
 
 class State(NamedTuple):
     """All that can change between a first run and its recomputation."""
@@ -34,6 +37,10 @@ class State(NamedTuple):
     def training(self) -> bool:
         return bool(self.options[0])
 
+    @property
+    def first_buffer(self) -> Tensor | None:
+        return self.buffers[0] if self.buffers else None
+
 
 class _Tape:
     """Each layer's calls, by the `id` of its key. Holding the keys keeps those unique."""
@@ -41,7 +48,14 @@ class _Tape:
     def __init__(self) -> None:
         self.keys: list[Tensor] = []
         self.calls: defaultdict[int, list[State]] = defaultdict(list)
-        self.replayed: dict[tuple[object, int], int] = {}
+        self.results: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)  # of once()
+        self.replayed: dict[tuple[object, object], int] = {}
+
+    def advance(self, run: object, layer: object) -> int:
+        """Return how often this recomputation has asked about the layer before."""
+        position = self.replayed.get((run, layer), 0)
+        self.replayed[run, layer] = position + 1
+        return position
 
 
 # Each layer's mode and versions when it first ran in what may be a checkpoint that can't be seen.
@@ -64,11 +78,12 @@ def read(key: Tensor, present: State, needed: int, watched: bool) -> State | Non
     warn_if_checkpoints_are_hidden()
     recording, replaying, run = checkpoints.find_regions()
     if replaying is not None:
-        state = _recall(replaying, run, _key_in(replaying, key, present), present, needed)
+        own = _key_in(replaying, key, present.first_buffer)
+        state = _adapted(_recall(replaying, run, own, present, needed), present)
     elif recording:
         state = _kept(present, needed, watched)
     else:
-        if (key := _key_in(None, key, present)) not in _unrecorded:
+        if (key := _key_in(None, key, present.first_buffer)) not in _unrecorded:
             _unrecorded[key] = _summary(present)
         return None
     record(recording, key, state, present)  # also with one that starts inside a recomputation
@@ -77,16 +92,52 @@ def read(key: Tensor, present: State, needed: int, watched: bool) -> State | Non
 
 def record(regions: Iterable[Any], key: Tensor, state: State, present: State) -> None:
     for region in regions:
-        tape, own = _tape(region), _key_in(region, key, present)
+        tape, own = _tape(region), _key_in(region, key, present.first_buffer)
         tape.keys.append(own)
         tape.calls[id(own)].append(state)
 
 
-def _key_in(region: Any, key: Tensor, present: State) -> Tensor:
+def once(
+    regions: checkpoints.Regions,
+    key: Tensor,
+    buffer: Tensor | None,
+    size: int,
+    compute: Callable[[], Tensor],
+) -> Tensor:
+    """Return `compute()`, or in a recomputation what the same call's first run got from it.
+
+    `buffer` is the call's first, and `size` is the same for all calls whose results are alike.
+    """
+    result = None
+    if regions.replaying is not None:
+        tape, layer = _tape(regions.replaying), (id(_key_in(regions.replaying, key, buffer)), size)
+        position, results = tape.advance(regions.run, layer), tape.results[layer]
+        result = results[position] if position < len(results) else None
+    if result is None:
+        result = compute()
+    for region in regions.recording:
+        own = _key_in(region, key, buffer)
+        if own is not ANONYMOUS or checkpoints.is_torch_checkpoint(region):  # or order may vary
+            _tape(region).keys.append(own)
+            _tape(region).results[id(own), size].append(result)
+    return result
+
+
+def _adapted(first: State, present: State) -> State:
+    """Fit a first run's state to its recomputation, when either of the two is compiled."""
+    if COMPILED not in (first.mode, present.mode):
+        return first
+    if first.training != present.training:
+        raise RuntimeError(
+            "train() or eval() was called between a compiled forward and its recomputation"
+        )
+    return present._replace(buffers=first.buffers)
+
+
+def _key_in(region: Any, key: Tensor, buffer: Tensor | None) -> Tensor:
     """Torch's checkpoint repeats calls in order. Elsewhere only their buffers tell them apart."""
     if key is not ANONYMOUS or (region is not None and checkpoints.is_torch_checkpoint(region)):
         return key
-    buffer = present.buffers[0]
     if buffer is None:
         return key
     return buffer if (base := view_base(buffer)) is None else base
@@ -108,9 +159,8 @@ def is_recomputing() -> bool:
 
 
 def _recall(region: Any, run: object, key: Tensor, present: State, needed: int) -> State:
-    tape, layer = _tape(region), id(key)
-    calls, position = tape.calls[layer], tape.replayed.get((run, layer), 0)
-    tape.replayed[run, layer] = position + 1
+    tape = _tape(region)
+    calls, position = tape.calls[id(key)], tape.advance(run, id(key))
     name = type(region).__name__
     if position < len(calls):
         if position == 0 and len(calls) > 1 and _vary(calls, region):

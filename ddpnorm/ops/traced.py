@@ -6,35 +6,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from .._compat.compiler import backend_name, is_compiling_to_run, warn_while_tracing
+from .._compat.collectives import group_named
+from .._compat.compiler import backend_name, is_compiling_to_run, left_in_graph, warn_while_tracing
+from .._compat.tensors import has_values
 from .._compat.tracers import is_exporting, is_jit_tracing, is_transforming
 from ..backends import reference
 from ..backends.interface import BatchTensors, Variant, accumulation_dtype
-from ..backends.reference import Statistics
-from ..distributed.peers import Peers, sum_over_ranks
+from ..backends.reference import Running, Statistics
+from ..distributed import backward_order
+from ..distributed.records import tagged
+from ..distributed.sync_batch_norm import SyncCall, SyncGroup
+from . import compiled
 from .checks import check_batch_norm
 from .plans import go_without
+from .sync_moments import gather_once
 
 # Whether it is training, the momentum, eps, the variant, and the ranks that share the batch.
-Options = tuple[bool, "float | None", float, Variant, "Peers | None"]
+Options = tuple[bool, "float | None", float, Variant, "SyncGroup | None"]
 
 
 def batch_norm(tensors: BatchTensors, options: Options, mode: str) -> Tensor:
-    training, momentum, eps, variant, peers = options
+    training, momentum, eps, variant, group = options
     input, mask = tensors[0], tensors[4]
     if not is_jit_tracing(input):  # which would record the checks
-        alone, grad_enabled = peers is None, torch.is_grad_enabled()
+        alone, grad_enabled = group is None, torch.is_grad_enabled()
         check_batch_norm(tensors, variant.per_sample, training, alone, eps, grad_enabled)
     go_without(mode, tensors)
-    count_if_idle(tensors, peers)
+    count_if_idle(tensors, group)
 
     transform = reference.transform_of(tensors[1:5], variant)
     running = reference.running_of(tensors, momentum)
     if is_exporting(input):
         cumulative = running is not None and momentum is None
-        if not training or (peers is None and mask is None and not cumulative):
+        if not training or (group is None and mask is None and not cumulative):
             return reference.stock_batch_norm(input, transform, running, training, eps)
         if torch.compiler.is_compiling():
             warn_while_tracing(
@@ -55,17 +60,45 @@ def batch_norm(tensors: BatchTensors, options: Options, mode: str) -> Tensor:
 
     # Widened once, because the two parts of the gradient nearly cancel.
     dtype, input = input.dtype, input.to(accumulation_dtype(input.dtype))
-    if peers is None and mask is None and eps > 0 and _compiles_stock_well(input):
+    if group is None and mask is None and eps > 0 and _compiles_stock_well(input):
         return reference.stock_training(input, transform, running, eps).to(dtype)
-    if peers is None:
+    if group is None:
         statistics = reference.batch_statistics(reference.batch_moments(input, mask), eps, running)
-    else:  # torch can't differentiate the collective
-        record = torch.cat(reference.batch_moments(input.detach(), mask))
-        moments = reference.merge(peers.gather_while_traced(record))
-        mean, invstd, count = reference.batch_statistics(moments, eps, running)
-        mean, invstd = _StatisticsOf.apply(input, mask, mean, invstd, count, peers.group)
-        statistics = Statistics(mean, invstd, count)
+    else:
+        statistics = _statistics_of_all_ranks(input, mask, group, eps, running)
     return reference.normalise_for_autograd(input, transform, statistics).to(dtype)
+
+
+def _statistics_of_all_ranks(
+    input: Tensor, mask: Tensor | None, group: SyncGroup, eps: float, running: Running | None
+) -> Statistics:
+    moments = torch.cat(reference.batch_moments(input.detach(), mask))
+    if has_values(moments):
+        record = tagged(moments, group.forward_tag(input))
+        records = gather_once(group, input.shape[1], lambda: record)
+    else:  # a graph can't count its calls, so it tells them apart by their data
+        proposal = 1 + (moments.sum().abs().log1p() * 2**30).nan_to_num(0.0, 0.0).floor()
+        record = tagged(moments, group.forward_tag(input, proposal))
+        records = compiled.gather(group, record) if is_compiling_to_run() else group.gather(record)
+    if is_compiling_to_run() and input.is_cpu and backend_name() == "inductor":
+        group = SyncGroup(group.process_group, group.layer, checks_by_operator=True)
+    values, verdict = group.compare_and_check(records, is_forward=True)
+
+    statistics = reference.batch_statistics(reference.merge(values), eps, running)
+    if is_compiling_to_run():
+        parts = group.process_group.group_name, group.layer, group.checks_by_operator
+        mean, invstd = _statistics_in_graph(input, mask, *statistics, verdict, *parts)
+    else:  # torch can't differentiate the collective
+        mean, invstd = _StatisticsOf.apply(input, mask, *statistics, SyncCall(group, verdict))
+    return Statistics(mean, invstd, statistics.size)
+
+
+@left_in_graph  # Dynamo's trace of a Function has a wrong second derivative
+def _statistics_in_graph(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """A graph can pass only tensors and constants, so the SyncGroup comes in parts."""
+    *tensors, verdict, group_name, layer, checks_by_operator = arguments
+    group = SyncGroup(group_named(group_name), layer, checks_by_operator=checks_by_operator)
+    return _StatisticsOf.apply(*tensors, SyncCall(group, verdict))
 
 
 def _compiles_stock_well(input: Tensor) -> bool:
@@ -80,22 +113,25 @@ def _compiles_stock_well(input: Tensor) -> bool:
     return name == "inductor" or not (is_literal or 1 in input.shape)
 
 
-def count_if_idle(tensors: BatchTensors, peers: Peers | None) -> None:
+def count_if_idle(tensors: BatchTensors, group: SyncGroup | None) -> None:
     """A backend counts the batches that move the statistics. Stock counts the others too."""
     input, _, _, _, mask, mean, _, batches = tensors
     if batches is None:
         return
-    is_whole = peers is None and mask is None and not is_jit_tracing(input)
+    is_whole = group is None and mask is None and not is_jit_tracing(input)
     if mean is None or (is_whole and input.numel() == 0 and not is_exporting(input)):
         batches.add_(1)
 
 
-def as_function_of(
-    input: Tensor, mask: Tensor | None, statistics: Tensor, group: ProcessGroup | None
-) -> Tensor:
+def as_function_of(input: Tensor, mask: Tensor | None, statistics: Tensor) -> Tensor:
     """The same record, with a graph that leads to the batch that it came from."""
     mean, invstd, count = reference.unpack(statistics)
-    return torch.cat([*_StatisticsOf.apply(input, mask, mean, invstd, count, group), count])
+    return torch.cat([*_StatisticsOf.apply(input, mask, mean, invstd, count, None), count])
+
+
+def sums_from(grad_mean: Tensor, grad_invstd: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what the gradients of a batch's statistics add to the two halves of `sums`."""
+    return -grad_mean / invstd, grad_invstd * invstd
 
 
 class _StatisticsOf(torch.autograd.Function):
@@ -109,19 +145,21 @@ class _StatisticsOf(torch.autograd.Function):
         mean: Tensor,
         invstd: Tensor,
         count: Tensor,
-        group: ProcessGroup | None,
+        call: SyncCall | None,
     ) -> tuple[Tensor, Tensor]:
         mean, invstd = mean.clone(), invstd.clone()
         ctx.save_for_backward(input, mask, mean, invstd, count)
-        ctx.group = group
+        ctx.call = call
+        if call is not None:
+            backward_order.register(ctx, mean)
         return mean, invstd
 
     @staticmethod
     def backward(ctx: Any, grad_mean: Tensor, grad_invstd: Tensor) -> tuple[Tensor | None, ...]:
         input, mask, mean, invstd, count = ctx.saved_tensors
-        plain, tilted = -grad_mean / invstd, grad_invstd * invstd
-        if ctx.group is not None:
-            plain, tilted = sum_over_ranks(torch.cat([plain, tilted]), ctx.group).view(2, -1)
+        plain, tilted = sums_from(grad_mean, grad_invstd, invstd)
+        if ctx.call is not None:
+            plain, tilted = ctx.call.sum_over_ranks(torch.cat([plain, tilted])).view(2, -1)
         share = invstd / count.clamp(min=1)
         xhat = reference.standardise(input, mask, Statistics(mean, invstd, count))
         grad_input = reference.through_statistics(xhat, share, plain, tilted)

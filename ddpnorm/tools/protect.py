@@ -10,8 +10,7 @@ from torch.distributed import ProcessGroup
 
 from .._compat import layers
 from .._compat.ddp import own_buffers
-from ..distributed.peers import identify_layers
-from ..distributed.synchronised import GUARD
+from ..distributed.synchronised import GUARD, identify_layers
 from ..modules.classes import can_change_forward, describe, guard, warn
 from ..modules.norm_base import NormBase
 from ..modules.power_iteration import PowerIteration

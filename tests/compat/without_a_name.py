@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import pkgutil
 import sys
-import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -71,9 +70,22 @@ def wrapping():
     import ddpnorm
 
     ours, stock = networks()
-    with tempfile.TemporaryDirectory() as folder:
-        dist.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
-        return step(ours, ddpnorm.DistributedDataParallel(ours)), step(stock)
+    return step(ours, ddpnorm.DistributedDataParallel(ours)), step(stock)
+
+
+def synchronization():
+    import ddpnorm
+
+    def penalty(model):
+        return lambda x: torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
+
+    ours, stock = networks()
+    ddpnorm.convert(ours, sync=True)
+    # A group of one rank would skip the collectives.
+    with mock.patch(
+        "ddpnorm.distributed.sync_batch_norm.group_to_sync", lambda _: dist.group.WORLD
+    ):
+        return step(ours, penalty(ours))[0], step(stock, penalty(stock))[0]
 
 
 def compilation():
@@ -84,6 +96,7 @@ def compilation():
 
 
 FEATURES = [training, evaluation, checkpointing, conversion, transforms, wrapping, compilation]
+FEATURES.append(synchronization)
 
 
 @contextlib.contextmanager
@@ -111,6 +124,7 @@ def outcomes_without(name):
         from ddpnorm._compat import private
 
     outcomes = {}
+    dist.init_process_group("gloo", store=dist.HashStore(), world_size=1, rank=0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for feature in FEATURES:

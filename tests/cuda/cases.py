@@ -6,6 +6,7 @@ import torch
 
 from ddpnorm.backends import reference
 from ddpnorm.backends.interface import BatchOptions, SpectralOptions, Variant
+from ddpnorm.distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,12 @@ class BatchCase:
 
         # The other ranks are an empty one, and a copy of this one.
         def gathered(record):
-            return torch.stack([torch.zeros_like(record), record, record])
+            return awaiting_verdict(torch.stack([torch.zeros_like(record), record, record]))
 
         tensors = (input, *transform, mean, var, batches)
         forward = backend.batch_norm_forward(tensors, options)
-        moments = gathered(forward.moments(tensors)) if self.synchronised else None
+        tag = Tag(FORWARD, layer=1 << 40, requires_grad=2, call=5)
+        moments = gathered(forward.moments(tensors, tag)) if self.synchronised else None
         output, statistics = forward.normalise(tensors, self.momentum, moments)
         results = {"output": output, "running_mean": mean, "running_var": var, "batches": batches}
         if not self.has_backward:
@@ -63,7 +65,8 @@ class BatchCase:
         wanted = (True, self.affine, self.affine, self.residual)
         backward = backend.batch_norm_backward(tensors, options, wanted)
         if self.synchronised:
-            sums, grad_weight, grad_bias = backward.sums(tensors)
+            tag = Tag(BACKWARD, tag.layer, call=moments.verdict[TAG_SIZE:])
+            sums, grad_weight, grad_bias = backward.sums(tensors, tag)
             grad_input, _, _, grad_residual = backward.gradients(tensors, gathered(sums))
         else:
             grad_input, grad_weight, grad_bias, grad_residual = backward.gradients(tensors, None)

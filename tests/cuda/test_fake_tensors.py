@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from ddpnorm._compat import tensors
 from ddpnorm.backends import reference
 from ddpnorm.backends.native import NativeCuda
 from ddpnorm.distributed.tally import Tally
@@ -39,6 +40,23 @@ def test_each_backend_stays_on_its_inputs_gpu(name):
             results = SMALL_CASES[name].results(backend, placer(torch.float32, GPU))
         assert {result.device for result in results.values() if result is not None} == {GPU}
     assert module.devices == {GPU}
+
+
+@pytest.mark.parametrize("current", [0, 1])
+def test_the_allocation_short_cut_is_taken_only_on_the_current_gpu(current):
+    with (
+        fake_tensors(),
+        mock.patch("torch.cuda.is_initialized", return_value=True),
+        mock.patch.object(tensors, "_empty_strided_cuda") as short_cut,
+    ):
+        allocate = tensors.allocator([2, 3], torch.float16, GPU)
+        with mock.patch("torch.cuda.current_device", return_value=current):
+            result = allocate()
+    if current == GPU.index:
+        short_cut.assert_called_once_with((2, 3), (3, 1), torch.float16)
+        assert result is short_cut.return_value
+    else:
+        assert (result.device, result.shape, result.dtype) == (GPU, (2, 3), torch.float16)
 
 
 def test_the_wrappers_usual_flags_are_not_copied_from_the_host():

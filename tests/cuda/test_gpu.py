@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 from builder.ninja import ROOT
 from ddpnorm.backends import selection
+from ddpnorm.distributed import sync_batch_norm
 
 from ..ranks import run_ranks
 from ..support import (
@@ -255,6 +257,32 @@ def test_a_tensor_on_another_device_than_the_current_one():
 
 
 @two_gpus
+def test_a_reentrant_checkpoint_that_spans_two_gpus():
+    run_ranks(1, _across_two_gpus, backend="nccl")
+
+
+class _TwoStages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stages = nn.ModuleList(nn.Linear(4, 4, device=f"cuda:{i}") for i in (0, 1, 1))
+
+    def forward(self, input):
+        def across(input):
+            return self.stages[1](self.stages[0](input).to("cuda:1"))
+
+        return self.stages[2](checkpoint(across, input, use_reentrant=True))
+
+
+def _across_two_gpus(rank):
+    model, twin = _TwoStages(), _TwoStages()
+    wrapper, input = ddpnorm.DistributedDataParallel(model), torch.randn(3, 4, device="cuda:0")
+    for call in [wrapper, twin] * 3:
+        call(input.requires_grad_()).sin().sum().backward()
+    assert_same(gradients(model), gradients(twin), 1e-5)
+
+
+@two_gpus
 def test_no_context_is_left_on_gpu_0():
     code = """
 import torch, ddpnorm
@@ -277,7 +305,7 @@ def _synchronised_step(rank, sizes):
     input, grad = (tensor.split(sizes)[rank].cuda() for tensor in _batch())
     layer = ddpnorm.SyncBatchNorm(3, dtype=torch.float64, device="cuda")
     # A group of one rank would skip the collectives, and many machines have one GPU.
-    always = mock.patch("ddpnorm.distributed.peers.group_to_sync", lambda _: dist.group.WORLD)
+    always = mock.patch.object(sync_batch_norm, "group_to_sync", lambda _: dist.group.WORLD)
     with ddpnorm.use_backend("native"), always:
         output = layer(input.requires_grad_())
         output.backward(grad)

@@ -5,6 +5,7 @@ import torch
 
 from ddpnorm.backends import selection
 from ddpnorm.backends.interface import BatchOptions, SpectralOptions
+from ddpnorm.distributed.records import TAG_SIZE, Tag
 
 from .. import backends, simulator
 from ..support import FLOATS, assert_identical
@@ -54,7 +55,7 @@ def test_bits_depend_on_neither_alignment_nor_schedule(backend, device, name):
 def test_a_constant_has_no_variance(backend, device, shape):
     input = torch.full(shape, 1.2345e30, device=device)
     forward, tensors = bare_batch_norm(backend, input)
-    mean, squares, count = forward.moments(tensors).split(shape[1])
+    mean, squares, count = forward.moments(tensors, Tag())[:-TAG_SIZE].split(shape[1])
     assert (mean == input.view(-1)[0].double()).all()
     assert (squares == 0).all()
     assert count == input[:, 0].numel()

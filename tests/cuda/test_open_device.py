@@ -9,6 +9,7 @@ import torch
 from ddpnorm.backends import cuda, loader, selection, self_check
 
 from ..simulator.device import Backend
+from ..support import FLOATS
 
 pytestmark = pytest.mark.cuda_sim
 
@@ -75,6 +76,21 @@ def test_a_mismatch_is_named(gpu, simulated, monkeypatch):
 
     monkeypatch.setattr(simulated, "batch_norm_normalise", wrong)
     with pytest.raises(loader.Unavailable, match="self-check failed: batch norm"):
+        cuda.open_device(0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("is_list", [False, True], ids=["one_layer", "list"])
+def test_each_type_is_checked_alone_and_in_a_list(gpu, simulated, monkeypatch, dtype, is_list):
+    kernel = simulated.spectral_norm_forward
+
+    def wrong(*others, **fields):
+        is_chosen = fields["weight"] is dtype and bool(others) == is_list
+        return kernel(*others, **{**fields, "target": 1.1} if is_chosen else fields)
+
+    monkeypatch.setattr(simulated, "spectral_norm_forward", wrong)
+    name = "a list of spectral norms" if is_list else "spectral norm's output"
+    with pytest.raises(loader.Unavailable, match=f"{name} is off by .* in {dtype}"):
         cuda.open_device(0)
 
 

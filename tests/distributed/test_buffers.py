@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 import ddpnorm
-from ddpnorm.distributed import peers
+from ddpnorm.distributed import buffers as syncing
+from ddpnorm.distributed import late_errors
 
 from ..ranks import run_ranks
 from .oracle import (
@@ -113,7 +115,7 @@ def with_and_without_looking(rank):
         for may_look in (True, False, rank == 1):
             norm = nn.BatchNorm1d(103, dtype=dtype)
             norm.running_mean.copy_(torch.cat([shared, seeded(rank, 100).to(dtype)]))
-            with mock.patch.object(peers, "is_free_to_read", return_value=may_look):
+            with mock.patch.object(late_errors, "is_free_to_read", return_value=may_look):
                 ddpnorm.sync_buffers(norm)
             results.append(norm.running_mean.view(torch.uint8))
         assert all(torch.equal(result, results[0]) for result in results)
@@ -275,6 +277,57 @@ def saved_buffers(rank):
 
 def test_a_sync_never_silently_changes_a_pending_backward():
     run_ranks(2, saved_buffers)
+
+
+def held_state_dict(rank):
+    model = ddpnorm.convert(build(normalised)[0])
+    model.append(ddpnorm.parametrizations.spectral_norm(nn.Linear(2, 2)).double())
+    net = ddpnorm.DistributedDataParallel(model)
+    held = model.state_dict()
+    with mock.patch("torch.equal", wraps=torch.equal) as equal:
+        loss(net(shard(rank))).backward()
+    assert not equal.called
+    for value in held.values():
+        assert all(torch.equal(value, other) for other in from_every_rank(value))
+
+    # Other code may still save one of those buffers.
+    for read in (lambda x: x, lambda x: x[None]):
+        y = net.eval()(shard(rank)) * read(model[1].running_var)[..., :2]
+        for _ in range(2):
+            loss(y).backward(retain_graph=True)
+
+
+def test_a_state_dict_that_is_still_held_costs_no_comparisons():
+    run_ranks(2, held_state_dict)
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "bound", "expected"),
+    [
+        ("cuda:nccl", ["cpu", "cuda:3"], None, "cuda:3"),
+        ("cuda:nccl", ["cpu"], torch.device("cuda", 2), "cuda:2"),
+        ("cuda:nccl", ["cpu", "meta"], None, "cuda:1"),
+        ("cpu:gloo,cuda:nccl", ["cpu"], None, "cpu"),
+        ("cpu:gloo,cuda:nccl", ["cpu", "cuda:3"], None, "cuda:3"),
+        ("cpu:gloo", ["cuda:3"], None, "cpu"),
+    ],
+)
+def test_messages_go_from_a_device_that_the_backend_takes(config, devices, bound, expected):
+    buffers, parameters = (
+        [SimpleNamespace(device=torch.device(name), is_cpu=name == "cpu") for name in part]
+        for part in (devices[:1], devices[1:])
+    )
+    model = nn.Module()
+    model.buffers, model.parameters = lambda: buffers, lambda: parameters
+    with (
+        mock.patch("torch.distributed.get_backend_config", return_value=config),
+        mock.patch("torch.cuda.current_device", return_value=1),
+        mock.patch.object(syncing, "replica_group") as group,
+        mock.patch.object(syncing.BufferSync, "sync_after_checking") as sync,
+    ):
+        group.return_value.bound_device_id = bound
+        ddpnorm.sync_buffers(model)
+    assert sync.call_args.args[1] == torch.device(expected)
 
 
 def overflows(rank):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 
+from ..device_thread import THREADS, device_thread
 from ..ranks import run_ranks
 from .oracle import WIDTH, assert_close, assert_same_gradients, build, descend, mlp, ranks, shard
 from .test_gradients import OPTIONS, loss
@@ -130,12 +131,14 @@ def follow_one_process(rank, seed):
         net = between_epochs(choose, net, twin, options)
 
 
-def several(rank, seeds):
-    for seed in seeds:
-        follow_one_process(rank, seed)
+def several(rank, seeds, threaded):
+    with device_thread(threaded):
+        for seed in seeds:
+            follow_one_process(rank, seed)
 
 
+@THREADS
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("first", [0, 6])
-def test_random_programs(world_size, first):
-    run_ranks(world_size, several, range(first, first + 6))
+def test_random_programs(world_size, first, threaded):
+    run_ranks(world_size, several, range(first, first + 6), threaded)

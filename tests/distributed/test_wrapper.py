@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 from ddpnorm import DistributedDataParallel
-from ddpnorm.distributed import peers
+from ddpnorm.distributed import late_errors
 
 from ..ranks import run_ranks
 from . import test_gradients as scenarios
@@ -314,7 +314,7 @@ def as_on_a_gpu(rank):
     reads = []
     tolist = torch.Tensor.tolist
     with (
-        mock.patch.object(peers, "is_free_to_read", lambda device: False),
+        mock.patch.object(late_errors, "is_free_to_read", lambda device: False),
         mock.patch.object(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x)),
     ):
         scenarios.follow_the_oracle(rank, scenarios.retained_graph, SMALL_BUCKETS)
@@ -340,6 +340,26 @@ def as_on_a_gpu(rank):
 
 def test_where_reading_flags_would_stall_the_host_they_are_read_only_for_a_reason():
     run_ranks(2, as_on_a_gpu)
+
+
+def nested_on_another_thread(rank):
+    def nested(function, x, depth):
+        if not depth:
+            return function(x)
+        return checkpoint(nested, function, x, depth - 1, use_reentrant=True)
+
+    def run(blocks, x):
+        return blocks[2](nested(blocks[1], blocks[0](x), depth=63))
+
+    def scenario(net, x, rank, step):
+        loss(net(x, run)).backward()
+
+    scenarios.follow_the_oracle(rank, scenario, SMALL_BUCKETS)
+
+
+def test_a_reentrant_backward_may_end_on_another_thread_than_it_started():
+    """As one that spans two GPUs does. On the CPU, the engine changes threads at a depth of 60."""
+    run_ranks(2, nested_on_another_thread)
 
 
 def fail(_grad):

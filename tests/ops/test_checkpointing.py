@@ -25,10 +25,18 @@ from ddpnorm._compat import checkpoint_probe, checkpoints
 from ddpnorm.ops import replay
 
 from .. import backends
+from ..device_thread import THREADS, device_thread
 from ..ranks import run_ranks
 from ..support import assert_same, gradients, images, randomise, small_network, stock_network
 
 REENTRANT = pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
+pytestmark = THREADS
+
+
+@pytest.fixture(autouse=True)
+def _thread_for_backwards(threaded):
+    with device_thread(threaded):
+        yield
 
 
 def outcome(model, call, device="cpu", between=None):
@@ -184,7 +192,7 @@ def test_memory_does_not_grow_over_1000_steps(reentrant):
         gc.enable()
 
 
-def _checkpointed_under_ddp(rank, reentrant):
+def _checkpointed_under_ddp(rank, reentrant, threaded):
     class Checkpointed(nn.Sequential):
         def forward(self, input):
             return checkpoint(super().forward, input, use_reentrant=reentrant)
@@ -192,18 +200,19 @@ def _checkpointed_under_ddp(rank, reentrant):
     model = Checkpointed(*ddpnorm.convert(small_network(), sync=True))
     wrapped = nn.parallel.DistributedDataParallel(model)
     torch.manual_seed(4)
-    for _ in range(2):
-        (2 * wrapped(images().split([1, 3])[rank]).sin().sum()).backward()
+    with device_thread(threaded):
+        for _ in range(2):
+            (2 * wrapped(images().split([1, 3])[rank]).sin().sum()).backward()
     return gradients(model), model.state_dict()
 
 
 @REENTRANT
-def test_under_ddp_with_synchronised_layers(reentrant):
+def test_under_ddp_with_synchronised_layers(reentrant, threaded):
     stock = stock_network()
     torch.manual_seed(4)
     for _ in range(2):
         stock(images()).sin().sum().backward()
-    for result in run_ranks(2, _checkpointed_under_ddp, reentrant):
+    for result in run_ranks(2, _checkpointed_under_ddp, reentrant, threaded):
         assert_same(result, (gradients(stock), stock.state_dict()))
 
 

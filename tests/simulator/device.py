@@ -24,9 +24,15 @@ _OUTPUTS = {
     "spectral_norm_forward": {"output", "saved"},
     "spectral_norm_backward": {"grad_weight"},
     "batch_norm_statistics": {"moments"},
-    "batch_norm_normalise": {"output", "statistics"},
+    "batch_norm_normalise": {"output", "statistics", "verdict"},
     "batch_norm_gradient_sums": {"sums", "grad_weight", "grad_bias"},
-    "batch_norm_input_gradient": {"grad_input", "grad_residual", "grad_weight", "grad_bias"},
+    "batch_norm_input_gradient": {
+        "grad_input",
+        "grad_residual",
+        "grad_weight",
+        "grad_bias",
+        "verdict",
+    },
 }
 _ENUMS = {"Packing": ("rows", "columns", "elements"), "Kind": ("plain", "relu", "any")}
 _BUFFERS = {"u", "v", "running_mean", "running_var", "batches"}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import current_stream
+from ..._compat.tensors import allocator, current_stream
 from ..interface import (
     BatchNormBackward,
     BatchNormForward,
@@ -86,15 +86,15 @@ class NativeCuda(Native):
         call = getattr(self.module, kernel)(
             *others, **where, scratch_memory=torch.bool, scratch_bytes=..., **fields
         )
-        device, most_needed = self.device, 0
+        device = self.device
+        # The most bytes that a call has asked for, and what allocates them.
+        scratch: tuple[int, Callable[[], Tensor | None]] = 0, lambda: None
 
         def launch(*values: Any) -> None:
-            nonlocal most_needed
-            size = most_needed
-            while True:
-                scratch = torch.empty(size, dtype=torch.bool, device=device) if size else None
-                if not (size := call(scratch, size, *values)):
-                    return
-                most_needed = size
+            nonlocal scratch
+            size, allocate = scratch
+            while size := call(allocate(), size, *values):
+                allocate = allocator([size], torch.bool, device)
+                scratch = size, allocate
 
         return launch

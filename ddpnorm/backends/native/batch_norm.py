@@ -1,12 +1,14 @@
 """Batch norm's kernels, prepared for batches of one type, width and layout."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, empty_like, float64
 
 from ..._compat.tensors import allocator, allocator_like, mark_written
+from ...distributed.records import TAG_SIZE, Gathered, Tag
 from ..interface import (
     ACTIVATIONS,
     BatchNormBackward,
@@ -30,13 +32,15 @@ def prepare_forward(
     publishes = options.training and mean is not None
     counts = publishes and batches is not None
     buffers_of = operator.itemgetter(slice(5, 8 if counts else 7))
-    new_record = allocator([2 * input.shape[1] + 1], float64, input.device)
+    new_record = _record_allocator(input)
+    new_statistics = allocator([2 * input.shape[1] + 1], float64, input.device)
     shape, new_batch = input.shape, allocator_like(input) if options.is_sized else None
     find_moments = prepare(
         "batch_norm_statistics",
         **_batch(input, layout),
         **_dtypes(input=input, mask=mask),
         moments=float64,
+        **dict.fromkeys(Tag._fields, ...),
     )
     kernel = prepare(
         "batch_norm_normalise",
@@ -48,6 +52,7 @@ def prepare_forward(
         momentum=...,
         ranks=...,
         moments=float64,
+        verdict=float64,
         output=input.dtype,
         statistics=float64,
         **_dtypes(input=input, weight=weight, bias=bias, residual=residual, mask=mask),
@@ -55,27 +60,30 @@ def prepare_forward(
         batches=torch.int64,
     )
 
-    def moments(tensors: BatchTensors) -> Tensor:
+    def moments(tensors: BatchTensors, tag: Tag) -> Tensor:
         input, record = tensors[0], new_record()
-        find_moments(input.shape, input, dense(tensors[4]), record)
+        find_moments(input.shape, input, dense(tensors[4]), record, *tag)
         return record
 
     def normalise(
-        tensors: BatchTensors, momentum: float | None, moments: Maybe
+        tensors: BatchTensors, momentum: float | None, moments: Gathered | None
     ) -> tuple[Tensor, Maybe]:
         if new_batch:
             sizes, output = shape, new_batch()
         else:
             sizes, output = tensors[0].shape, empty_like(tensors[0])
-        statistics = new_record() if has_backward else None
-        ranks = 0 if moments is None else moments.shape[0]
-        kernel(sizes, momentum, ranks, moments, output, statistics, *tensors)
+        statistics = new_statistics() if has_backward else None
+        if moments is None:
+            kernel(sizes, momentum, 0, None, None, output, statistics, *tensors)
+        else:
+            ranks = moments.records.shape[0]
+            kernel(sizes, momentum, ranks, *moments, output, statistics, *tensors)
         if publishes:
             mark_written(buffers_of(tensors))
         return output, statistics
 
     def normalise_copies(
-        tensors: BatchTensors, momentum: float | None, moments: Maybe
+        tensors: BatchTensors, momentum: float | None, moments: Gathered | None
     ) -> tuple[Tensor, Maybe]:
         input, weight, bias, residual, mask, mean, var, batches = tensors
         transform = dense(weight), dense(bias), dense(residual, layout), dense(mask)
@@ -109,7 +117,7 @@ def prepare_backward(
         allocator([input.shape[1]], float64 if model is None else model.dtype, input.device)
         for model in (weight, bias_model)
     )
-    new_sums = allocator([2 * input.shape[1]], float64, input.device)
+    new_sums = _record_allocator(input)
     shape, new_batch = input.shape, allocator_like(input)
     fields = {
         **_variant(options.variant),
@@ -119,11 +127,14 @@ def prepare_backward(
     }
     given = _dtypes(grad_output=grad, input=input, statistics=statistics)
     given |= _dtypes(weight=weight, bias=bias, residual=residual, mask=mask)
-    find_sums = prepare("batch_norm_gradient_sums", **fields, **given)
+    find_sums = prepare(
+        "batch_norm_gradient_sums", **fields, phase=..., layer=..., call=float64, **given
+    )
     kernel = prepare(
         "batch_norm_input_gradient",
         training=options.training,
         **fields,
+        verdict=float64,
         ranks=...,
         **_dtypes(grad_input=input, grad_residual=input),
         **given,
@@ -147,37 +158,43 @@ def prepare_backward(
             return weight if wants_weight else None, bias if wants_bias else None
         return new_weight() if wants_weight else None, new_bias() if wants_bias else None
 
-    def sums(tensors: GradientTensors) -> tuple[Tensor, Maybe, Maybe]:
+    def sums(tensors: GradientTensors, tag: Tag) -> tuple[Tensor, Maybe, Maybe]:
         tensors, record = made_dense(tensors), new_sums()
         grad_weight, grad_bias = parameter_gradients(tensors[3], tensors[4])
-        find_sums(tensors[1].shape, grad_weight, grad_bias, record, *tensors)
+        sizes = tensors[1].shape
+        find_sums(sizes, grad_weight, grad_bias, record, tag.phase, tag.layer, tag.call, *tensors)
         return record, grad_weight, grad_bias
 
-    def gradients(tensors: GradientTensors, sums: Maybe) -> Gradients:
+    def gradients(tensors: GradientTensors, sums: Gathered | None) -> Gradients:
         grad, input = tensors[0], tensors[1]
         if not (is_plain and is_dense(grad) and is_dense(input)):
             tensors = made_dense(tensors)
             input = tensors[1]
-        sizes, ranks, grad_weight, grad_bias = input.shape, 0, None, None
+        shared: tuple[Maybe, Maybe, int] = None, None, 0
+        grad_weight = grad_bias = None
         if sums is None:
             grad_weight, grad_bias = parameter_gradients(tensors[3], tensors[4])
         else:
-            ranks = sums.shape[0]
+            shared = *sums, sums.records.shape[0]
         grad_input = empty_like(input) if wants_input else None
         grad_residual = empty_like(input) if wants_residual else None
-        kernel(sizes, grad_weight, grad_bias, sums, ranks, grad_input, grad_residual, *tensors)
+        kernel(input.shape, grad_weight, grad_bias, *shared, grad_input, grad_residual, *tensors)
         return grad_input, grad_weight, grad_bias, grad_residual
 
-    def usual_gradients(tensors: GradientTensors, sums: Maybe) -> Gradients:
+    def usual_gradients(tensors: GradientTensors, sums: Gathered | None) -> Gradients:
         if sums is not None:
             return gradients(tensors, sums)
         grad_input, grad_weight, grad_bias = new_batch(), new_weight(), new_bias()
-        kernel(shape, grad_weight, grad_bias, None, 0, grad_input, None, *tensors)
+        kernel(shape, grad_weight, grad_bias, None, None, 0, grad_input, None, *tensors)
         return grad_input, grad_weight, grad_bias, None
 
     is_usual = options.is_sized and is_plain and is_dense(grad) and is_dense(input)
     is_usual = is_usual and wanted == (True, True, True, False)
     return BatchNormBackward(sums, usual_gradients if is_usual else gradients)
+
+
+def _record_allocator(input: Tensor) -> Callable[[], Tensor]:
+    return allocator([2 * input.shape[1] + 1 + TAG_SIZE], float64, input.device)
 
 
 def _is_plain(residual: Maybe, mask: Maybe, variant: Variant, *vectors: Maybe) -> bool:

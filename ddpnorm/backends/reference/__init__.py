@@ -15,6 +15,7 @@ from .formulas import (
 )
 from .moments import (
     Moments,
+    Running,
     Statistics,
     batch_statistics,
     merge,
@@ -30,6 +31,7 @@ from .stock import stock_batch_norm, stock_training
 
 __all__ = [
     "Moments",
+    "Running",
     "Statistics",
     "batch_moments",
     "batch_norm_backward",
