@@ -16,7 +16,7 @@ import model_cases
 import report
 import sync_cases
 import torch
-from timing import Case, keep_freed_memory, measure, measure_replays
+from timing import Case, keep_freed_memory, measure, measure_replays, use_a_side_stream
 
 import ddpnorm
 
@@ -79,6 +79,8 @@ def suites(
 def main() -> int:
     args = parse_arguments()
     device, seconds = torch.device(args.device), 0.2 if args.quick else 1.0
+    if device.type == "cuda":
+        use_a_side_stream(device)
     like_a_gpu = device.type == "cuda" or args.rehearse
     names = args.only or [name for name in SUITES if like_a_gpu or name not in GPU_SUITES]
     settings = layer_cases.Settings(device, args.quick, not (args.quick or args.no_compile))

@@ -42,6 +42,15 @@ def keep_freed_memory() -> bool:
     return True
 
 
+def use_a_side_stream(device: torch.device) -> None:
+    """Call this before making any tensor, so that a step which has run can still be captured.
+
+    The default stream can't be captured. And a hooked spectral norm keeps the node that accumulates
+    its gradient, which stays on the stream of its first step.
+    """
+    torch.cuda.set_stream(torch.cuda.Stream(device))
+
+
 def measure(
     case: Case, device: torch.device, seconds: float, agree: Callable[[int], int] = lambda n: n
 ) -> dict[str, Any]:
@@ -65,12 +74,10 @@ def measure_replays(case: Case, device: torch.device, seconds: float) -> dict[st
 
 
 def _captured(step: Step) -> Step:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            step()
-    with torch.cuda.graph(graph, stream=stream):
+    graph = torch.cuda.CUDAGraph()
+    for _ in range(3):
+        step()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):  # see use_a_side_stream()
         results = step()
     results = [result.detach() for result in results]
 

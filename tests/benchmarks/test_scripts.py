@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from statistics import geometric_mean, median
 
 import pytest
@@ -76,24 +75,47 @@ def test_the_gpu_report_stops_where_there_is_no_gpu(tmp_path):
 
 
 def test_the_gpu_report_records_each_outcome_and_keeps_to_its_time(tmp_path):
-    tests, junit, timings = (tmp_path / name for name in ("test_a.py", "a.xml", "a.json"))
-    tests.write_text("def test_good(): pass\ndef test_bad(): raise ValueError('off by one')")
+    tests, timings, path = (tmp_path / name for name in ("test_a.py", "a.json", "out.json"))
+    tests.write_text(f"""
+import os, pathlib, time
+def test_good(): pass
+def test_bad(): raise ValueError('off by one')
+def test_the_report_has_those_already():
+    while 'off by one' not in pathlib.Path({str(path)!r}).read_text():
+        time.sleep(0.1)
+def test_crash(): os.abort()
+""")
+    report = gpu_report.Report(path)
+    report.run([gpu_report.pytest_step(str(tests), tmp_path)], 120)
+    assert report.has_failed
+    report = gpu_report.Report(path)  # as a later part does
     steps = [
-        Step("tests", [sys.executable, "-m", "pytest", tests, f"--junitxml={junit}"], 0.5, junit),
-        Step("hangs", ["sleep", "1000"], 0.001),
-        Step("timings", ["sh", "-c", 'echo "[1.5]" > "$0"', timings], 0.5, timings),
-        Step("sanitizer", None, 1),
+        Step("hangs", ["sleep", "1000"]),
+        Step("timings", ["sh", "-c", 'echo "[1.5]" > "$0"', timings], timings),
+        Step("sanitizer", None),
     ]
-    start = time.monotonic()
-    assert not gpu_report.report(steps, 300, tmp_path / "out.json")
-    assert time.monotonic() - start < 300
-    report = json.loads((tmp_path / "out.json").read_text())
-    statuses = [step["status"] for step in report.values()]
+    report.run(steps, 5)
+    assert report.has_failed
+
+    outcomes = json.loads(path.read_text())
+    statuses = [step["status"] for step in outcomes.values()]
     assert statuses == ["failed", "out of time", "passed", "not installed"]
-    assert report["tests"]["results"]["tests"] == 2
-    assert list(report["tests"]["results"]["failed"].values()) == ["ValueError: off by one"]
-    assert report["timings"]["results"] == [1.5]
-    assert gpu_report.report(steps[2:], 300, tmp_path / "out.json")
+    results = outcomes[str(tests)]["results"]
+    (bad, crash), problems = results["problems"].values(), results.pop("problems")
+    assert results == {"passed": 2, "failed": 1, "unfinished": 1}, problems
+    assert "off by one" in bad and crash == "unfinished"
+    assert outcomes["timings"]["results"] == [1.5]
+
+    report = gpu_report.Report(path)
+    assert report.run(steps[1:], 300) and not report.has_failed
+
+
+def test_the_gpu_report_leaves_out_no_test_that_needs_a_gpu():
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "cuda"]
+    listed = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    suites = (*gpu_report.TEST_SUITES, gpu_report.SHARED_GPU_TESTS)
+    homes = {next(filter(test.startswith, suites), test) for test in listed if "::" in test}
+    assert homes == set(suites)
 
 
 def test_cached_has_its_rows():
