@@ -47,10 +47,8 @@ def _node_that_started_this_task(frame: FrameType | None) -> Node | None:
     """Look in a stack for the running task's `backward` call, within a Function's backward."""
     call = None
     while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
-            "torch.autograd",
-            "backward",
-        ):
+        module = frame.f_globals.get("__name__")
+        if module == "torch.autograd" and frame.f_code.co_name == "backward":
             call = frame
         elif call is not None and (node := running_function(frame)):
             if _is_this_task(call.f_locals["tensors"]):

@@ -346,7 +346,7 @@ def nested_on_another_thread(rank):
     def nested(function, x, depth):
         if not depth:
             return function(x)
-        return checkpoint(nested, function, x, depth - 1, use_reentrant=True)
+        return checkpoint(nested, function, x + function(x) / 50, depth - 1, use_reentrant=True)
 
     def run(blocks, x):
         return blocks[2](nested(blocks[1], blocks[0](x), depth=63))
