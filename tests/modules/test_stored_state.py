@@ -6,6 +6,7 @@ The files in tests/stored are never rewritten. A release that changes a format a
 """
 
 import copy
+import io
 import sys
 from pathlib import Path
 
@@ -14,10 +15,12 @@ import torch
 import torch.distributed.checkpoint as distributed_checkpoint
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 
 from ..ranks import run_ranks
+from ..stored.classes import Centered, Rectified
 from ..support import assert_identical, assert_same, images, randomise, small_network, stock_network
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -45,6 +48,47 @@ def call_layers(layers, input):
     return layers[8](layers[7](hidden[..., None]).flatten(2))
 
 
+def protected():
+    return ddpnorm.protect(nn.Sequential(nn.Conv2d(3, 3, 1), Centered()).double(), sync=True)
+
+
+def converted_subclasses():
+    layers = Rectified(3), nn.InstanceNorm2d(3, track_running_stats=True)
+    return ddpnorm.convert(randomise(nn.Sequential(*layers).double()), sync=True)
+
+
+def after_cached():
+    model = ddpnorm.spectral_norm(nn.Conv2d(3, 3, 1)).double()
+    with ddpnorm.cached(model):
+        model(images())
+    return model
+
+
+def wrapped():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), ddpnorm.SyncBatchNorm(3)).double()
+    return ddpnorm.DistributedDataParallel(model, find_unused_parameters=True, always_overlap=True)
+
+
+# Stored from 0.2.0.dev0 on.
+WHOLE_MODULES = [protected, converted_subclasses, after_cached]
+
+
+def behaviour_and_gradients(model, input):
+    model.zero_grad()
+    checkpoint(model.train(), input, use_reentrant=False).sin().sum().backward()
+    return [p.grad for p in model.parameters()], behaviour(model, nn.Module.__call__, input)
+
+
+def sample_of(rank, make):
+    """Return an input, the module's pickle and state_dict, and what it then computes."""
+    model, file, input = make(), io.BytesIO(), images().detach()
+    with torch.no_grad():
+        model(images())
+    torch.save(model, file)
+    state = copy.deepcopy(model.state_dict())
+    return input, file.getvalue(), state, behaviour_and_gradients(model, input)
+
+
 def behaviour(model, call, input):
     """Depends on every stored number."""
     with torch.no_grad():
@@ -65,11 +109,19 @@ def store(name):
         if key == "layers":
             record["pickle"] = copy.deepcopy(model)
         record[f"{key} behaviour"] = behaviour(model, call, input)
+    record |= {make.__name__: sample_of(0, make) for make in WHOLE_MODULES}
     with (STORED / f"{name}.pt").open("xb") as file:
         torch.save(record, file)
 
 
-@pytest.fixture(params=["0.1.0"])
+def store_wrapper(name):
+    """Torch's own part of a wrapper's pickle doesn't open on every other release of torch."""
+    release = ".".join(torch.__version__.split(".")[:2])
+    with (STORED / f"{name}-wrapper-torch{release}.pt").open("xb") as file:
+        torch.save(run_ranks(1, sample_of, wrapped)[0], file)
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0.dev0"])
 def record(request):
     return torch.load(STORED / f"{request.param}.pt", weights_only=False)
 
@@ -94,6 +146,26 @@ def test_the_stored_checkpoint_of_every_layer_loads(record):
 def test_stored_pickles_load(record):
     actual = behaviour(record["pickle"], call_layers, record["input"])
     assert_same(actual, record["layers behaviour"])
+
+
+def _open_whole_module(rank, make, input, pickled, state, expected):
+    unpickled, loaded = torch.load(io.BytesIO(pickled), weights_only=False), make()
+    loaded.load_state_dict(state)
+    for model in (unpickled, copy.deepcopy(unpickled), loaded):
+        assert [type(m) for m in model.modules()] == [type(m) for m in loaded.modules()]
+        assert_same(behaviour_and_gradients(model, input), expected)
+
+
+@pytest.mark.parametrize("record", ["0.2.0.dev0"], indirect=True)
+@pytest.mark.parametrize("make", WHOLE_MODULES)
+def test_stored_whole_modules_open(record, make):
+    _open_whole_module(0, make, *record[make.__name__])
+
+
+def test_a_stored_wrapper_opens():
+    release = "2.6" if torch.__version__ < "2.13" else "2.13"
+    sample = torch.load(STORED / f"0.2.0.dev0-wrapper-torch{release}.pt", weights_only=False)
+    run_ranks(1, _open_whole_module, wrapped, *sample)
 
 
 def stepped(model):
@@ -138,3 +210,4 @@ def test_distributed_checkpoints(tmp_path):
 
 if __name__ == "__main__":
     store(sys.argv[1])
+    store_wrapper(sys.argv[1])
