@@ -19,7 +19,16 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from ddpnorm.backends.interface import PLAIN, BatchOptions, SpectralOptions, Variant
+from ddpnorm.backends.interface import (
+    PLAIN,
+    BatchOptions,
+    BatchTensors,
+    GradientTensors,
+    SpectralOptions,
+    SpectralTensors,
+    Variant,
+    Wanted,
+)
 from ddpnorm.distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
 from tests import simulator
 
@@ -31,7 +40,9 @@ def spectral_norm(weight: torch.Tensor, iterations: int = 1) -> Iterator[None]:
     backend = simulator.backend()
     u, v = (torch.randn(size, dtype=weight.dtype) for size in weight.shape)
     options = SpectralOptions(dim=0, iterations=iterations, u_first=True, eps=1e-12)
-    output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
+    output, saved = backend.spectral_norm_forward(SpectralTensors(weight, u, v), options)(
+        weight, u, v
+    )
     yield
     backend.spectral_norm_backward(weight, options)(output, weight, saved)
 
@@ -49,15 +60,15 @@ def batch_norm(
     weight, bias = (torch.ones(shape) for _ in "wb")
     transform = (weight, bias, input.clone() if adds else None, None)
     options = BatchOptions(training, 1e-5, variant=variant)
-    tensors = (input, *transform, mean, var, torch.tensor(0))
+    tensors = BatchTensors(input, *transform, mean, var, torch.tensor(0))
     forward = backend.batch_norm_forward(tensors, options)
     moments = sums = None
     if ranks:
         moments = awaiting_verdict(forward.moments(tensors, Tag(FORWARD, 1)).repeat(ranks, 1))
-    output, statistics = forward.normalise(tensors, 0.1, moments)
+    output, statistics = forward.normalize(tensors, 0.1, moments)
     yield
-    saved = (output, input, statistics, *transform)
-    backward = backend.batch_norm_backward(saved, options, (True, True, True, adds))
+    saved = GradientTensors(output, input, statistics, *transform)
+    backward = backend.batch_norm_backward(saved, options, Wanted(True, True, True, adds))
     if moments is not None:
         tag = Tag(BACKWARD, 1, call=moments.verdict[TAG_SIZE:])
         sums = awaiting_verdict(backward.sums(saved, tag)[0].repeat(ranks, 1))

@@ -46,14 +46,14 @@ def large_batches(settings: Settings) -> Iterator[Case]:
         yield case("large batches", name, steps, input)
 
 
-def synchronised_locally(settings: Settings) -> Iterator[Case]:
+def synchronized_locally(settings: Settings) -> Iterator[Case]:
     """One rank's work among eight, with a local copy in place of each collective."""
     group = SimpleNamespace(group_name="eight ranks")
     for name, input, grad in batches(settings):
         layer = ddpnorm.convert(ddpnorm.SyncBatchNorm(input.shape[1], device=input.device))
         steps = {OURS: both_ways(layer, layer, grad, input)}
         stock = stock_batch_norm(input)
-        # Torch's layer has no CPU kernels. With equal ranks it equals the plain one.
+        # Torch's layer has no CPU kernels. With equal ranks it equals the local one.
         steps[STOCK] = (
             _stock_rank(stock, input, grad)
             if input.is_cuda
@@ -63,7 +63,7 @@ def synchronised_locally(settings: Settings) -> Iterator[Case]:
             mock.patch.object(sync_batch_norm, "group_to_sync", lambda _: group),
             mock.patch.object(sync_batch_norm, "gather", lambda row, _: row.repeat(RANKS, 1)),
         ):
-            yield case("synchronised, local work", name, steps, input)
+            yield case("synchronized, local work", name, steps, input)
 
 
 def _stock_rank(layer: nn.Module, input: Tensor, grad: Tensor) -> Step:
@@ -82,8 +82,8 @@ def _stock_rank(layer: nn.Module, input: Tensor, grad: Tensor) -> Step:
         output = torch.batch_norm_elemt(input, weight, bias, mean, invstd, layer.eps)
         saved = (grad, input, mean, invstd, weight)
         *sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(*saved, True, True, True)
-        plain, tilted = (torch.cat(sums) * RANKS).chunk(2)
-        grad_input = torch.batch_norm_backward_elemt(*saved, plain, tilted, counts.int())
+        sum_dy, sum_dy_xhat = (torch.cat(sums) * RANKS).chunk(2)
+        grad_input = torch.batch_norm_backward_elemt(*saved, sum_dy, sum_dy_xhat, counts.int())
         return output, grad_input, grad_weight, grad_bias
 
     return step

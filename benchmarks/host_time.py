@@ -42,8 +42,20 @@ def checkpointed(model: nn.Module) -> Step:
 
 def inference(model: nn.Module) -> Step:
     input = torch.randn(SHAPE)
+    model(input)  # a hook that has never trained would converge its vectors in each call
     model.eval()
     return torch.no_grad()(lambda: model(input))
+
+
+def on_default_device(model: nn.Module) -> Step:
+    """Training under the function mode that `torch.set_default_device` installs."""
+    step = training(model)
+
+    def run() -> object:
+        with torch.device("cpu"):
+            return step()
+
+    return run
 
 
 def lengths(sizes: list[tuple[int, int]]) -> Work:
@@ -110,6 +122,11 @@ def rows(rounds: int) -> Iterator[tuple[str, str, Tensor, Tensor]]:
     for (name, layers), (label, work) in itertools.product(batch_norms.items(), works.items()):
         ours, stock = marginal([(work, layer) for layer in layers], rounds)
         yield name, label, ours, stock
+
+    ours, stock = marginal(
+        [(on_default_device, make) for make in batch_norms["batch norm"]], rounds
+    )
+    yield "batch norm", "training step, with a default device set", ours, stock
 
     spectral_norms = {
         "spectral norm, hook": (ddpnorm.spectral_norm, nn.utils.spectral_norm),

@@ -1,4 +1,4 @@
-"""Training steps of whole models, without the optimiser."""
+"""Training steps of whole models, without the optimizer."""
 
 import copy
 import importlib.util
@@ -47,7 +47,7 @@ def dgmr_like() -> nn.Module:
 
 
 def dcgan() -> nn.Module:
-    """A discriminator for 32x32 images, with both normalisations."""
+    """A discriminator for 32x32 images, with both normalizations."""
     layers: list[nn.Module] = []
     for inputs, outputs in ((3, 64), (64, 128), (128, 256)):
         convolution = nn.Conv2d(inputs, outputs, 4, stride=2, padding=1, bias=False)

@@ -20,7 +20,7 @@ from timing import Case, keep_freed_memory, measure, measure_replays, use_a_side
 
 import ddpnorm
 
-GPU_SUITES = {"large": gpu_cases.large_batches, "local-sync": gpu_cases.synchronised_locally}
+GPU_SUITES = {"large": gpu_cases.large_batches, "local-sync": gpu_cases.synchronized_locally}
 LAYER_SUITES = {
     "spectral": layer_cases.spectral_norm,
     "batch": layer_cases.batch_norm,

@@ -1,4 +1,4 @@
-"""Synchronised batch norm on two ranks, against torch's. That has no CPU kernels, so there the
+"""Synchronized batch norm on two ranks, against torch's. That has no CPU kernels, so there the
 rival is composed from torch's operators."""
 
 import os
@@ -70,7 +70,7 @@ def _rank(rank: int, folder: str, threads: int, settings: Settings, seconds: flo
                 for label, layer in layers.items()
             }
             with ddpnorm.use_backend("native"):
-                case = Case("synchronised", name, steps, input.nbytes)
+                case = Case("synchronized", name, steps, input.nbytes)
                 rows.append(measure(case, device, seconds, agree))
     if rank == 0:
         torch.save(rows, f"{folder}/rows")

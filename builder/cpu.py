@@ -7,7 +7,7 @@ from . import ninja
 
 MODULE = "_ddpnorm_cpu"
 
-# Nothing reads errno or the exception flags, and loops vectorise only if the compiler knows that.
+# Nothing reads errno or the exception flags, and loops vectorize only if the compiler knows that.
 _MATH = ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # Baseline first: of the copies of an inline library function, the linker keeps the first.

@@ -43,7 +43,7 @@ def host_command(*flags: str) -> list[str]:
 
 def bindings(module: str, device: str) -> Unit:
     """csrc/bindings.cpp as the Python module `module`, stamped with the sources of `device`."""
-    fingerprint = runpy.run_path(str(ROOT / "ddpnorm/backends/fingerprint.py"))["fingerprint"]
+    fingerprint = runpy.run_path(str(ROOT / "ddpnorm/backends/loader.py"))["fingerprint"]
     command = host_command(
         "-O2",
         f"-I{pybind11.get_include()}",

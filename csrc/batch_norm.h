@@ -17,6 +17,7 @@
 // its records are still written; there is always at least one channel.
 #pragma once
 
+#include "dither.h"
 #include "record_tag.h"
 
 namespace ddpnorm {
@@ -32,7 +33,7 @@ struct Batch {
   bool channels_last = false;  // always set when spatial is 1
 };
 
-// What follows the standardisation. Each array is optional.
+// What follows the standardization. Each array is optional.
 struct Transform {
   Array weight;  // any floating type: [channels], or [samples, channels] if per_sample
   Array bias;    // likewise
@@ -53,10 +54,10 @@ struct BatchNormStatistics : Batch {
 // Training also publishes, unless the count is under 2: `batches` goes up by one, and each channel
 // moves to  (1 - f) * running + f * (mean, unbiased variance),  unless either new value is not
 // finite in its buffer's type. f is `momentum`, or if `cumulative`, 1 / batches after the
-// increment.
+// increment. Buffers of 16 bits get the dithered() values.
 //
 // Outside training, the statistics are the running ones, with a count of 0.
-struct BatchNormNormalise : Batch, Transform {
+struct BatchNormNormalize : Batch, Transform {
   bool training = false;
   double eps = 0;
   Array moments;  // a row for each rank

@@ -162,7 +162,7 @@ std::map<std::string, Field<P>> fields_of() {
     FIELD(moments), TAG(phase), TAG(layer), TAG(requires_grad), TAG(call);
   }
   if constexpr (std::is_same_v<BatchNormGradientSums, P>) TAG(phase), TAG(layer), FIELD(call);
-  if constexpr (std::is_same_v<BatchNormNormalise, P>) {
+  if constexpr (std::is_same_v<BatchNormNormalize, P>) {
     FIELD(training), FIELD(eps), FIELD(moments), FIELD(ranks), FIELD(verdict), FIELD(output);
     FIELD(running_mean), FIELD(running_var), FIELD(batches), FIELD(momentum), FIELD(cumulative);
   }
@@ -320,7 +320,7 @@ PYBIND11_MODULE(DDPNORM_MODULE, module) {
   module.def("spectral_norm_forward", prepare<SpectralNormForward>);
   module.def("spectral_norm_backward", prepare<SpectralNormBackward>);
   module.def("batch_norm_statistics", prepare<BatchNormStatistics>);
-  module.def("batch_norm_normalise", prepare<BatchNormNormalise>);
+  module.def("batch_norm_normalize", prepare<BatchNormNormalize>);
   module.def("batch_norm_gradient_sums", prepare<BatchNormGradientSums>);
   module.def("batch_norm_input_gradient", prepare<BatchNormInputGradient>);
 }

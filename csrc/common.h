@@ -4,6 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 
+// For functions that both modules use. They are static too, because the CPU module compiles each
+// for several instruction sets.
+#ifdef __CUDACC__
+#define DDPNORM_HOST_DEVICE __host__ __device__
+#else
+#define DDPNORM_HOST_DEVICE
+#endif
+
 namespace ddpnorm {
 
 enum class DType : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt64, kBool };
@@ -45,7 +53,7 @@ struct Launch {
   // CUDA
   int device = 0;
   void* stream = nullptr;
-  // Uninitialised device memory from torch's allocator, which orders its reuse on `stream`.
+  // Uninitialized device memory from torch's allocator, which orders its reuse on `stream`.
   Array scratch_memory;
   size_t scratch_bytes = 0;
 };

@@ -19,7 +19,7 @@ bool is_brief(int64_t elements);
 void run(List<SpectralNormForward>, const Launch&);
 void run(List<SpectralNormBackward>, const Launch&);
 void run(const BatchNormStatistics&, const Launch&);
-void run(const BatchNormNormalise&, const Launch&);
+void run(const BatchNormNormalize&, const Launch&);
 void run(const BatchNormGradientSums&, const Launch&);
 void run(const BatchNormInputGradient&, const Launch&);
 

@@ -5,12 +5,6 @@
 
 #include "common.h"
 
-#ifdef __CUDACC__
-#define DDPNORM_HOST_DEVICE __host__ __device__
-#else
-#define DDPNORM_HOST_DEVICE
-#endif
-
 namespace ddpnorm {
 
 struct Tag {
@@ -20,8 +14,6 @@ struct Tag {
 constexpr int kTagSize = 4;
 // Two layers' numbers that are this far apart belong to different models, and aren't compared.
 constexpr int64_t kUnrelated = 1 << 20;
-
-// Each function is static, because the CPU module compiles it for several instruction sets.
 
 DDPNORM_HOST_DEVICE static constexpr int64_t record_size(int64_t channels) {
   return 2 * channels + 1 + kTagSize;

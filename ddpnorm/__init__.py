@@ -5,19 +5,16 @@ from types import ModuleType
 
 from . import functional, parametrizations
 from .backends.selection import use_backend
-from .distributed.aggregators import pcgrad
 from .distributed.buffers import sync_buffers
-from .distributed.multitask import multitask_backward
+from .distributed.multitask import multitask_backward, pcgrad
 from .distributed.parallel import DistributedDataParallel
 from .distributed.replicas import check_replicas
 from .modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
 from .tools.cached import cached
-from .tools.convert import convert
-from .tools.protect import protect
+from .tools.convert import convert, protect, revert
 from .tools.recalibrate import recalibrate
-from .tools.revert import revert
 
 __version__ = "0.2.0.dev0"
 

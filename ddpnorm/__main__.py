@@ -15,7 +15,7 @@ from .backends.selection import open_device, settings
 
 
 def main() -> int:
-    """Returns 1 if the CPU or a visible GPU would fall back to the reference."""
+    """Print the report. Return 1 if the CPU or a visible GPU would fall back to the reference."""
     print(f"ddpnorm {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     print(f"backend: {settings.mode}")
     for kind in ("cpu", "cuda"):
@@ -50,7 +50,7 @@ def _check(index: int) -> str:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["check"]:
-        from .check import command
+        from .check import cli
 
-        sys.exit(command.main(sys.argv[2:]))
+        sys.exit(cli.main(sys.argv[2:]))
     sys.exit(main())

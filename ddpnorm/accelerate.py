@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
-from unittest import mock
 
+import torch
 from torch import nn
 
-from .adapters.optional import needs
+from ._frameworks import needs
 from .distributed.parallel import DistributedDataParallel
 
 with needs("accelerate", "Accelerate"):
@@ -31,9 +32,18 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # It names torch's class in the middle of a long method, which has no hook.
-        with mock.patch.object(nn.parallel, "DistributedDataParallel", DistributedDataParallel):
-            return super().prepare_model(model, *args, **kwargs)
+        # It names torch's class in the middle of a long method, which has no hook. So run that
+        # method with another `torch` among its globals, which no other code or thread sees.
+        method = super().prepare_model.__func__
+        parallel = _Overlay(nn.parallel, DistributedDataParallel=DistributedDataParallel)
+        names = {**method.__globals__, "torch": _Overlay(torch, nn=_Overlay(nn, parallel=parallel))}
+        ours = FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
+        prepared = ours(self, model, *args, **kwargs)
+        if type(prepared) is nn.parallel.DistributedDataParallel and prepared is not model:
+            raise RuntimeError(
+                f"ddpnorm can't wrap models under Accelerate {accelerate.__version__}"
+            )
+        return prepared
 
     @staticmethod
     @contextlib.contextmanager
@@ -45,12 +55,22 @@ class Accelerator(accelerate.Accelerator):
             yield
 
 
+class _Overlay:
+    """A Python module, with some of its attributes replaced."""
+
+    def __init__(self, module: object, **replacements: object) -> None:
+        vars(self).update(replacements, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 @contextlib.contextmanager
 def _averaging(wrapper: Any) -> Iterator[None]:
-    averager = wrapper._averager
-    before = wrapper.require_backward_grad_sync, averager.overrides_no_sync
-    wrapper.require_backward_grad_sync = averager.overrides_no_sync = True
+    reducer = wrapper._our_reducer
+    before = wrapper.require_backward_grad_sync, reducer.overrides_no_sync
+    wrapper.require_backward_grad_sync = reducer.overrides_no_sync = True
     try:
         yield
     finally:
-        wrapper.require_backward_grad_sync, averager.overrides_no_sync = before
+        wrapper.require_backward_grad_sync, reducer.overrides_no_sync = before

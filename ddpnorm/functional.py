@@ -5,11 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .distributed import synchronised
-from .distributed.collectives import group_to_sync
+from .distributed import sync_layers
+from .distributed.comm import group_to_sync
 from .distributed.sync_batch_norm import SyncGroup
-from .ops.functional import stock_call
-from .ops.replay import ANONYMOUS
+from .ops.checkpoint import ANONYMOUS
+from .ops.functional import BatchNormArguments, functional_batch_norm
 
 __all__ = ["batch_norm"]
 
@@ -38,7 +38,7 @@ def batch_norm(
         running_var: Likewise.
         weight: The scale of each channel.
         bias: The shift of each channel.
-        training: Whether to normalise by the batch's own statistics.
+        training: Whether to normalize by the batch's own statistics.
         momentum: The batch's weight in the running statistics.
         eps: Added to the variance.
         sync: In training, use the joined batch of all ranks.
@@ -53,6 +53,8 @@ def batch_norm(
     group = None
     if sync and training and (ranks := group_to_sync(process_group)):
         group = SyncGroup(ranks, key=ANONYMOUS, running_mean=running_mean)
-        synchronised.outside_layers = True
-    arguments = (input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return stock_call(arguments, group, ANONYMOUS)
+        sync_layers.is_used_outside_layers = True
+    arguments = BatchNormArguments(
+        input, running_mean, running_var, weight, bias, training, momentum, eps
+    )
+    return functional_batch_norm(arguments, group, ANONYMOUS)

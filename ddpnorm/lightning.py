@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from .adapters.optional import needs
-from .adapters.trainer import OnOurWrapper
+from ._frameworks import OnOurWrapper, needs
 from .distributed.parallel import DistributedDataParallel
 
 with needs("lightning", "Lightning"):
@@ -30,7 +29,7 @@ class DDPStrategy(OnOurWrapper, strategies.DDPStrategy):
         >>> trainer = lightning.Trainer(strategy=ddpnorm.lightning.DDPStrategy(), barebones=True)
     """
 
-    _stock_layer_sync = plugins.TorchSyncBatchNorm
+    _torch_layer_sync = plugins.TorchSyncBatchNorm
 
 
 class FabricStrategy(fabric.strategies.DDPStrategy):

@@ -1,7 +1,6 @@
 """`ddpnorm.DistributedDataParallel` under the `pytorch_lightning` package."""
 
-from .adapters.optional import needs
-from .adapters.trainer import OnOurWrapper
+from ._frameworks import OnOurWrapper, needs
 
 with needs("pytorch_lightning", "PyTorch Lightning"):
     from pytorch_lightning import plugins, strategies
@@ -22,4 +21,4 @@ class DDPStrategy(OnOurWrapper, strategies.DDPStrategy):
         >>> trainer = pytorch_lightning.Trainer(strategy=strategy, barebones=True)
     """
 
-    _stock_layer_sync = plugins.TorchSyncBatchNorm
+    _torch_layer_sync = plugins.TorchSyncBatchNorm

@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/digits_gan.py
 
-It does what breaks torch's own layers: under stock DDP with buffer broadcast on, it calls D(real)
-and D(fake) before one backward, with spectral norm, synchronised batch norm and an R1 penalty.
+It does what breaks torch's own layers: under torch's DDP with buffer broadcast on, it calls D(real)
+and D(fake) before one backward, with spectral norm, synchronized batch norm and an R1 penalty.
 """
 
 import argparse
@@ -67,12 +67,12 @@ class Discriminator(nn.Module):
 
 def train(generator: nn.Module, critic: nn.Module, data: tuple[Tensor, Tensor], steps: int) -> None:
     generator, critic = DistributedDataParallel(generator), DistributedDataParallel(critic)
-    optimisers = [
+    optimizers = [
         torch.optim.Adam(model.parameters(), lr=2e-3, betas=(0.5, 0.99))
         for model in (generator, critic)
     ]
-    schedules = [torch.optim.lr_scheduler.LinearLR(o, 1.0, 0.05, steps) for o in optimisers]
-    generator_optimiser, critic_optimiser = optimisers
+    schedules = [torch.optim.lr_scheduler.LinearLR(o, 1.0, 0.05, steps) for o in optimizers]
+    generator_optimizer, critic_optimizer = optimizers
 
     progress = trange(steps, disable=dist.get_rank() != 0, mininterval=1)
     for _ in progress:
@@ -84,14 +84,14 @@ def train(generator: nn.Module, critic: nn.Module, data: tuple[Tensor, Tensor], 
         (slope,) = torch.autograd.grad(real_score.sum(), real, create_graph=True)
         penalty = slope.square().sum((1, 2, 3)).mean()
         critic_loss = F.softplus(-real_score).mean() + F.softplus(fake_score).mean()
-        critic_optimiser.zero_grad()
+        critic_optimizer.zero_grad()
         (critic_loss + R1_WEIGHT * penalty).backward()
-        critic_optimiser.step()
+        critic_optimizer.step()
 
         generator_loss = F.softplus(-critic(fake, labels)).mean()
-        generator_optimiser.zero_grad()
+        generator_optimizer.zero_grad()
         generator_loss.backward()
-        generator_optimiser.step()
+        generator_optimizer.step()
 
         for schedule in schedules:
             schedule.step()

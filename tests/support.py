@@ -51,7 +51,7 @@ def gradients(module):
     return {name: p.grad for name, p in module.named_parameters()}
 
 
-def randomise(module):
+def randomize(module):
     """Move a batch norm's parameters and statistics off their defaults, which hide mistakes."""
     with torch.no_grad():
         for tensor in module.state_dict().values():
@@ -73,8 +73,8 @@ def misaligned(tensor, elements=1):
 def textbook_batch_norm(input, weight=None, bias=None, eps=1e-5):
     """Training mode. Unlike stock's, every derivative of this is exact."""
     dims = [0, *range(2, input.dim())]
-    centred = input - input.mean(dims, keepdim=True)
-    output = (centred / (centred.square().mean(dims, keepdim=True) + eps).sqrt()).movedim(1, -1)
+    centered = input - input.mean(dims, keepdim=True)
+    output = (centered / (centered.square().mean(dims, keepdim=True) + eps).sqrt()).movedim(1, -1)
     output = output if weight is None else output * weight
     return (output if bias is None else output + bias).movedim(-1, 1)
 
@@ -86,15 +86,20 @@ def activate(values, name, slope=0.01):
 
 
 def small_network(spectral_norms=None, batch_norm=None):
-    """Both spectral norms and a batch norm, in float64, for images(). Ours by default."""
+    """Both spectral norms and a batch norm, in float64, for images(). Ours by default.
+
+    It counts as loaded, so in eval mode the hook uses its random vectors, as torch's does.
+    """
     hook, parametrization = spectral_norms or [ours for ours, _ in SPECTRAL_APIS.values()]
     torch.manual_seed(1)
-    return nn.Sequential(
+    model = nn.Sequential(
         hook(nn.Conv2d(3, 4, 3, padding=1, bias=False).double()),
-        randomise((batch_norm or ddpnorm.BatchNorm2d)(4).double()),
+        randomize((batch_norm or ddpnorm.BatchNorm2d)(4).double()),
         nn.Tanh(),
         parametrization(nn.Conv2d(4, 3, 3, padding=1).double()),
     )
+    model.load_state_dict(model.state_dict())
+    return model
 
 
 def stock_network():

@@ -97,4 +97,4 @@ def test_the_gan_learns_its_classes_on_two_ranks(tmp_path):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_check_finds_nothing_in_the_examples(example):
     output = run(*TORCHRUN, "-m", "ddpnorm", "check", "--steps", 20, example)
-    assert output.count("ddpnorm check: no problems found in 20 optimiser steps") == 1
+    assert output.count("ddpnorm check: no problems found in 20 optimizer steps") == 1

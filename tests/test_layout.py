@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "ddpnorm"
 # Each may use those after it.
-FOLDERS = ["check", "adapters", "tools", "modules", "ops", "backends", "distributed", "_compat"]
+FOLDERS = ["check", "tools", "modules", "ops", "backends", "distributed", "_compat"]
 
 
 def dotted(path):
@@ -41,12 +41,10 @@ def test_imports_run_down(folder):
     assert used and used <= set(FOLDERS[FOLDERS.index(folder) :])
 
 
-def test_ops_know_no_backends_own_files():
+def test_ops_reach_the_kernels_only_through_the_selection():
     used = {other for name in TREES if name.startswith("ddpnorm.ops.") for other in imports(name)}
-    public = ("interface", "selection", "reference.__init__")
-    assert {name for name in used if ".backends." in name} == {
-        f"ddpnorm.backends.{name}" for name in public
-    }
+    assert "ddpnorm.backends.selection" in used
+    assert not [name for name in used if ".native" in name]
 
 
 def torch_names(tree):

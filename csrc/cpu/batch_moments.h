@@ -14,7 +14,7 @@ struct Parts {
   int64_t stride, count_stride;
   const double *count, *pivot, *linear, *quadratic;  // `linear` is null if the pivots are means
 
-  static Parts of_ranks(const BatchNormNormalise& p) {
+  static Parts of_ranks(const BatchNormNormalize& p) {
     const double* moments = as<double>(p.moments);
     const double *squares = moments + p.channels, *count = squares + p.channels;
     const int64_t stride = record_size(p.channels);
@@ -31,19 +31,19 @@ struct Parts {
   [[gnu::noinline]] void merge(Range channels, double total, double* means, double* spreads) const {
     const int64_t count = channels.size();
     const double share = 1 / std::max(total, 1.0);
-    PerChannel centre, drift, squares;
-    for (int64_t c = 0; c < count; ++c) centre[c] = drift[c] = squares[c] = 0;
+    PerChannel center, drift, squares;
+    for (int64_t c = 0; c < count; ++c) center[c] = drift[c] = squares[c] = 0;
     for_each(channels, [&](int64_t c, double n, double pivot, double linear, double) {
-      centre[c] += (n * pivot + linear) * share;
+      center[c] += (n * pivot + linear) * share;
     });
     for_each(channels, [&](int64_t c, double n, double pivot, double linear, double quadratic) {
-      const double gap = pivot - centre[c];
+      const double gap = pivot - center[c];
       drift[c] += linear + n * gap;
       squares[c] += quadratic + gap * (2 * linear + n * gap);
     });
     for (int64_t c = 0; c < count; ++c) {
       const double spread = squares[c] - drift[c] * drift[c] * share;
-      means[c] = centre[c] + drift[c] * share;
+      means[c] = center[c] + drift[c] * share;
       // An infinite variance would give a finite, wrong output.
       spreads[c] = spread < 0 ? 0 : spread == INFINITY ? NAN : spread;
     }
@@ -114,13 +114,13 @@ class PieceMoments {
     const int64_t position = first_real_[tile.piece] % tiling_.spatial;
     const int64_t first = tile.channels.begin, size = tile.channels.size();
     const double count = count_[tile.piece];
-    const auto sum_around = [&](const auto* centres) {  // which start at the first channel
-      using A = std::decay_t<decltype(*centres)>;
+    const auto sum_around = [&](const auto* centers) {  // which start at the first channel
+      using A = std::decay_t<decltype(*centers)>;
       const uint8_t* mask = as<uint8_t>(batch_.mask);
       DDPNORM_ISA::reduce<T, A>(tiling_, tile, sums, [=](auto channels) {
         channels.first -= first;
-        return [=, centre = channels.load(centres)](auto at) {
-          auto deviation = at.load(input) - centre;
+        return [=, center = channels.load(centers)](auto at) {
+          auto deviation = at.load(input) - center;
           if constexpr (kMasked) deviation = at.keep(mask, deviation);
           return Pair{deviation, deviation * deviation};
         };

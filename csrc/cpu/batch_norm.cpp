@@ -12,24 +12,30 @@ namespace ddpnorm::DDPNORM_ISA {
 namespace {
 
 // Counts the batch, and gives the weight of its statistics in the running ones.
-std::optional<double> count_batch(const BatchNormNormalise& p, double count) {
+std::optional<double> count_batch(const BatchNormNormalize& p, double count) {
   if (!p.running_mean.data || !(count >= 2)) return std::nullopt;  // NaN too
   const int64_t batches = p.batches.data ? ++*as<int64_t>(p.batches) : 0;
   return p.cumulative ? 1.0 / batches : p.momentum;
 }
 
 // `squares` times `unbiased` is the variance.
-[[gnu::noinline]] void publish(const BatchNormNormalise& p, Range channels, double factor,
+[[gnu::noinline]] void publish(const BatchNormNormalize& p, Range channels, double factor,
                                const double* means, const double* squares, double unbiased) {
   const int64_t first = channels.begin, size = channels.size();
   PerChannel mean, var;
   read_run(p.running_mean, first, size, mean);
   read_run(p.running_var, first, size, var);
+  const int64_t batches = p.batches.data ? *as<int64_t>(p.batches) : 0;
+  const bool dithers = has_16_bits(p.running_mean.dtype) || has_16_bits(p.running_var.dtype);
   const double mean_limit = overflow_of(p.running_mean.dtype);
   const double var_limit = overflow_of(p.running_var.dtype);
   for (int64_t i = 0; i < size; ++i) {
-    const double next_mean = (1 - factor) * mean[i] + factor * means[i];
-    const double next_var = (1 - factor) * var[i] + factor * (squares[i] * unbiased);
+    double next_mean = (1 - factor) * mean[i] + factor * means[i];
+    double next_var = (1 - factor) * var[i] + factor * (squares[i] * unbiased);
+    if (dithers) {
+      next_mean = dithered(p.running_mean.dtype, mean[i], next_mean, batches);
+      next_var = dithered(p.running_var.dtype, var[i], next_var, batches);
+    }
     const bool finite = (std::abs(next_mean) < mean_limit) & (std::abs(next_var) < var_limit);
     mean[i] = finite ? next_mean : mean[i];
     var[i] = finite ? next_var : var[i];
@@ -40,7 +46,7 @@ std::optional<double> count_batch(const BatchNormNormalise& p, double count) {
 
 // Sets the constants, and writes the statistics. `squares` times `share` is the variance.
 template <class T>
-[[gnu::noinline]] void settle(const BatchNormNormalise& p, const Affine<T>& affine, Range channels,
+[[gnu::noinline]] void settle(const BatchNormNormalize& p, const Affine<T>& affine, Range channels,
                               const double* mean, const double* squares, double share) {
   PerChannel invstd;
   const double eps = p.eps;
@@ -56,7 +62,7 @@ template <class T>
 }
 
 template <class Variant>
-void normalise(const BatchNormNormalise& p, const Launch& launch, Variant variant) {
+void normalize(const BatchNormNormalize& p, const Launch& launch, Variant variant) {
   using T = typename Variant::Element;
   const Tiling tiling(p, p.per_sample, p.training && !p.ranks);
   const Affine<T> affine(tiling, p, p);
@@ -94,7 +100,7 @@ void normalise(const BatchNormNormalise& p, const Launch& launch, Variant varian
     T* output = as<T>(p.output);
     map<T>(tiling, tile, [=, constants = affine.view()](auto channels) {
       return [=, k = constants.load(channels)](auto at) {
-        at.store(output, variant.forward(at, (at.load(input) - k.centre) * k.scale + k.shift));
+        at.store(output, variant.forward(at, (at.load(input) - k.center) * k.scale + k.shift));
       };
     });
   };
@@ -134,7 +140,7 @@ class Backward {
     const A* invstds = narrow_invstd_;
     const auto bind = [=, constants = affine_.view()](auto channels) {
       return [=, k = constants.load(channels), invstd = channels.load(invstds)](auto at) {
-        const auto deviation = variant.keep(at, at.load(input) - k.centre);
+        const auto deviation = variant.keep(at, at.load(input) - k.center);
         const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
         if (Variant::kMayKeep && kept) at.store(kept, g);
         if (grad_input) at.store(grad_input, variant.keep(at, g * k.scale));
@@ -150,40 +156,41 @@ class Backward {
   [[gnu::noinline]] void total(Range channels, Pair<double*> weighted) const {
     const int64_t pieces = p_.per_sample ? tiling.pieces_per_sample : tiling.pieces;
     const int64_t first = channels.begin, size = channels.size();
-    PerChannel plain, tilted, weight, xhat;
-    xhats_of_centres(channels, xhat);
+    PerChannel sum_dy, sum_dy_xhat, weight, xhat;
+    xhats_of_centers(channels, xhat);
     for (int64_t i = 0; i < size; ++i) weighted.first[i] = weighted.second[i] = 0;
     for (int64_t group = 0; group < affine_.groups; ++group) {
-      for (int64_t i = 0; i < size; ++i) plain[i] = tilted[i] = 0;
+      for (int64_t i = 0; i < size; ++i) sum_dy[i] = sum_dy_xhat[i] = 0;
       for (int64_t piece = group * pieces; piece < (group + 1) * pieces; ++piece) {
         const Pair sums = sums_of(piece);
         for (int64_t i = 0; i < size; ++i) {
-          plain[i] += sums.first[first + i];
-          tilted[i] += sums.second[first + i];
+          sum_dy[i] += sums.first[first + i];
+          sum_dy_xhat[i] += sums.second[first + i];
         }
       }
       affine_.read_weights(group, channels, weight);
       for (int64_t i = 0; i < size; ++i) {
-        tilted[i] += plain[i] * xhat[i];
-        weighted.first[i] += weight[i] * plain[i];
-        weighted.second[i] += weight[i] * tilted[i];
+        sum_dy_xhat[i] += sum_dy[i] * xhat[i];
+        weighted.first[i] += weight[i] * sum_dy[i];
+        weighted.second[i] += weight[i] * sum_dy_xhat[i];
       }
       const int64_t at = group * affine_.stride + first;
-      if (p_.grad_bias.data) write_run(plain, at, size, p_.grad_bias);
-      if (p_.grad_weight.data) write_run(tilted, at, size, p_.grad_weight);
+      if (p_.grad_bias.data) write_run(sum_dy, at, size, p_.grad_bias);
+      if (p_.grad_weight.data) write_run(sum_dy_xhat, at, size, p_.grad_weight);
     }
   }
 
   // Sets the part of the input's gradient that flows through the statistics.
-  [[gnu::noinline]] void set_sums(Range channels, const double* plain, const double* tilted) const {
+  [[gnu::noinline]] void set_sums(Range channels, const double* sum_dy,
+                                  const double* sum_dy_xhat) const {
     PerChannel xhat;
-    xhats_of_centres(channels, xhat);
+    xhats_of_centers(channels, xhat);
     const double share = -1 / std::max(mean_[2 * p_.channels], 1.0);
     A *const slopes = slope_ + channels.begin, *const offsets = offset_ + channels.begin;
     for (int64_t i = 0; i < channels.size(); ++i) {
       const double factor = invstd_[channels.begin + i] * share;
-      slopes[i] = constant<A>(factor * tilted[i]);
-      offsets[i] = constant<A>(factor * (plain[i] + tilted[i] * xhat[i]));
+      slopes[i] = constant<A>(factor * sum_dy_xhat[i]);
+      offsets[i] = constant<A>(factor * (sum_dy[i] + sum_dy_xhat[i] * xhat[i]));
     }
     tiling.arrange<T>(slopes, channels.size());
     tiling.arrange<T>(offsets, channels.size());
@@ -192,16 +199,16 @@ class Backward {
   // Likewise, from what every rank's total() gave.
   [[gnu::noinline]] void set_sums_of_ranks(Range channels, const BatchNormInputGradient& p,
                                            bool tags_agree) const {
-    PerChannel plain = {}, tilted = {};
-    if (!tags_agree) std::fill_n(plain, channels.size(), NAN);
+    PerChannel sum_dy = {}, sum_dy_xhat = {};
+    if (!tags_agree) std::fill_n(sum_dy, channels.size(), NAN);
     for (int64_t rank = 0; rank < p.ranks; ++rank) {
       const double* sums = as<double>(p.sums) + rank * record_size(p.channels) + channels.begin;
       for (int64_t i = 0; i < channels.size(); ++i) {
-        plain[i] += sums[i];
-        tilted[i] += sums[p.channels + i];
+        sum_dy[i] += sums[i];
+        sum_dy_xhat[i] += sums[p.channels + i];
       }
     }
-    set_sums(channels, plain, tilted);
+    set_sums(channels, sum_dy, sum_dy_xhat);
   }
 
   template <Kind kKind>
@@ -228,7 +235,7 @@ class Backward {
       map<T>(tiles, tile, [=, constants = affine_.view()](auto channels) {
         return [=, k = constants.load(channels), invstd = channels.load(invstds),
                 slope = channels.load(slopes), offset = channels.load(offsets)](auto at) {
-          const auto deviation = at.load(input) - k.centre;
+          const auto deviation = at.load(input) - k.center;
           const auto g = variant.backward(at, deviation * k.scale + k.shift, at.load(grad_output));
           if (Variant::kMayAdd && grad_residual) at.store(grad_residual, g);
           if (Variant::kMayAdd && !grad_input) return;
@@ -250,7 +257,7 @@ class Backward {
     return {sums, sums + p_.channels};
   }
 
-  void xhats_of_centres(Range channels, double* xhat) const {
+  void xhats_of_centers(Range channels, double* xhat) const {
     for (int64_t c = channels.begin; c < channels.end; ++c) {
       xhat[c - channels.begin] = (A(mean_[c]) - mean_[c]) * invstd_[c];
     }
@@ -291,9 +298,9 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
       backward.reduce(variant, tile, kept, p.training ? nullptr : as<T>(p.grad_input), stream);
     };
     steps.finish = [&](Range channels) {
-      PerChannel plain, tilted;
-      backward.total(channels, {plain, tilted});
-      if (p.training) backward.set_sums(channels, plain, tilted);
+      PerChannel sum_dy, sum_dy_xhat;
+      backward.total(channels, {sum_dy, sum_dy_xhat});
+      if (p.training) backward.set_sums(channels, sum_dy, sum_dy_xhat);
     };
   }
   backward.tiling.run(steps, launch);
@@ -316,8 +323,8 @@ void run(const BatchNormStatistics& p, const Launch& launch) {
   tiling.run(steps, launch);
 }
 
-void run(const BatchNormNormalise& p, const Launch& launch) {
-  with_variant(p, p.residual.data, [&](auto variant) { normalise(p, launch, variant); });
+void run(const BatchNormNormalize& p, const Launch& launch) {
+  with_variant(p, p.residual.data, [&](auto variant) { normalize(p, launch, variant); });
 }
 
 void run(const BatchNormGradientSums& p, const Launch& launch) {

@@ -1,4 +1,4 @@
-// What batch norm does to a standardised value, and the derivative of that.
+// What batch norm does to a standardized value, and the derivative of that.
 #pragma once
 
 #include "batch_walks.h"
@@ -12,7 +12,7 @@ A constant(double value) {
   return narrow == narrow ? narrow : NAN;
 }
 
-// xhat * weight + bias  as  (input - centre) * scale + shift. `centre` is the mean rounded to A,
+// xhat * weight + bias  as  (input - center) * scale + shift. `center` is the mean rounded to A,
 // which subtracts exactly from nearby values, and `shift` makes up for the rounding.
 template <class T>
 class Affine {
@@ -22,7 +22,7 @@ class Affine {
   Affine(const Tiling& tiling, const Batch& batch, const Transform& transform)
       : groups(transform.per_sample ? batch.samples : 1),
         stride(transform.per_sample ? batch.channels : 0),
-        centre(batch.channels),
+        center(batch.channels),
         scale(groups * batch.channels),
         shift(groups * batch.channels),
         tiling_(tiling),
@@ -35,8 +35,8 @@ class Affine {
   // Both arrays start at the first of `channels`.
   void set(Range channels, const double* mean, const double* invstd) const {
     const int64_t size = channels.size();
-    A* const centres = centre + channels.begin;
-    for (int64_t i = 0; i < size; ++i) centres[i] = constant<A>(mean[i]);
+    A* const centers = center + channels.begin;
+    for (int64_t i = 0; i < size; ++i) centers[i] = constant<A>(mean[i]);
     for (int64_t group = 0; group < groups; ++group) {
       PerChannel weight, bias;
       read_weights(group, channels, weight);
@@ -45,34 +45,34 @@ class Affine {
       for (int64_t i = 0; i < size; ++i) {
         const double gain = invstd[i] * weight[i];
         scales[channels.begin + i] = constant<A>(gain);
-        shifts[channels.begin + i] = constant<A>(bias[i] + (centres[i] - mean[i]) * gain);
+        shifts[channels.begin + i] = constant<A>(bias[i] + (centers[i] - mean[i]) * gain);
       }
       tiling_.arrange<T>(scales + channels.begin, size);
       tiling_.arrange<T>(shifts + channels.begin, size);
     }
-    tiling_.arrange<T>(centres, size);
+    tiling_.arrange<T>(centers, size);
   }
 
   template <int W>
   struct Constants {
-    Lanes<A, W> centre, scale, shift;
+    Lanes<A, W> center, scale, shift;
   };
 
   // Bare pointers, which a loop can keep in registers.
   struct View {
-    const A *centre, *scale, *shift;
+    const A *center, *scale, *shift;
     int64_t stride;
 
     template <class Extent>
     Constants<Extent::value> load(Channels<Extent> channels) const {
-      return {channels.load(centre), channels.load(scale, stride), channels.load(shift, stride)};
+      return {channels.load(center), channels.load(scale, stride), channels.load(shift, stride)};
     }
   };
 
-  View view() const { return {centre, scale, shift, stride}; }
+  View view() const { return {center, scale, shift, stride}; }
 
   const int64_t groups, stride;  // of `scale` and `shift`, which are [groups, channels]
-  const Buffer<A> centre, scale, shift;
+  const Buffer<A> center, scale, shift;
 
  private:
   void read_or(double absent, const Array& array, int64_t group, Range channels,

@@ -5,7 +5,7 @@
 
 namespace ddpnorm::DDPNORM_ISA {
 
-// A vector's worth of neighbouring channels of one sample. An Extent is a Width or a Part.
+// A vector's worth of neighboring channels of one sample. An Extent is a Width or a Part.
 template <class Extent>
 struct Channels {
   Extent extent;
@@ -18,7 +18,7 @@ struct Channels {
   }
 };
 
-// Neighbouring elements: of one position if kOnePosition, and otherwise of one channel.
+// Neighboring elements: of one position if kOnePosition, and otherwise of one channel.
 template <class A, class Extent, bool kOnePosition>
 struct Elements {
   static constexpr int W = Extent::value;

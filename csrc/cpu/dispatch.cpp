@@ -44,7 +44,7 @@ static void dispatch(const Parameters& p, const Launch& launch) {
 void run(List<SpectralNormForward> p, const Launch& launch) { dispatch(p, launch); }
 void run(List<SpectralNormBackward> p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormStatistics& p, const Launch& launch) { dispatch(p, launch); }
-void run(const BatchNormNormalise& p, const Launch& launch) { dispatch(p, launch); }
+void run(const BatchNormNormalize& p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormGradientSums& p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormInputGradient& p, const Launch& launch) { dispatch(p, launch); }
 

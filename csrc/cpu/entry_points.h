@@ -6,7 +6,7 @@ namespace ddpnorm::DDPNORM_ISA {
 void run(List<SpectralNormForward>, const Launch&);
 void run(List<SpectralNormBackward>, const Launch&);
 void run(const BatchNormStatistics&, const Launch&);
-void run(const BatchNormNormalise&, const Launch&);
+void run(const BatchNormNormalize&, const Launch&);
 void run(const BatchNormGradientSums&, const Launch&);
 void run(const BatchNormInputGradient&, const Launch&);
 

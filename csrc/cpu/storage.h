@@ -214,7 +214,7 @@ inline double overflow_of(DType dtype) {
   return dtype == DType::kFloat32 ? 0x1.ffffffp127 : INFINITY;
 }
 
-// Uninitialised working memory. A small layer's needs no allocation.
+// Uninitialized working memory. A small layer's needs no allocation.
 template <class T>
 class Buffer {
  public:

@@ -29,7 +29,7 @@ struct alignas(16) Moments {
 // The pivot follows the mean of a sample of the values, so that little cancels. The sums follow the
 // pivot exactly, so it needs only be near, and nothing is divided.
 template <class Tile>
-class Tally {
+class Deviations {
   using Real = typename Tile::Real;
   using Values = typename Tile::Values;
   static constexpr int kSize = Tile::kSize, kOutputs = Tile::kOutputs;
@@ -130,25 +130,25 @@ class Tally {
 // The moments of a block's task, in each output's owner.
 template <class Tile>
 __device__ Moments<typename Tile::Real> measure(const Batch& batch, const Tile& tile) {
-  Tally<Tile> tally;
+  Deviations<Tile> deviations;
   const auto fetch = [&](auto place) { return Tile::load(batch.input, place); };
   if constexpr (Tile::kind == Kind::kAny) {
     tile.template walk<Tile::kInFlight / 2, Order::kForward>(fetch, [&](auto place, auto pack) {
       const unsigned real = tile.real_elements(batch.mask, place);
-      if (real) tally.template add<1>(&pack, 1, real);
+      if (real) deviations.template add<1>(&pack, 1, real);
     });
   } else {
-    constexpr int kPacks = Tally<Tile>::kMostPacks;
+    constexpr int kPacks = Deviations<Tile>::kMostPacks;
     tile.template in_turns<Tile::kInFlight, Order::kForward>(
         fetch, [&](auto, const auto* packs, int count) {
 #pragma unroll
           for (int i = 0; i < Tile::kInFlight; i += kPacks) {
             if (i >= count) break;
-            tally.template add<kPacks>(packs + i, count - i);
+            deviations.template add<kPacks>(packs + i, count - i);
           }
         });
   }
-  return tile.gather(tally.moments());
+  return tile.gather(deviations.moments());
 }
 
 }  // namespace ddpnorm::cuda

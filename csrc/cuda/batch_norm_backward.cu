@@ -10,18 +10,18 @@ namespace ddpnorm {
 namespace cuda {
 namespace {
 
-// The sums of g, and of g times the input: centred while a block adds them up, then xhat.
+// The sums of g, and of g times the input: centered while a block adds them up, then xhat.
 template <class Real>
 struct alignas(2 * sizeof(Real)) SumsOf {
   __device__ SumsOf operator+(const SumsOf& other) const {
-    return {plain + other.plain, tilted + other.tilted};
+    return {sum_dy + other.sum_dy, sum_dy_xhat + other.sum_dy_xhat};
   }
 
-  Real plain, tilted;
+  Real sum_dy, sum_dy_xhat;
 };
 using Sums = SumsOf<double>;
 
-// grad_input = g * scale + (input - centre) * slope + offset
+// grad_input = g * scale + (input - center) * slope + offset
 template <class Real>
 struct Coefficients : Affine<Real> {
   Real slope, offset;
@@ -53,15 +53,15 @@ __device__ double* place_in(const Array& rows, const Batch& batch, int64_t index
 __device__ void write_sums(const Array& rows, const Batch& batch, int64_t index, Sums sums) {
   if (!rows.data) return;
   double* const place = place_in(rows, batch, index);
-  place[0] = sums.plain, place[batch.channels] = sums.tilted;
+  place[0] = sums.sum_dy, place[batch.channels] = sums.sum_dy_xhat;
 }
 
 // Writes the parameters' gradients from an output's complete sums, and gives those weighted.
 __device__ Sums settle(const BatchNormGradient& p, int64_t output, Sums sums) {
-  if (p.grad_weight.data) write(p.grad_weight, output, sums.tilted);
-  if (p.grad_bias.data) write(p.grad_bias, output, sums.plain);
+  if (p.grad_weight.data) write(p.grad_weight, output, sums.sum_dy_xhat);
+  if (p.grad_bias.data) write(p.grad_bias, output, sums.sum_dy);
   const double weight = read_or(p.weight, output, 1);
-  return {sums.plain * weight, sums.tilted * weight};
+  return {sums.sum_dy * weight, sums.sum_dy_xhat * weight};
 }
 
 // Calls `use(place, g, input, real)` for each of this thread's packs. `real` has its mask's bits.
@@ -99,14 +99,14 @@ __device__ Sums add(const Plan& p, const Tile& tile, ChannelStatistics stats, Af
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) {
       const int k = i % kOutputs;
-      sums[k].plain += grad[i];
-      sums[k].tilted = fma(grad[i], input[i] - outputs[k].centre, sums[k].tilted);
+      sums[k].sum_dy += grad[i];
+      sums[k].sum_dy_xhat = fma(grad[i], input[i] - outputs[k].center, sums[k].sum_dy_xhat);
     }
     if (kOutputs < Tile::kSize) sums[0] = totals[0] + sums[0];
     totals = sums;
   });
-  const auto [plain, tilted] = tile.gather(totals);
-  return {plain, (tilted - (stats.mean - own.centre) * plain) * stats.invstd};
+  const auto [sum_dy, sum_dy_xhat] = tile.gather(totals);
+  return {sum_dy, (sum_dy_xhat - (stats.mean - own.center) * sum_dy) * stats.invstd};
 }
 
 template <class Tile, class Real>
@@ -115,8 +115,8 @@ __device__ void differentiate(const Plan& p, const Tile& tile, ChannelStatistics
   Coefficients<Real> own{affine};
   if (tile.output >= 0 && p.training) {
     const double pull = -stats.invstd / fmax(elements<double>(p.statistics)[2 * p.channels], 1.0);
-    const double slope = sums.tilted * pull * stats.invstd;
-    own = {affine, Real(slope), Real(sums.plain * pull - (stats.mean - affine.centre) * slope)};
+    const double slope = sums.sum_dy_xhat * pull * stats.invstd;
+    own = {affine, Real(slope), Real(sums.sum_dy * pull - (stats.mean - affine.center) * slope)};
   }
   const auto outputs = tile.scatter(own);
 
@@ -137,7 +137,7 @@ __device__ void differentiate(const Plan& p, const Tile& tile, ChannelStatistics
 #pragma unroll
     for (int i = 0; i < Tile::kSize; ++i) {
       const auto& c = outputs[i % Tile::kOutputs];
-      const Real through_statistics = fma(input[i] - c.centre, c.slope, c.offset);
+      const Real through_statistics = fma(input[i] - c.center, c.slope, c.offset);
       grad[i] = fma(grad[i], c.scale, p.training ? through_statistics : 0);
     }
     Tile::store(p.grad_input, place, Variant<Tile>::keep(real, grad));

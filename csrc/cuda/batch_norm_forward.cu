@@ -1,6 +1,6 @@
-// Batch norm's statistics and normalisation.
+// Batch norm's statistics and normalization.
 //
-// One kernel measures a batch, normalises it, or does both. It does both if a block has a tile to
+// One kernel measures a batch, normalizes it, or does both. It does both if a block has a tile to
 // itself. Otherwise a small launch comes between the two, and merges the slices or the ranks.
 #include "batch_moments.cuh"
 #include "batch_transform.cuh"
@@ -11,9 +11,9 @@ namespace ddpnorm {
 namespace cuda {
 namespace {
 
-struct Plan : BatchNormNormalise {
+struct Plan : BatchNormNormalize {
   BatchTiling tiling;
-  bool measures, normalises;
+  bool measures, normalizes;
   Array partials;     // Moments [slices, channels], if they are merged
   Array own_moments;  // the record, if that is all that is wanted
   Tag tag;            // for that record
@@ -26,7 +26,7 @@ struct Summary {
 };
 
 template <class Real>
-__device__ Summary summarise(const Moments<Real>& moments) {
+__device__ Summary summarize(const Moments<Real>& moments) {
   // An overflowed variance would give an output that is finite and wrong.
   const double squares = is_finite(moments.squares) ? moments.squares : NAN;
   return {double(moments.high) + moments.low, squares, moments.count};
@@ -44,11 +44,22 @@ __device__ double inverse_std(double variance, double eps) {
   return variance + eps == 0 ? 0 : rsqrt(variance + eps);
 }
 
-__device__ void publish(const Plan& p, int64_t channel, const Summary& batch, double factor) {
+// How the running statistics move. Only a merge may read the count, which the last launch writes.
+struct Update {
+  double factor;
+  bool dithers = false;
+  int64_t batches = 0;  // with this one
+};
+
+__device__ void publish(const Plan& p, int64_t channel, const Summary& batch, Update update) {
   if (!p.running_mean.data || batch.count < 2) return;
-  const double unbiased = batch.squares / (batch.count - 1);
-  const double mean = (1 - factor) * read(p.running_mean, channel) + factor * batch.mean;
-  const double variance = (1 - factor) * read(p.running_var, channel) + factor * unbiased;
+  const auto moved = [&](const Array& running, double target) {
+    const double old = read(running, channel);
+    const double next = (1 - update.factor) * old + update.factor * target;
+    return update.dithers ? dithered(running.dtype, old, next, update.batches) : next;
+  };
+  const double mean = moved(p.running_mean, batch.mean);
+  const double variance = moved(p.running_var, batch.squares / (batch.count - 1));
   if (is_finite_in(p.running_mean.dtype, mean) && is_finite_in(p.running_var.dtype, variance)) {
     write(p.running_mean, channel, mean);
     write(p.running_var, channel, variance);
@@ -57,11 +68,11 @@ __device__ void publish(const Plan& p, int64_t channel, const Summary& batch, do
 
 // All that is done once with a channel's moments, when they are complete.
 __device__ ChannelStatistics settle(const Plan& p, int64_t channel, const Summary& batch,
-                                    double factor) {
+                                    Update update) {
   write_record(p.own_moments, p.channels, channel, batch.mean, batch.squares, batch.count);
   const double invstd = inverse_std(batch.squares / fmax(batch.count, 1.0), p.eps);
   write_record(p.statistics, p.channels, channel, batch.mean, invstd, batch.count);
-  publish(p, channel, batch, factor);
+  publish(p, channel, batch, update);
   return {batch.mean, invstd};
 }
 
@@ -85,7 +96,7 @@ __device__ ChannelStatistics look_up(const Plan& p, int64_t output, bool is_firs
 }
 
 template <class Tile>
-__device__ void normalise(const Plan& p, const Tile& tile, ChannelStatistics stats) {
+__device__ void normalize(const Plan& p, const Tile& tile, ChannelStatistics stats) {
   using Own = Affine<typename Tile::Real>;
   const auto outputs = tile.scatter(tile.output < 0 ? Own{} : Own::of(p, tile.output, stats));
   const Variant<Tile> variant{p, p.narrow_slope};
@@ -119,16 +130,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) forward_kernel(cons
       } else if (p.partials.data) {
         elements<Partial>(p.partials)[tile.slice * p.channels + tile.output] = moments;
       } else {
-        stats = settle(p, tile.output, summarise(moments), p.momentum);
+        stats = settle(p, tile.output, summarize(moments), {p.momentum});
         if (tile.output == 0) count_batch(p, moments.count);
       }
     }
-    if (p.normalises) normalise(p, tile, stats);
+    if (p.normalizes) normalize(p, tile, stats);
   });
 }
 
-__device__ double factor_of(const Plan& p) {
-  return p.cumulative ? 1 / double(*elements<int64_t>(p.batches) + 1) : p.momentum;
+__device__ Update update_in_merge(const Plan& p) {
+  const int64_t batches = p.batches.data ? *elements<int64_t>(p.batches) + 1 : 0;
+  return {p.cumulative ? 1 / double(batches) : p.momentum, true, batches};
 }
 
 template <class Real>
@@ -141,9 +153,9 @@ __global__ void __launch_bounds__(kThreads) merge_slices_kernel(const Plan p) {
     moments = moments + partial;
     exact_count += int(partial.count);
   });
-  Summary batch = summarise(reduce(moments, merge.width));
+  Summary batch = summarize(reduce(moments, merge.width));
   batch.count = double(reduce(exact_count, merge.width));
-  if (merge.owns()) settle(p, merge.column(), batch, factor_of(p));
+  if (merge.owns()) settle(p, merge.column(), batch, update_in_merge(p));
 }
 
 __global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Plan p) {
@@ -157,11 +169,11 @@ __global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Plan p) {
   }
   double* const verdict = channel == 0 ? elements<double>(p.verdict) : nullptr;
   const bool tags_agree = compare_tags(p.moments, p.ranks, p.channels, true, verdict);
-  settle(p, channel, tags_agree ? summarise(total) : Summary{NAN, NAN, 0}, factor_of(p));
+  settle(p, channel, tags_agree ? summarize(total) : Summary{NAN, NAN, 0}, update_in_merge(p));
 }
 
 void start_pass(const Plan& p, const Launch& launch) {
-  const Kind kind = p.normalises ? kind_of(p, p.residual.data) : Kind::kPlain;
+  const Kind kind = p.normalizes ? kind_of(p, p.residual.data) : Kind::kPlain;
   with_tile(p, p.tiling, kind, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
     const size_t bytes = sizeof(Moments<typename Tile::Real>) * (p.measures ? Tile::kOutputs : 1);
@@ -207,13 +219,15 @@ void run(const BatchNormStatistics& given, const Launch& launch) {
   start_measuring(p, launch);
 }
 
-void run(const BatchNormNormalise& given, const Launch& launch) {
+void run(const BatchNormNormalize& given, const Launch& launch) {
   using namespace cuda;
   const DeviceGuard guard(launch.device);
   const bool measures = given.training && !given.ranks;
   Plan p{given, tile_batch(given, false, measures, guard.slots()), measures};
   const BatchTiling last = p.per_sample ? tile_batch(p, true, false, guard.slots()) : p.tiling;
-  const bool in_one_launch = measures && p.tiling.slices == 1 && !p.per_sample && !p.cumulative;
+  const bool reads_count =
+      p.cumulative || has_16_bits(p.running_mean.dtype) || has_16_bits(p.running_var.dtype);
+  const bool in_one_launch = measures && p.tiling.slices == 1 && !p.per_sample && !reads_count;
 
   Workspace workspace;
   align_inputs(p, p.tiling, workspace);  // which takes whole packs wherever `last` does
@@ -227,7 +241,7 @@ void run(const BatchNormNormalise& given, const Launch& launch) {
   if (p.training && p.ranks) {
     start(merge_ranks_kernel, ceil_div(p.channels, kThreads), 0, p, launch);
   }
-  p.tiling = last, p.measures = in_one_launch, p.normalises = true;
+  p.tiling = last, p.measures = in_one_launch, p.normalizes = true;
   start_pass(p, launch);
 }
 

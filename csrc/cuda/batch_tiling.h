@@ -11,7 +11,7 @@
 // There is one group, and an output for each channel. With an affine map per sample, each sample is
 // a group with outputs of its own, so the kernels' loops are the same.
 //
-// A tile is a few neighbouring lanes, a slice is a range of steps, and a task is where they cross.
+// A tile is a few neighboring lanes, a slice is a range of steps, and a task is where they cross.
 #pragma once
 
 #include <numeric>
@@ -40,7 +40,7 @@ struct BatchTiling {
   size_t bytes;  // of the batch
   int64_t packs;
   bool planar;
-  int fold = 1;  // neighbouring columns that share an output: the size of a small map
+  int fold = 1;  // neighboring columns that share an output: the size of a small map
   int64_t groups, lanes, run_packs = 1, steps;
   int64_t outputs;
 
@@ -59,7 +59,7 @@ inline BatchTiling view(const Batch& batch, bool per_sample, int element_bytes, 
   t.outputs = t.groups * batch.channels;
   t.steps = batch.samples / t.groups;
 
-  // A map that is under a cache line, or isn't whole packs, is best read along with its neighbours.
+  // A map that is under a cache line, or isn't whole packs, is best read along with its neighbors.
   const int64_t spatial = batch.spatial, shared_packs = spatial / std::gcd(spatial, pack_size);
   const bool is_small = shared_packs <= (spatial % pack_size ? kThreads : 7);
   const bool folds = !batch.channels_last && is_small && spatial > 0 && pack_size > 1 &&

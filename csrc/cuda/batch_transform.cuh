@@ -1,4 +1,4 @@
-// What batch norm does to a standardised value, and the derivative of that.
+// What batch norm does to a standardized value, and the derivative of that.
 #pragma once
 
 #include "batch_tile.cuh"
@@ -24,20 +24,20 @@ struct ChannelStatistics {
   double mean, invstd;
 };
 
-// xhat * weight + bias, as (input - centre) * scale + shift. The backward repeats the forward's
+// xhat * weight + bias, as (input - center) * scale + shift. The backward repeats the forward's
 // arithmetic exactly, so both see the same side of an activation's kink.
 template <class Real>
 struct Affine {
   __device__ static Affine of(const Transform& transform, int64_t index, ChannelStatistics stats) {
-    const Real centre = Real(stats.mean);
+    const Real center = Real(stats.mean);
     const double scale = stats.invstd * read_or(transform.weight, index, 1);
-    const double shift = read_or(transform.bias, index, 0) - (stats.mean - centre) * scale;
-    return {centre, Real(scale), Real(shift)};
+    const double shift = read_or(transform.bias, index, 0) - (stats.mean - center) * scale;
+    return {center, Real(scale), Real(shift)};
   }
 
-  __device__ Real operator()(Real input) const { return fma(input - centre, scale, shift); }
+  __device__ Real operator()(Real input) const { return fma(input - center, scale, shift); }
 
-  Real centre, scale, shift;
+  Real center, scale, shift;
 };
 
 // The residual, the activation and the mask, for one pack.

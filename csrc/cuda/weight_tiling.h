@@ -2,7 +2,7 @@
 //
 // A weight is seen as [outer, middle, inner], and cut into packs along `inner`. A product has one
 // output per row, which is an index of `middle`, or one per column, an index of (outer, inner). A
-// tile is a few neighbouring outputs, and a step is one pack for each of a tile's lanes.
+// tile is a few neighboring outputs, and a step is one pack for each of a tile's lanes.
 //
 //   blockIdx.x   picks tiles, in turn        threadIdx.x % width   picks a lane of a tile
 //   blockIdx.y   picks a slice of the steps  threadIdx.x / width   picks among the steps

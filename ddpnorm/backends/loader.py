@@ -1,10 +1,12 @@
-"""Finds the compiled modules, and says why when one can't be used."""
+"""Finds the compiled modules, and says why when one can't be used.
 
+The build runs this file too, for fingerprint(), so it imports nothing but the standard library.
+"""
+
+import hashlib
 import importlib
 from pathlib import Path
 from types import ModuleType
-
-from .fingerprint import fingerprint
 
 _CHECKOUT_SOURCES = Path(__file__).parents[2] / "csrc"
 
@@ -18,7 +20,7 @@ class NotYet(Unavailable):
 
 
 def load(device: str) -> ModuleType:
-    """The module for "cpu" or "cuda". It is top-level, so a checkout can't shadow it."""
+    """Return the module for "cpu" or "cuda". It is top-level, so a checkout can't shadow it."""
     name = f"_ddpnorm_{device}"
     try:
         module = importlib.import_module(name)
@@ -36,3 +38,12 @@ def _build_failure(name: str) -> str | None:
     except ImportError:
         return None
     return cause and f"{name} was not built: {cause}"
+
+
+def fingerprint(csrc: Path, device: str) -> str:
+    """Return a digest of the shared sources and those in `csrc / device`."""
+    digest = hashlib.sha256()
+    for path in sorted([*csrc.glob("*"), *csrc.glob(f"{device}/*")]):
+        if path.suffix in (".h", ".cpp", ".cu", ".cuh"):
+            digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,17 +1,17 @@
-"""The one place that picks a backend."""
+"""Picks the backend for a device, and decides once whether its kernels can be trusted there."""
 
 import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from . import cuda, loader, reference
+from . import loader, reference, self_check
 from .interface import Backend
-from .native import Native
+from .native import Native, NativeCuda
 
 MODES = ("auto", "native", "reference")
 
@@ -59,7 +59,7 @@ def _using(mode: str) -> Iterator[None]:
 
 
 def select(mode: str, main: Tensor) -> Backend:
-    """The backend for plain tensors on the device of `main`."""
+    """Return the backend for plain tensors on the device of `main`."""
     if mode == "reference":
         return reference
     if not _may_have_kernels(main):
@@ -74,14 +74,14 @@ def select(mode: str, main: Tensor) -> Backend:
 
 
 def is_settled(mode: str, main: Tensor) -> bool:
-    """Whether select(), having answered once, will always give the same answer."""
+    """Return whether select(), having answered once, will always give the same answer."""
     return mode == "reference" or not _may_have_kernels(main) or main.get_device() in devices
 
 
 def open_device(index: int) -> Native:
-    """The kernels for a CUDA device, or for the CPU at -1."""
+    """Return the kernels for a CUDA device, or for the CPU at -1."""
     if index >= 0:
-        return cuda.open_device(index)
+        return open_gpu(index)
     module = loader.load("cpu")
     # Go no further than torch's own kernels, which obey ATEN_CPU_CAPABILITY.
     limit = {"DEFAULT": 0, "NO AVX": 0, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 2)
@@ -107,3 +107,52 @@ def _open(index: int, warn: bool) -> Native | str:
                 devices[index] = str(error)
         return str(error)
     return devices[index]
+
+
+def open_gpu(index: int) -> NativeCuda:
+    """Return the backend of a GPU, once it has agreed with the reference there."""
+    if torch.version.hip is not None:
+        raise loader.Unavailable(
+            "the kernels are for NVIDIA GPUs, and this torch is built for ROCm"
+        )
+    module = loader.load("cuda")
+    _check_architecture(module.targets(), *torch.cuda.get_device_capability(index))
+
+    backend = NativeCuda(module, index)
+    with torch.cuda.device(index):
+        if torch.cuda.is_current_stream_capturing():
+            raise loader.NotYet(
+                "the kernels can't be checked while a CUDA graph is being captured; "
+                "run a warm-up step before the capture"
+            )
+        try:
+            with _synchronizing_allowed():
+                self_check.check(backend, torch.device("cuda", index))
+        except torch.OutOfMemoryError:
+            raise  # which says nothing about the kernels
+        except RuntimeError as error:
+            raise loader.Unavailable(str(error)) from error
+    return backend
+
+
+def _check_architecture(targets: Sequence[str], major: int, minor: int) -> None:
+    """Raise unless a target suits the GPU. Unlike PTX, machine code needs its major version."""
+    for target in targets:
+        kind, number = target.split("_")
+        built = divmod(int(number), 10)
+        if built <= (major, minor) and (kind == "compute" or built[0] == major):
+            return
+    raise loader.Unavailable(
+        f"the kernels were built for {', '.join(targets)}, and this GPU is sm_{major}{minor}; "
+        f"reinstall with TORCH_CUDA_ARCH_LIST={major}.{minor} and --no-cache-dir"
+    )
+
+
+@contextlib.contextmanager
+def _synchronizing_allowed() -> Iterator[None]:
+    """Pause a user's hunt for host syncs, since the self-check reads its results back."""
+    with contextlib.ExitStack() as restore:
+        if mode := torch.cuda.get_sync_debug_mode():
+            torch.cuda.set_sync_debug_mode(0)
+            restore.callback(torch.cuda.set_sync_debug_mode, mode)
+        yield

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from ..distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
 from . import reference
-from .interface import Backend, BatchOptions, Maybe, SpectralOptions
+from .interface import (
+    Backend,
+    BatchOptions,
+    BatchTensors,
+    GradientTensors,
+    Maybe,
+    SpectralOptions,
+    SpectralTensors,
+    Wanted,
+)
 from .loader import Unavailable
 
 # The largest relative error of a result.
@@ -42,53 +51,51 @@ def _values(
     return (steps * steps * 0.37 + phase).sin().view(shape).to(precision).to(device, dtype)
 
 
-def _spectral_layers(
-    draw: Draw,
-) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, SpectralOptions]]:
-    """Yield the weight, `u`, `v`, gradient and options of a small layer and of a larger one."""
+def _spectral_layers(draw: Draw) -> Iterator[tuple[SpectralTensors, Tensor, SpectralOptions]]:
+    """Yield the tensors, gradient and options of a small layer and of a larger one."""
     for rows, columns, u_first in ((5, 7, True), (96, 260, False)):
         weight, grad = (draw(rows, columns, phase=phase) for phase in (1, 2))
-        options = SpectralOptions(dim=0, iterations=1, u_first=u_first, eps=1e-12)
-        yield weight, draw(rows, phase=3), draw(columns, phase=4), grad, options
+        tensors = SpectralTensors(weight, draw(rows, phase=3), draw(columns, phase=4))
+        yield tensors, grad, SpectralOptions(dim=0, iterations=1, u_first=u_first, eps=1e-12)
 
 
 def _spectral_norm(backend: Backend, draw: Draw) -> Results:
-    for weight, u, v, grad, options in _spectral_layers(draw):
-        output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
+    for layer, grad, options in _spectral_layers(draw):
+        output, saved = backend.spectral_norm_forward(layer, options)(*layer)
         yield "spectral norm's output", output
-        yield "spectral norm's state", torch.cat([u, v])
+        yield "spectral norm's state", torch.cat([layer.u, layer.v])
         assert saved is not None
-        grad_weight = backend.spectral_norm_backward(weight, options)(grad, weight, saved)
-        yield "spectral norm's gradient", grad_weight
+        backward = backend.spectral_norm_backward(layer.weight, options)
+        yield "spectral norm's gradient", backward(grad, layer.weight, saved)
 
 
 def _spectral_norms(backend: Backend, draw: Draw) -> Results:
-    weights, us, vs, grads, options = zip(*_spectral_layers(draw), strict=True)
-    tensors = [tensor for layer in zip(weights, us, vs, strict=True) for tensor in layer]
-    outputs, saved = backend.spectral_norms_forward(tensors, options, True)(tensors)
+    layers, grads, options = zip(*_spectral_layers(draw), strict=True)
+    weights, us, vs = zip(*layers, strict=True)
+    outputs, saved = backend.spectral_norms_forward(layers, options, True)(layers)
     yield from (("an output of a list of spectral norms", output) for output in outputs)
     yield "the state of a list of spectral norms", torch.cat([*us, *vs])
     assert saved is not None
-    for grad in backend.spectral_norms_backward(weights, options)(grads, weights, saved, True):
+    for grad in backend.spectral_norms_backward(grads, weights, options)(grads, weights, saved):
         yield "a gradient of a list of spectral norms", grad
 
 
 def _batch_norm(backend: Backend, draw: Draw) -> Results:
-    options, wanted = BatchOptions(training=True, eps=1e-5), (True, True, True, False)
+    options, wanted = BatchOptions(training=True, eps=1e-5), Wanted(True, True, True, False)
     for shape, is_synchronized in (((3, 5, 7), False), ((2, 3, 9000), False), ((1100, 24), True)):
         input, grad = (draw(*shape, phase=phase) for phase in (1, 2))
         weight, bias, mean, var = (draw(shape[1], phase=phase) for phase in (3, 4, 5, 6))
 
-        tensors = (input, weight, bias, None, None, mean, var, None)
+        tensors = BatchTensors(input, weight, bias, running_mean=mean, running_var=var)
         forward, moments = backend.batch_norm_forward(tensors, options), None
         if is_synchronized:
             moments = awaiting_verdict(forward.moments(tensors, Tag(FORWARD, 7, 2, 11))[None])
-        output, statistics = forward.normalise(tensors, 0.5, moments)
+        output, statistics = forward.normalize(tensors, 0.5, moments)
         yield "batch norm's output", output
         yield "batch norm's state", torch.cat([mean, var])
 
         assert statistics is not None
-        saved = (grad, input, statistics, weight, bias, None, None)
+        saved = GradientTensors(grad, input, statistics, weight, bias)
         backward, sums = backend.batch_norm_backward(saved, options, wanted), None
         if moments is not None:
             tag = Tag(BACKWARD, 7, call=moments.verdict[TAG_SIZE:])

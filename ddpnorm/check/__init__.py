@@ -1,1 +1,1 @@
-"""`python -m ddpnorm check`: watches an unmodified training script for the faults that we mend."""
+"""`python -m ddpnorm check`: watches an unmodified training script for the faults that we fix."""

@@ -9,21 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from .._compat import graphs, layers
-from .._compat.checkpoints import find_regions, may_be_in_checkpoint
-from .._compat.ddp import all_modules, own_buffers
-from .._compat.tensors import first_unusual, version
-from ..distributed.containers import find_tensors
-from ..modules.classes import is_ours
-from ..modules.power_iteration import PowerIteration
+from .._compat.autograd import SavedTensors, may_ignore_statistics, next_node_number, nodes_since
+from .._compat.checkpoint import find_regions, may_be_in_checkpoint
+from .._compat.module import (
+    TorchNormBase,
+    TorchParametrization,
+    all_modules,
+    own_buffers,
+    spectral_hooks,
+)
+from .._compat.tensor import first_unusual, version
+from ..distributed.reducer.outputs import find_tensors
+from ..modules.derived import is_ours
+from ..modules.spectral_base import PowerIteration
 from ..modules.variants import FrozenBatchNorm2d
-from .findings import CONVERT, PROTECT, Findings
-from .inspection import Call, Inspection
-from .places import users_line
+from .report import CONVERT, PROTECT, Call, Findings, Inspection, users_line
 
 
 class _FirstRun(NamedTuple):
-    """Of a module in a checkpoint."""
+    """What a module's buffers were, and which it wrote, in a checkpoint's first run."""
 
     buffers: dict[str, Tensor]
     written: list[str]
@@ -43,7 +47,7 @@ class Recomputations(Inspection):
             return
         module, ((recording, replaying, _), before) = call.module, call.notes["checkpointed"]
         written = _differences(before, _state(module))
-        if isinstance(module, layers.StockNormBase) and module.momentum is not None:
+        if isinstance(module, TorchNormBase) and module.momentum is not None:
             written = [name for name in written if name != "num_batches_tracked"]
         for region in recording:
             if id(module) not in (runs := _first_runs(region)):
@@ -54,20 +58,20 @@ class Recomputations(Inspection):
 
         if again := [name for name in written if name in first.written]:
             self.findings.add(
-                "rewritten", _mend(module, again), module, ", ".join(again), first.line
+                "rewritten", _fix(module, again), module, ", ".join(again), first.line
             )
         elif not (first.written or written):
             moved = _differences(first.buffers, before)
             read = [n for n in moved if before[n].is_floating_point() and not _is_safe(module, n)]
             if read:
                 detail = ", ".join(read)
-                self.findings.add("overwritten", _mend(module, read), module, detail, first.line)
+                self.findings.add("overwritten", _fix(module, read), module, detail, first.line)
 
 
 class PendingBackwards(Inspection):
     """Looks through each call's new nodes for saved buffers, and again just before those run."""
 
-    def __init__(self, findings: Findings, saved: graphs.SavedTensors) -> None:
+    def __init__(self, findings: Findings, saved: SavedTensors) -> None:
         super().__init__(findings)
         self._saved = saved
 
@@ -79,21 +83,21 @@ class PendingBackwards(Inspection):
             for module in all_modules(call.module) if call.is_outermost else [call.module]:
                 owners.update(_by_address(module))
             if owners:
-                call.notes["first node"] = graphs.next_node_number()
+                call.notes["first node"] = next_node_number()
 
     def after(self, call: Call, output: object) -> None:
         if "first node" not in call.notes:
             return
         owners, seen = call.shared["owners"], call.shared.setdefault("nodes", set())
         owners.update(_by_address(call.module))
-        for node in graphs.nodes_since(call.notes["first node"], find_tensors(output), seen):
+        for node in nodes_since(call.notes["first node"], find_tensors(output), seen):
             for saved in self._saved.of(node):
                 if (owner := owners.get(_address(saved))) is not None:
                     self._watch(node, *owner)
 
     def _watch(self, node: Node, module: nn.Module, name: str, buffer: Tensor) -> None:
         is_statistic = not {"mean", "var"}.isdisjoint(name.split("_"))
-        is_unread = graphs.may_ignore_statistics(node) and (is_statistic or "Norm" in node.name())
+        is_unread = may_ignore_statistics(node) and (is_statistic or "Norm" in node.name())
         value = None if is_unread else buffer.detach().clone()
         then = version(buffer), value, users_line()
         node.register_prehook(partial(self._compare, module, name, buffer, then))
@@ -101,7 +105,7 @@ class PendingBackwards(Inspection):
     def _compare(self, module: nn.Module, name: str, buffer: Tensor, then: Any, _: object) -> None:
         count, value, line = then
         if version(buffer) != count or (value is not None and not _is_same(buffer, value)):
-            self.findings.add("overwritten", _mend(module, [name]), module, name, line)
+            self.findings.add("overwritten", _fix(module, [name]), module, name, line)
 
 
 def _first_runs(region: object) -> dict[int, _FirstRun]:
@@ -139,17 +143,17 @@ def _differences(old: dict[str, Tensor], new: dict[str, Tensor]) -> list[str]:
 
 
 def _hook_of(module: nn.Module, buffer: str) -> Any:
-    return next((hook for hook in layers.spectral_hooks(module) if buffer[:-2] == hook.name), None)
+    return next((hook for hook in spectral_hooks(module) if buffer[:-2] == hook.name), None)
 
 
 def _is_safe(module: nn.Module, buffer: str) -> bool:
-    """Whether a recomputation will use its first run's value."""
+    """Return whether a recomputation will use its first run's value."""
     owner = _hook_of(module, buffer) or module
     return isinstance(owner, PowerIteration | FrozenBatchNorm2d) or (
         owner is module and is_ours(module)
     )
 
 
-def _mend(module: nn.Module, buffers: list[str]) -> str:
-    is_known = isinstance(module, layers.StockNormBase | layers.StockParametrization)
+def _fix(module: nn.Module, buffers: list[str]) -> str:
+    is_known = isinstance(module, TorchNormBase | TorchParametrization)
     return CONVERT if is_known or all(_hook_of(module, name) for name in buffers) else PROTECT

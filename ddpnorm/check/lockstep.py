@@ -1,7 +1,7 @@
-"""Has the ranks compare what they are about to do, before each collective of a synchronised layer.
+"""Has the ranks compare what they are about to do, before each collective of a synchronized layer.
 
 A rank that skips a layer shows it by reaching something else that all ranks must: the end of a
-backward that averages, an optimiser step, or the end of the script.
+backward that averages, an optimizer step, or the end of the script.
 """
 
 from __future__ import annotations
@@ -13,23 +13,24 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.utils.hooks import unserializable_hook
 
-from .._compat import engine
-from .._compat.ddp import all_modules, is_in_torchs_join, own_parameters
-from ..distributed import joining
-from ..distributed.containers import find_tensors
-from ..distributed.synchronised import is_synchronised
+from .._compat.autograd import NO_TASK, call_when_task_ends, current_task, task_is_restricted
+from .._compat.distributed import has_entered_torchs_join
+from .._compat.module import all_modules, own_parameters
+from ..distributed import join
+from ..distributed.parallel import DistributedDataParallel
+from ..distributed.reducer.outputs import find_tensors
+from ..distributed.sync_layers import is_synchronized
 from ..modules.norm_base import NormBase
-from ..ops.replay import is_recomputing
-from .findings import Findings
-from .inspection import Call, Inspection
-from .link import Link, Links, wait_until
+from ..ops.checkpoint import is_recomputing
+from .report import Call, Findings, Inspection
+from .store import Store, Stores, wait_until
 
 # After this, a rank goes on to the collective itself. The others may just be busy.
 _PATIENCE_SECONDS = 20
-_MEND = (
+_FIX = (
     "On every rank, call this layer in the same order and mode, and use its output in the loss. "
     "Or keep it local: layer.sync = False"
 )
@@ -37,13 +38,13 @@ Ranks = tuple[int, ...]
 
 
 class Lockstep(Inspection):
-    def __init__(self, findings: Findings, links: Links) -> None:
+    def __init__(self, findings: Findings, stores: Stores) -> None:
         super().__init__(findings)
-        self._links = links
-        self._counts: collections.Counter[tuple[Link, Ranks]] = collections.Counter()
+        self._stores = stores
+        self._counts: collections.Counter[tuple[Store, Ranks]] = collections.Counter()
         self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have been called
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._ending: tuple[int, set[Ranks]] = (engine.NO_TASK, set())
+        self._ending: tuple[int, set[Ranks]] = (NO_TASK, set())
         self._has_absentees = False
 
     def wrapped(self, wrapper: nn.Module) -> None:
@@ -51,7 +52,7 @@ class Lockstep(Inspection):
 
     def before(self, call: Call) -> None:
         layer = call.module
-        if not _is_layer(layer) or self._links.current() is None:
+        if not _is_layer(layer) or self._stores.current() is None:
             return
         self._layers.add(layer)
         # Ours keep what they gathered for a recomputation.
@@ -60,7 +61,7 @@ class Lockstep(Inspection):
 
     def after(self, call: Call, output: object) -> None:
         module = call.module
-        if isinstance(module, DistributedDataParallel):
+        if isinstance(module, TorchDDP):
             self._watch_backward(module, output)
         elif module in self._layers and module.training and _is_layer(module):
             has_collective = any(tensor.requires_grad for tensor in find_tensors(call.args[:1]))
@@ -71,13 +72,15 @@ class Lockstep(Inspection):
         if bare := [layer for layer in self._layers if layer not in self._wrapped]:
             stepped = set(map(id, parameters))
             theirs = [
-                layer for layer in bare if any(id(p) in stepped for p in own_parameters(layer))
+                layer
+                for layer in bare
+                if any(id(p) in stepped for p in own_parameters(layer).values())
             ]
             for ranks in sorted(set(map(_ranks, theirs))):
-                self._meet(ranks, {"event": "an optimiser step"})
+                self._meet(ranks, {"event": "an optimizer step"})
 
     def _watch_backward(self, wrapper: Any, output: object) -> None:
-        if self._links.current() is None or is_in_torchs_join(wrapper):
+        if self._stores.current() is None or _may_have_joined(wrapper):
             return
         layers = list(filter(_is_layer, all_modules(wrapper)))
         self._wrapped.update(layers)
@@ -88,13 +91,11 @@ class Lockstep(Inspection):
                     tensor.register_hook(unserializable_hook(hook))
 
     def _reach_output(self, wrapper: Any, groups: set[Ranks], _: Tensor) -> None:
-        if engine.task_is_restricted() or not getattr(
-            wrapper(), "require_backward_grad_sync", False
-        ):
+        if task_is_restricted() or not getattr(wrapper(), "require_backward_grad_sync", False):
             return
-        if self._ending[0] != engine.current_task():
-            self._ending = engine.current_task(), set()
-            engine.call_when_task_ends(partial(self._end_backward, self._ending[1]))
+        if self._ending[0] != current_task():
+            self._ending = current_task(), set()
+            call_when_task_ends(partial(self._end_backward, self._ending[1]))
         self._ending[1].update(groups)
 
     def _end_backward(self, groups: set[Ranks]) -> None:
@@ -108,27 +109,27 @@ class Lockstep(Inspection):
         self._meet(_ranks(layer), {"event": direction, "layer": place, **identity})
 
     def _meet(self, ranks: Ranks, own: dict[str, Any]) -> None:
-        link = self._links.current()
-        if link is None or len(ranks) < 2 or joining.sessions or self._has_absentees:
+        store = self._stores.current()
+        if store is None or len(ranks) < 2 or join.sessions or self._has_absentees:
             return
-        self._counts[link, ranks] += 1
-        name, count = f"lockstep {hash(ranks)}", self._counts[link, ranks]
-        link.put(f"{name} {count}", own)
-        events = {link.rank: own}
+        self._counts[store, ranks] += 1
+        name, count = f"lockstep {hash(ranks)}", self._counts[store, ranks]
+        store.put(f"{name} {count}", own)
+        events = {store.rank: own}
 
         def have_all_come() -> bool:
             for rank in set(ranks) - set(events):
-                if event := link.get(f"{name} {count}", rank):
+                if event := store.get(f"{name} {count}", rank):
                     events[rank] = event
-                elif (ending := link.get("ended", rank)) is not None:
-                    late = link.get(f"{name} {count}", rank)
+                elif (ending := store.get("ended", rank)) is not None:
+                    late = store.get(f"{name} {count}", rank)
                     events[rank] = late or {"event": "the end of the script", **ending}
             return len(events) == len(ranks)
 
         if wait_until(have_all_come, _PATIENCE_SECONDS):
-            link.drop(f"{name} {count - 1}", link.rank)  # they have all read that one
+            store.drop(f"{name} {count - 1}", store.rank)  # they have all read that one
         else:
-            self._has_absentees = not all(link.get("present", rank) for rank in ranks)
+            self._has_absentees = not all(store.get("present", rank) for rank in ranks)
         self._raise_any_disagreement(dict(sorted(events.items())))
 
     def _raise_any_disagreement(self, events: dict[int, dict[str, Any]]) -> None:
@@ -140,12 +141,16 @@ class Lockstep(Inspection):
         detail = "; ".join(
             f"rank {rank} is at {_describe(event)}" for rank, event in events.items()
         )
-        self.findings.add_place("disagreement", _MEND, first["layer"], detail)
-        raise RuntimeError(f"the ranks are about to disagree on a synchronised layer: {detail}")
+        self.findings.add_place("disagreement", _FIX, first["layer"], detail)
+        raise RuntimeError(f"the ranks are about to disagree on a synchronized layer: {detail}")
+
+
+def _may_have_joined(wrapper: TorchDDP) -> bool:
+    return not isinstance(wrapper, DistributedDataParallel) and has_entered_torchs_join(wrapper)
 
 
 def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, NormBase | nn.SyncBatchNorm) and is_synchronised(module)
+    return isinstance(module, NormBase | nn.SyncBatchNorm) and is_synchronized(module)
 
 
 def _ranks(layer: Any) -> Ranks:
@@ -154,7 +159,7 @@ def _ranks(layer: Any) -> Ranks:
 
 
 def _agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    """Paths mean the same only in models of one structure."""
+    """Return whether two events match. Paths mean the same only in models of one structure."""
     if (a["event"], a["width"]) != (b["event"], b.get("width")):
         return False
     return a["structure"] != b["structure"] or a["path"] == b["path"]

@@ -7,18 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._compat import layers
-from .._compat.ddp import all_modules
-from .._compat.tensors import address, first_unusual
-from .._compat.tracers import without_function_modes
-from ..backends import reference
+from .._compat.modes import without_function_modes
+from .._compat.module import (
+    TorchParametrization,
+    all_modules,
+    hooked_tensors,
+    is_compiled,
+    parametrization_vectors,
+    spectral_hooks,
+)
+from .._compat.tensor import address, first_unusual
 from ..backends.interface import SpectralOptions
-from ..ops.replay import is_recomputing
-from .findings import RECALIBRATE, Findings
-from .inspection import Call, Inspection
-from .places import frames
+from ..backends.reference.spectral_norm import normalized_and_saved
+from ..ops.checkpoint import is_recomputing
+from .report import RECALIBRATE, Call, Findings, Inspection, frames
 
 # How far the norm may be above its estimate. Vectors that are being trained lag, most at first.
 _LIMIT, _LIMIT_IN_TRAINING = 1.1, 2.0
@@ -36,10 +41,14 @@ class StaleVectors(Inspection):
 
     def before(self, call: Call) -> None:
         module = call.module
-        for hook in layers.spectral_hooks(module):
-            self._see(module, hook, layers.hooked_tensors(module, hook.name))
-        if isinstance(module, layers.StockParametrization):
-            vectors = layers.parametrization_vectors(module)
+        for hook in spectral_hooks(module):
+            # Our hook converges vectors of its own until it has trained or been loaded.
+            if module.training or not getattr(
+                getattr(hook, "_untrained", None), "is_active", False
+            ):
+                self._see(module, hook, hooked_tensors(module, hook.name))
+        if isinstance(module, TorchParametrization):
+            vectors = parametrization_vectors(module)
             if vectors and not _is_being_registered():
                 self._see(module, module, (call.args[0], *vectors))
 
@@ -55,11 +64,11 @@ class StaleVectors(Inspection):
         is_live = norm in self._trained or self._is_copied(tensors[1])
         if norm_ > estimate * (_LIMIT_IN_TRAINING if is_live else _LIMIT):
             detail = f"it divides by {estimate:.3g}, and the norm is {norm_:.3g}"
-            mend = f"{RECALIBRATE}  # before eval. Without batch norms, batches may be []."
-            self.findings.add("stale", mend, module, detail)
+            fix = f"{RECALIBRATE}  # before eval. Without batch norms, batches may be []."
+            self.findings.add("stale", fix, module, detail)
 
     def _is_copied(self, u: Tensor) -> bool:
-        """From a layer in training, as a moving average of a model may do with its buffers."""
+        """Return whether `u` equals that of a layer in training, as a moving average's may."""
         others = [other() for other in self._trained.values()]
         return any(
             other is not None
@@ -74,7 +83,7 @@ def _sigma(norm: Any, tensors: tuple[Tensor, ...], iterations: int) -> float:
     weight, u, v = (tensor.detach().clone() for tensor in tensors)
     operator = getattr(norm, "convolution", None)
     options = SpectralOptions(iterations, norm.dim, False, 0.0, operator=operator)
-    return float(1 / reference.spectral_norm(weight, u, v, options)[1][-2].real)
+    return float(1 / normalized_and_saved(weight, u, v, options)[1][-2].real)
 
 
 def _is_being_registered() -> bool:
@@ -82,12 +91,12 @@ def _is_being_registered() -> bool:
 
 
 def _is_lightnings_trial() -> bool:
-    """It validates a few batches before it trains, and discards the results."""
+    """Return whether Lightning is validating before it trains, which it then discards."""
     return any(frame.f_code.co_name == "_run_sanity_check" for frame in frames())
 
 
 class IdleHooks(Inspection):
-    """Until its hook has run, a module's weight is its parameter's bare values."""
+    """Finds a weight that is used before its hook has run, and so is the bare parameter."""
 
     def __init__(self, findings: Findings) -> None:
         super().__init__(findings)
@@ -96,7 +105,7 @@ class IdleHooks(Inspection):
 
     def before(self, call: Call) -> None:
         model = call.module
-        self._have_run.update(layers.spectral_hooks(model))
+        self._have_run.update(spectral_hooks(model))
         # The mode would turn a transformer's inference path off, and so change its rounding.
         if not call.is_outermost or not (model.training or torch.is_grad_enabled()):
             return
@@ -107,12 +116,12 @@ class IdleHooks(Inspection):
         idle = {
             address(weight): (module, hook)
             for module in modules
-            for hook in layers.spectral_hooks(module)
+            for hook in spectral_hooks(module)
             if hook not in self._have_run
             and type(weight := vars(module).get(hook.name)) is Tensor
             and not weight.requires_grad
         }
-        if idle and not any(map(layers.is_compiled, modules)):
+        if idle and not any(map(is_compiled, modules)):
             call.notes["mode"] = _Products(self, idle).__enter__()
 
     def after(self, call: Call, output: object) -> None:
@@ -131,9 +140,8 @@ class _Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and getattr(func, "__name__", "").strip(
-            "_"
-        ).startswith(_PRODUCTS):
+        name = getattr(func, "__name__", "").strip("_")
+        if not is_compiling() and name.startswith(_PRODUCTS):
             with without_function_modes():
                 for value in (*args, *kwargs.values()):
                     is_bare = type(value) is Tensor and not value.requires_grad

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import layers
-from .._compat.ddp import own_buffers
-from ..distributed.synchronised import is_synchronised
-from ..modules.classes import is_ours
-from .findings import CONVERT, PROTECT, RECALIBRATE, Findings
-from .inspection import Call, Inspection
-from .places import users_line
+from .._compat.module import TorchBatchNorm, is_instance_norm, own_buffers
+from ..distributed.sync_layers import GUARD, is_synchronized
+from ..modules.derived import is_ours
+from ..modules.norm_base import NormBase
+from .report import CONVERT, PROTECT, RECALIBRATE, Call, Findings, Inspection, users_line
 
 _NARROW = (torch.bfloat16, torch.float16)
 # Stalled is this many lost updates in a row, from batches that are on average this far away.
@@ -42,7 +40,7 @@ class NotFinite(Inspection):
                 continue
             for module, name, buffer in here:
                 if not buffer.isfinite().all():
-                    self.findings.add("not finite", _mend(module), module, name)
+                    self.findings.add("not finite", _fix(module), module, name)
 
 
 def _statistics(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -56,10 +54,10 @@ def _statistics(module: nn.Module) -> list[tuple[str, Tensor]]:
     ]
 
 
-def _mend(module: nn.Module) -> str:
+def _fix(module: nn.Module) -> str:
     if is_ours(module):
         return RECALIBRATE
-    is_known = isinstance(module, layers.StockBatchNorm)
+    is_known = isinstance(module, TorchBatchNorm)
     return f"{CONVERT if is_known else PROTECT}  # its batch norms skip a batch that isn't finite"
 
 
@@ -73,16 +71,14 @@ class Stalls(Inspection):
         layer, mean = call.module, own_buffers(call.module).get("running_mean")
         if type(mean) is not Tensor or mean.dtype not in _NARROW or not layer.training:
             return
-        is_updated = getattr(layer, "momentum", 0) != 0 and getattr(
-            layer, "track_running_stats", True
-        )
+        tracks = getattr(layer, "track_running_stats", True) and hasattr(layer, "running_var")
+        # Our layers dither their updates, so only some of those are lost.
+        may_stall = tracks and getattr(layer, "momentum", 0) != 0 and not _is_our_own(layer)
         # Otherwise the input's own statistics are not the ones that it tracks.
-        is_plain = not (is_synchronised(layer) or layers.is_instance_norm(layer))
+        is_plain = not (is_synchronized(layer) or is_instance_norm(layer))
         has_mask = any(isinstance(x, Tensor) and x.dtype == torch.bool for x in call.args)
         input = call.args[0] if call.args and not has_mask else None
-        if not (
-            is_updated and is_plain and type(input) is Tensor and hasattr(layer, "running_var")
-        ):
+        if not (may_stall and is_plain and type(input) is Tensor):
             return
         if input.shape[1:2] == mean.shape and input.numel() > len(mean):
             batch = torch.var_mean(input.detach().float(), [0, *range(2, input.dim())])
@@ -99,6 +95,10 @@ class Stalls(Inspection):
         if ((count >= _LOST_UPDATES) & (gaps.abs() > _GAP * count)).any():
             dtype = layer.get_buffer("running_mean").dtype
             self.findings.add("stalled", _WIDEN, layer, str(dtype), users_line())
+
+
+def _is_our_own(layer: nn.Module) -> bool:
+    return isinstance(layer, NormBase) and GUARD not in vars(layer)
 
 
 def _stored(layer: Any) -> Tensor:

@@ -7,24 +7,25 @@ import functools
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as module_hooks
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from .._compat import compiler, graphs, layers
-from .._compat.tracers import active_tracer, without_dispatch_modes
+from .._compat.autograd import SavedTensors
+from .._compat.dynamo import call_uncompiled
+from .._compat.modes import active_tracer, without_dispatch_modes
+from .._compat.module import is_compiled
 from .buffer_writes import PendingBackwards, Recomputations
-from .findings import Findings
-from .inspection import Call
-from .link import Links
 from .lockstep import Lockstep
-from .places import frames
+from .report import Call, Findings, frames
 from .spectral import IdleHooks, StaleVectors
 from .statistics import NotFinite, Stalls
+from .store import Stores
 from .wrappers import Replicas, UnusedParameters
 
 
@@ -39,16 +40,16 @@ class _Thread(threading.local):
 
 class Watcher:
     def __init__(self, most_steps: int | None) -> None:
-        self.findings, self.links = findings, links = Findings(), Links()
+        self.findings, self.stores = findings, stores = Findings(), Stores()
         self.steps, self._most_steps = 0, most_steps
         self.has_seen_a_module = self.has_seen_compiled = False
         self._thread = _Thread()
-        self._saved = graphs.SavedTensors()
+        self._saved = SavedTensors()
         self._inspections = [
             PendingBackwards(findings, self._saved),
             *(kind(findings) for kind in (Recomputations, NotFinite, Stalls)),
             *(kind(findings) for kind in (StaleVectors, UnusedParameters, IdleHooks)),
-            *(kind(findings, links) for kind in (Replicas, Lockstep)),
+            *(kind(findings, stores) for kind in (Replicas, Lockstep)),
         ]
         self.hooks = contextlib.ExitStack()
 
@@ -71,11 +72,11 @@ class Watcher:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not is_compiling():
-            compiler.call_uncompiled(lambda: self._enter(module, args))
+            call_uncompiled(lambda: self._enter(module, args))
 
     def _after(self, module: nn.Module, args: object, output: object) -> None:
         if not is_compiling():
-            compiler.call_uncompiled(lambda: self._leave(module, output))
+            call_uncompiled(lambda: self._leave(module, output))
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if active_tracer() not in (None, "a dispatch mode"):
@@ -83,7 +84,7 @@ class Watcher:
         calls = self._thread.calls
         calls.append(Call(module, args, calls[-1] if calls else None))
         self.has_seen_a_module = True
-        self.has_seen_compiled |= layers.is_compiled(module)
+        self.has_seen_compiled |= is_compiled(module)
         with _unseen():
             for inspection in self._inspections:
                 inspection.before(calls[-1])
@@ -97,18 +98,18 @@ class Watcher:
                     inspection.after(call, output)
 
     def _wrapped(self, wrapper: nn.Module) -> None:
-        self.links.current()
+        self.stores.current()
         for inspection in self._inspections:
             inspection.wrapped(wrapper)
 
-    def _stepped(self, optimiser: Optimizer, *_: object) -> None:
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
         if is_compiling():
             return
-        # One optimiser may step another, as a sharded one does.
+        # One optimizer may step another, as a sharded one does.
         caller = sys._getframe(1).f_code
         if sum(frame.f_code is caller for frame in frames()) > 1:
             return
-        parameters = [p for group in optimiser.param_groups for p in group["params"]]
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
         for inspection in self._inspections:
             inspection.stepped(parameters)
         self.steps += 1
@@ -116,15 +117,15 @@ class Watcher:
             raise Enough
 
 
-def _unseen() -> contextlib.AbstractContextManager[object]:
-    """Selective checkpointing expects the same operators in both runs."""
+def _unseen() -> AbstractContextManager[object]:
+    """Hide work from selective checkpointing, which expects the same operators in both runs."""
     return without_dispatch_modes() if active_tracer() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _after_each_wrapper(notify: Any) -> Iterator[None]:
-    """Torch has no hook for this."""
-    cls: Any = DistributedDataParallel
+    """Call `notify` with each new DDP wrapper. Torch has no hook for that."""
+    cls: Any = TorchDDP
     construct = cls.__init__
 
     @functools.wraps(construct)

@@ -13,19 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.parallel import DistributedDataParallel as StockWrapper
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from .._compat.collectives import collectives_so_far
-from .._compat.ddp import comm_hook_names
+from .._compat.distributed import collectives_so_far, comm_hook_names
 from ..distributed.parallel import DistributedDataParallel
-from .findings import WRAP, Findings
-from .inspection import Call, Inspection
-from .link import Link, Links
-from .places import users_line
+from .report import WRAP, Call, Findings, Inspection, users_line
+from .store import Store, Stores
 
 _MOST_UNANSWERED = 32
 _TOLERANCE = 1e-5  # of a tensor's norm, since ranks may add it up in different orders
-_OURS_MEND = "Call backward() on every rank, and outside no_sync(), before each step."
+_OURS_FIX = "Call backward() on every rank, and outside no_sync(), before each step."
 
 
 def replicated(wrapper: Any) -> dict[str, Tensor]:
@@ -34,11 +31,11 @@ def replicated(wrapper: Any) -> dict[str, Tensor]:
 
 
 class Replicas(Inspection):
-    """At each step a rank posts a digest for the next, and never waits for one."""
+    """Finds ranks that differ. At each step one posts a digest for the next, and never waits."""
 
-    def __init__(self, findings: Findings, links: Links) -> None:
+    def __init__(self, findings: Findings, stores: Stores) -> None:
         super().__init__(findings)
-        self._links = links
+        self._stores = stores
         self._wrappers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self._steps: dict[int, tuple[int, int]] = {}
         self._unanswered: collections.deque[tuple[Any, ...]] = collections.deque()
@@ -47,28 +44,28 @@ class Replicas(Inspection):
         self._wrappers[wrapper] = None
 
     def stepped(self, parameters: list[Tensor]) -> None:
-        if (link := self._links.current()) is None:
+        if (store := self._stores.current()) is None:
             return
         stepped = set(map(id, parameters))
         for wrapper in list(self._wrappers):
             if not _is_meant_to_differ(wrapper):
                 named = {n: p for n, p in replicated(wrapper).items() if id(p) in stepped}
                 if named and wrapper.process_group.size() > 1:
-                    self._post(link, wrapper, named)
+                    self._post(store, wrapper, named)
         self.finish()
 
     def finish(self) -> None:
         for entry in list(self._unanswered):
-            link, topic, peer, *own = entry
-            if (theirs := link.get(topic, peer)) is not None:
+            store, topic, peer, *own = entry
+            if (theirs := store.get(topic, peer)) is not None:
                 self._compare(theirs, *own)
                 self._unanswered.remove(entry)
-                link.drop(topic, peer)
+                store.drop(topic, peer)
         while len(self._unanswered) > _MOST_UNANSWERED:
-            link, topic, *_ = self._unanswered.popleft()
-            link.drop(topic, link.rank)
+            store, topic, *_ = self._unanswered.popleft()
+            store.drop(topic, store.rank)
 
-    def _post(self, link: Link, wrapper: Any, named: dict[str, Tensor]) -> None:
+    def _post(self, store: Store, wrapper: Any, named: dict[str, Tensor]) -> None:
         # Ranks may take different numbers of steps, as in `join`, but not of collectives.
         ranks = dist.get_process_group_ranks(wrapper.process_group)
         shapes = [(name, tuple(p.shape)) for name, p in named.items()]
@@ -80,16 +77,16 @@ class Replicas(Inspection):
 
         parameters = list(named.values())
         digests = _digests([p.grad for p in parameters] + parameters, wrapper.device)
-        link.put(topic, digests)
+        store.put(topic, digests)
         model = self.findings.names.describe(wrapper.module)
-        mend = _OURS_MEND if isinstance(wrapper, DistributedDataParallel) else WRAP
-        peer = ranks[ranks.index(link.rank) - 1]
+        fix = _OURS_FIX if isinstance(wrapper, DistributedDataParallel) else WRAP
+        peer = ranks[ranks.index(store.rank) - 1]
         self._unanswered.append(
-            (link, topic, peer, digests, list(named), model, mend, users_line())
+            (store, topic, peer, digests, list(named), model, fix, users_line())
         )
 
     def _compare(
-        self, theirs: Any, own: Any, names: list[str], model: str, mend: str, line: str | None
+        self, theirs: Any, own: Any, names: list[str], model: str, fix: str, line: str | None
     ) -> None:
         differ = list(map(_differ, own, theirs))
         has_gradients = any(differ[: len(names)])
@@ -98,7 +95,7 @@ class Replicas(Inspection):
         ):
             if differs:
                 what = "its gradient" if has_gradients else "its value"
-                self.findings.add_place("diverged", mend, f"{name} in {model}", what, line)
+                self.findings.add_place("diverged", fix, f"{name} in {model}", what, line)
 
 
 def _is_meant_to_differ(wrapper: Any) -> bool:
@@ -107,7 +104,7 @@ def _is_meant_to_differ(wrapper: Any) -> bool:
 
 @torch.no_grad()
 def _digests(tensors: list[Tensor | None], device: torch.device) -> list[list[float]]:
-    """Each one's norm and sum."""
+    """Return each tensor's norm and sum."""
     numbers = []
     for tensor in tensors:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor is None:
@@ -128,7 +125,7 @@ def _differ(own: list[float], theirs: list[float]) -> bool:
 
 
 class _Reduction:
-    """Torch's wrapper, once armed by a forward, waits for each parameter that it was built with."""
+    """The parameters that torch's wrapper waits for once a forward has armed it."""
 
     def __init__(self, wrapper: Any) -> None:
         self.wanted = {name: p for name, p in replicated(wrapper).items() if p.requires_grad}
@@ -161,12 +158,12 @@ class UnusedParameters(Inspection):
 
     def before(self, call: Call) -> None:
         wrapper = call.module
-        if isinstance(wrapper, StockWrapper) and wrapper in self._reductions:
+        if isinstance(wrapper, TorchDDP) and wrapper in self._reductions:
             self._review(wrapper)
 
     def after(self, call: Call, output: object) -> None:
         wrapper = call.module
-        if isinstance(wrapper, StockWrapper) and wrapper in self._reductions:
+        if isinstance(wrapper, TorchDDP) and wrapper in self._reductions:
             is_armed = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
             reduction = self._reductions[wrapper]
             reduction.is_armed, reduction.line = is_armed and output is not None, users_line()

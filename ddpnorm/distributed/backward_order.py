@@ -23,15 +23,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import engine, graphs
-from .._compat.tensors import has_values
-from .._compat.tracers import without_dispatch_modes, without_function_modes
+from .._compat.autograd import NO_TASK, current_task, next_node_number, renumber_when_task_ends
+from .._compat.modes import without_dispatch_modes, without_function_modes
+from .._compat.tensor import has_values
 
 # Sequence numbers below this are kept free. It is also how many of the latest nodes are renumbered.
 _RESERVED = 4096
 
 _nodes: deque[weakref.ref[Any]] = deque(maxlen=_RESERVED)
-_renumbering_task = engine.NO_TASK
+_renumbering_task = NO_TASK
 
 
 def register(node: Any, tensor: Tensor) -> None:
@@ -40,27 +40,27 @@ def register(node: Any, tensor: Tensor) -> None:
         return
     _nodes.append(weakref.ref(node))
     _skip_reserved_numbers()
-    if engine.current_task() == engine.NO_TASK:
+    if current_task() == NO_TASK:
         _skip_on_backward_thread(tensor.device, torch.autograd.is_multithreading_enabled())
 
 
 def restore_after_this_backward() -> None:
     """Call this within a backward that has `create_graph=True`."""
     global _renumbering_task
-    task = engine.current_task()
+    task = current_task()
     if _nodes and task != _renumbering_task:
         _renumbering_task = task
-        graphs.renumber_when_task_ends(_nodes)
+        renumber_when_task_ends(_nodes)
 
 
 def _skip_reserved_numbers() -> None:
-    for _ in range(graphs.next_node_number(), _RESERVED):
+    for _ in range(next_node_number(), _RESERVED):
         _TakeANumber.apply()
 
 
 @functools.cache
 def _skip_on_backward_thread(device: torch.device, _is_multithreading: bool) -> None:
-    """Only a backward can reach a device's thread, so run an empty one."""
+    """Skip the reserved numbers on a device's thread, which only a backward can reach."""
     with without_function_modes(), without_dispatch_modes(), torch.inference_mode(False):
         leaf = torch.empty(0, device=device, requires_grad=True)
         leaf.register_hook(lambda _: _skip_reserved_numbers())

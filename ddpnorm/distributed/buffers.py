@@ -13,27 +13,36 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._compat import compiler
-from .._compat import ddp as compat
-from .._compat.tensors import version
-from .buffer_mean import Mean, partners_of
-from .buffer_survey import Layout, Pack, Role, describe, find_packs, is_our_state, layout_of
-from .collectives import gather
-from .groups import gather_json, message_device, rank_local_ids, replica_group
-from .tally import Tally, checksum
+from .._compat.dynamo import not_compiled
+from .._compat.module import all_modules, own_buffers
+from .._compat.tensor import copy_all, may_be_saved, may_be_saved_itself, version
+from .buffer_packs import (
+    Layout,
+    Pack,
+    Role,
+    WeightedMean,
+    describe_buffers,
+    find_packs,
+    is_our_state,
+    layout_of,
+    partners_of,
+)
+from .comm import gather, gather_json, message_device
+from .replicas import rank_local_ids, replica_group
+from .step_flags import StepFlags, checksum
 
 # A rank's weight in a mean. Each tier vanishes beside the next, so it counts only in its absence.
 _IDLE, _RAN, _LEADS = 2.0**-600, 1.0, 2.0**300
 _MOST_PATTERNS = 16
 
-Weighting = tuple[Tensor, Tensor]  # The weights and partners of a Mean.
-Flags = list[list[bool]]  # For each buffer of each pack.
+Weighting = tuple[Tensor, Tensor]  # The weights and partners of a WeightedMean.
+PerBuffer = list[list[bool]]  # For each buffer of each pack.
 
 # For each module with buffers, how often they had been written when they were last synced.
 _synced: weakref.WeakKeyDictionary[nn.Module, list[object]] = weakref.WeakKeyDictionary()
 
 
-@compiler.not_compiled
+@not_compiled
 def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
     """Make every rank's buffers equal, in at most three collectives.
 
@@ -55,20 +64,20 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
     group = replica_group(model, process_group)
     if group is not None:
         buffers = BufferSync()
-        buffers.survey(compat.all_modules(model), rank_local_ids(model))
+        buffers.collect(all_modules(model), rank_local_ids(model))
         tensors = itertools.chain(model.buffers(), model.parameters())
         buffers.sync_after_checking(group, message_device(tensors, group))
 
 
 @contextlib.contextmanager
 def _outside_autograd() -> Iterator[None]:
-    """The group's threads can't write to tensors that were made in inference mode."""
+    """Turn off grad, and inference mode too, whose tensors the group's threads can't write."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class BufferSync:
-    """Messages have the layout that the ranks last agreed on, whatever the buffers are now.
+    """Syncs buffers, in messages of the layout that the ranks last agreed on.
 
     So a buffer that changes size on one rank gives an error, and not an abort or a hang.
     """
@@ -77,24 +86,26 @@ class BufferSync:
         self._agreed: Layout = []
         self._weightings: dict[object, Weighting] = {}  # Kept on the device, for CUDA graphs.
         self._partners: Tensor | None = None
-        count_as_idle(() if just_broadcast is None else compat.all_modules(just_broadcast))
+        count_as_idle(() if just_broadcast is None else all_modules(just_broadcast))
 
-    def survey(
+    def collect(
         self, modules: list[nn.Module], ignored: Container[int], were_in_eval: Container[int] = ()
     ) -> None:
-        """`modules` start with the root. `were_in_eval` has the `id`s of any that ran in eval."""
+        """Find the buffers of `modules`, root first. `were_in_eval` has `id`s of modules."""
         self._model = weakref.ref(modules[0]) if modules else lambda: None
         self._packs = find_packs(modules, ignored)
         self._layout = layout_of(self._packs)
-        self._were_in_eval = were_in_eval
+        self._in_eval = were_in_eval
 
     def new_layout(self) -> Layout | None:
         return None if self._layout == self._agreed else self._layout
 
-    def adopt_layout(self, group: dist.ProcessGroup, device: torch.device, tally: Tally) -> None:
-        if not tally.agrees("layout", group.size()):
+    def adopt_layout(
+        self, group: dist.ProcessGroup, device: torch.device, flags: StepFlags
+    ) -> None:
+        if not flags.all_agree_on("layout", group.size()):
             # On a GPU, only the ranks whose buffers changed are sure to have come this far.
-            self._raise_mismatch(group, device, can_talk=tally["new_layout"] == group.size())
+            self._raise_mismatch(group, device, can_talk=flags.totals.new_layout == group.size())
         self._agree()
 
     def sync_after_checking(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -114,14 +125,14 @@ class BufferSync:
         group: dist.ProcessGroup,
         device: torch.device,
         source: int,
-        tally: Tally | None = None,
+        flags: StepFlags | None = None,
     ) -> Iterator[None]:
-        """One broadcast from `source`, and one all-reduce, in which `tally` is summed too.
+        """Sync by a broadcast from `source` and an all-reduce, which sums `flags` too.
 
         It yields once, while the all-reduce is under way.
         """
         with _outside_autograd():
-            riders = [] if tally is None else [tally.place_on(device)]
+            riders = [] if flags is None else [flags.place_on(device)]
         if self.new_layout() is not None:
             self._send_nothing(group, device, source, riders)
             yield
@@ -129,7 +140,7 @@ class BufferSync:
 
         packs = self._packs
         held = [list(map(_may_be_saved, pack.buffers, pack.places)) for pack in packs]
-        saved = [_may_be_read(*both, self._were_in_eval) for both in zip(packs, held, strict=True)]
+        saved = [_may_be_read(*both, self._in_eval) for both in zip(packs, held, strict=True)]
         mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
         with _outside_autograd():
             owns = [pack.flatten().to(device) for pack in packs]
@@ -139,7 +150,9 @@ class BufferSync:
             if mixed:
                 is_source = group.rank() == source
                 weighting = self._weighting([packs[i] for i in mixed], is_source, device)
-                mean = Mean([owns[i] for i in mixed], [values[i] for i in mixed], *weighting)
+                mean = WeightedMean(
+                    [owns[i] for i in mixed], [values[i] for i in mixed], *weighting
+                )
                 shares = mean.shares
             finish_summing = _start_summing([*shares, votes, *riders], group)
         yield
@@ -147,8 +160,8 @@ class BufferSync:
             finish_summing()
             for index, value in zip(mixed, mean.results() if mixed else (), strict=True):
                 values[index] = value
-            if tally is not None and packs:  # Another rank may have sent nothing.
-                is_valid = tally.on_device("new_layout") == 0
+            if flags is not None and packs:  # Another rank may have sent nothing.
+                is_valid = flags.ranks_with_new_layout() == 0
                 values = [torch.where(is_valid, *pair) for pair in zip(values, owns, strict=True)]
         self._write(values, held, saved, votes)
 
@@ -195,28 +208,30 @@ class BufferSync:
         return weights, self._partners
 
     @torch.inference_mode()  # A buffer that was made during validation can only be written so.
-    def _write(self, values: list[Tensor], held: Flags, saved: Flags, votes: Tensor) -> None:
+    def _write(
+        self, values: list[Tensor], held: PerBuffer, saved: PerBuffer, votes: Tensor
+    ) -> None:
         """Bump a saved buffer's version only if a pending backward would read a changed value.
 
         That backward then raises, on every rank, instead of being silently wrong on some.
         """
         changed = iter(votes.tolist() if any(map(any, saved)) else [0] * len(votes))
-        for pack, flat, *flags in zip(self._packs, values, held, saved, strict=True):
+        for pack, flat, *both in zip(self._packs, values, held, saved, strict=True):
             targets, sources = [], []
             pieces = pack.unflatten(flat)
-            for buffer, value, is_held, is_read in zip(pack.buffers, pieces, *flags, strict=True):
+            for buffer, value, is_held, is_read in zip(pack.buffers, pieces, *both, strict=True):
                 if not next(changed) and is_read and torch.equal(buffer, value):
                     continue
                 targets.append(buffer.data if is_held and not is_read else buffer)
                 sources.append(value)
-            compat.copy_all(targets, sources)
+            copy_all(targets, sources)
         count_as_idle({module for pack in self._packs for module, _ in pack.places})
         self._packs = []
 
     def _raise_mismatch(
         self, group: dist.ProcessGroup, device: torch.device, can_talk: bool
     ) -> None:
-        own = describe(self._model() or nn.Module(), self._packs)
+        own = describe_buffers(self._model() or nn.Module(), self._packs)
         if can_talk:
             everyone = gather_json(own, group, device)
             found = {
@@ -238,26 +253,24 @@ class BufferSync:
 
 
 def count_as_idle(modules: Iterable[nn.Module]) -> None:
-    """Until they next run, this rank's statistics for these give way to any other's."""
+    """Let any other rank's statistics for these modules prevail, until they next run here."""
     for module in modules:
-        if compat.own_buffers(module):
+        if own_buffers(module):
             _synced[module] = _writes(module)
 
 
 def _writes(module: nn.Module) -> list[object]:
-    buffers = compat.own_buffers(module).values()
+    buffers = own_buffers(module).values()
     return [(id(b), version(b)) for b in buffers if b is not None and not is_lazy(b)]
 
 
 def _may_be_saved(buffer: Tensor, place: tuple[nn.Module, str]) -> bool:
-    """Our layers save no buffer, so an alias of one of theirs is taken for a `state_dict`'s."""
-    return compat.may_be_saved(buffer) and (
-        compat.may_be_saved_itself(buffer) or not is_our_state(*place)
-    )
+    """Return whether a graph may hold a buffer. An alias of ours is taken for a `state_dict`'s."""
+    return may_be_saved(buffer) and (may_be_saved_itself(buffer) or not is_our_state(*place))
 
 
 def _may_be_read(pack: Pack, held: list[bool], were_in_eval: Container[int]) -> list[bool]:
-    """By a pending backward. Stock batch norm saves its statistics, but only eval reads them."""
+    """Return which buffers a pending backward may read. Torch's batch norm does only in eval."""
     return [
         is_held
         and not (pack.role is Role.AVERAGED and module.training and id(module) not in were_in_eval)
@@ -265,8 +278,10 @@ def _may_be_read(pack: Pack, held: list[bool], were_in_eval: Container[int]) -> 
     ]
 
 
-def _votes(packs: list[Pack], firsts: list[Tensor], saved: Flags, device: torch.device) -> Tensor:
-    """For each buffer, whether this rank has it saved, with another value than the source's."""
+def _votes(
+    packs: list[Pack], firsts: list[Tensor], saved: PerBuffer, device: torch.device
+) -> Tensor:
+    """Return, for each buffer, whether this rank has it saved and differs from the source."""
     votes = torch.zeros(sum(map(len, saved)), dtype=torch.float64, device=device)
     start = 0
     for pack, flat, are_read in zip(packs, firsts, saved, strict=True):
@@ -289,13 +304,13 @@ def _from_source(flats: list[Tensor], group: dist.ProcessGroup, source: int) -> 
 
 
 def _start_summing(flats: list[Tensor], group: dist.ProcessGroup) -> Callable[[], None]:
-    """Gives the function that waits, and then puts the sums over all ranks in `flats`."""
+    """Return the function that waits, and then puts the sums over all ranks in `flats`."""
     message = torch.cat(flats)
     work = dist.all_reduce(message, group=group, async_op=True) if len(message) else None
 
     def finish() -> None:
         if work is not None:
             work.wait()
-            compat.copy_all(flats, list(message.split([len(flat) for flat in flats])))
+            copy_all(flats, list(message.split([len(flat) for flat in flats])))
 
     return finish

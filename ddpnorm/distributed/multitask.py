@@ -1,30 +1,83 @@
-"""Gradient surgery across ranks."""
+"""Gradient surgery across ranks, and PCGrad, which is one way to combine the tasks' gradients."""
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from .._compat.compiler import not_compiled
-from .._compat.engine import is_reentrant_checkpoint
-from .aggregators import pcgrad
-from .averaging import averagers_of
-from .collectives import gather
-from .groups import rank_local_ids, replica_group, require_module
+from .._compat.autograd import is_reentrant_checkpoint
+from .._compat.dynamo import not_compiled
+from .comm import gather
+from .reducer.state import reducers_of
+from .replicas import rank_local_ids, replica_group, require_module
 
 Aggregator = Callable[[Tensor], Tensor]
 
-_calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+_calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+# The arithmetic is in float64, on this many elements at a time so as not to triple the memory.
+_CHUNK = 1 << 22
+
+
+def pcgrad(gradients: Tensor) -> Tensor:
+    """PCGrad, from "Gradient Surgery for Multi-Task Learning" (Yu et al., 2020).
+
+    Each task's gradient meets the other tasks' in a random order, and loses its component along
+    each one that it conflicts with. The orders come from torch's default CPU generator.
+
+    Args:
+        gradients: A matrix with a row for each task and a column for each parameter element.
+
+    Returns:
+        The sum of the projected gradients. It is non-finite if any gradient is.
+
+    Example:
+        >>> ddpnorm.pcgrad(torch.tensor([[1.0, 0.0], [-1.0, 1.0]]))
+        tensor([0.5000, 1.5000])
+    """
+    if not isinstance(gradients, Tensor) or not gradients.is_floating_point():
+        found = getattr(gradients, "dtype", type(gradients).__name__)
+        raise TypeError(f"expected a floating-point tensor, got {found}")
+    if gradients.dim() != 2 or 0 in gradients.shape:
+        raise ValueError(
+            f"expected a non-empty tasks x parameters matrix, got shape {list(gradients.shape)}"
+        )
+    tasks = len(gradients)
+    chunks = gradients.split(max(1, _CHUNK // tasks), dim=1)
+    # With each row scaled to a largest entry of 1, no inner product overflows or vanishes.
+    lowest, highest = gradients.aminmax(dim=1, keepdim=True)
+    scales = torch.maximum(-lowest, highest).double()
+    scales = torch.where(scales == 0, 1.0, scales)
+    gram = gradients.new_zeros((tasks, tasks), dtype=torch.float64)
+    for chunk in chunks:
+        rows = chunk / scales
+        gram += rows @ rows.T
+
+    # A projected gradient is a combination of the rows, so only its coefficients need to change.
+    coefficients = torch.diag(scales.squeeze(1))
+    for others in _random_orders(tasks).to(gram.device).T:
+        inner = (coefficients * gram[others]).sum(1)
+        component = torch.where(inner < 0, inner / gram[others, others], 0.0)
+        coefficients = coefficients.scatter_add(1, others[:, None], -component[:, None])
+    total = coefficients.sum(0)
+    return torch.cat([(total @ (chunk / scales)).to(gradients.dtype) for chunk in chunks])
+
+
+def _random_orders(tasks: int) -> Tensor:
+    """Return a matrix whose row `i` is a random permutation of every task but `i`."""
+    orders = torch.stack([torch.randperm(tasks - 1, device="cpu") for _ in range(tasks)])
+    return orders + (orders >= torch.arange(tasks, device="cpu")[:, None])
 
 
 @not_compiled
@@ -59,10 +112,10 @@ def multitask_backward(
     _refuse_reentrant_checkpoints(tasks)
 
     # Under Lightning, the model is inside its wrapper.
-    averagers = averagers_of(parameters)
-    wrappers: list[Any] = [averager.wrapper for averager in averagers]
-    wrappers += [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
-    group = replica_group(model, averagers[0].wrapper.process_group if averagers else None)
+    reducers = reducers_of(parameters)
+    wrappers: list[Any] = [reducer.wrapper for reducer in reducers]
+    wrappers += [m for m in model.modules() if isinstance(m, TorchDDP)]
+    group = replica_group(model, reducers[0].wrapper.process_group if reducers else None)
     syncing = bool(wrappers) and all(wrapper.require_backward_grad_sync for wrapper in wrappers)
 
     _calls[model] = _calls.get(model, 0) + 1
@@ -83,8 +136,8 @@ def multitask_backward(
             dist.broadcast(combined, group=group, group_src=0)
         _add_to_grads(used, combined + matrix[-1] if carry else combined, replace=carry)
     if syncing:
-        for averager in averagers:
-            averager.sync_buffers_alone()
+        for reducer in reducers:
+            reducer.sync_buffers_alone()
 
 
 def _scalar_losses(losses: Iterable[Tensor] | Mapping[str, Tensor]) -> list[Tensor]:
@@ -115,7 +168,7 @@ def _trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _refuse_reentrant_checkpoints(losses: list[Tensor]) -> None:
-    """torch only objects if it must pass through one, and otherwise skips what is inside."""
+    """Raise if the graph has a reentrant checkpoint, whose inside `grad` may skip in silence."""
     pending = [loss.grad_fn for loss in losses]
     seen = set()
     while pending:
@@ -138,7 +191,7 @@ def _agree(
     carry: bool,
     group: dist.ProcessGroup,
 ) -> tuple[int, bool]:
-    """The first rank's seed, and whether any rank carries gradients."""
+    """Return the first rank's seed, and whether any rank carries gradients."""
     size = sum(parameter.numel() for parameter in parameters)
     mine = [len(names), len(parameters), size, zlib.crc32(repr(names).encode()), seed, carry]
     everyone = gather(torch.tensor(mine, device=parameters[0].device), group)
@@ -171,7 +224,7 @@ def _gradient_rows(
 def _averaged_matrix(
     rows: list[list[Tensor | None]], parameters: list[nn.Parameter], group: dist.ProcessGroup | None
 ) -> tuple[Tensor, list[nn.Parameter]]:
-    """The mean over ranks, and the parameters that it has columns for: those some rank used."""
+    """Return the mean over ranks, and the parameters of its columns: those that some rank used."""
     device = parameters[0].device
     flags = [any(grad is not None for grad in column) for column in zip(*rows, strict=True)]
     if group is not None:
@@ -207,10 +260,10 @@ def _aggregate(aggregator: Aggregator, matrix: Tensor, seed: int) -> Tensor:
     return combined.to(matrix, copy=True, memory_format=torch.contiguous_format)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators that an aggregator might use, and put them back afterwards."""
-    with ExitStack() as restore:
+    with contextlib.ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         random.seed(seed)
         if numpy_random := sys.modules.get("numpy.random"):

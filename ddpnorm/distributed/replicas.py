@@ -1,4 +1,4 @@
-"""Finds what differs between the ranks' copies of a model."""
+"""Which ranks hold a model's replicas, which tensors those share, and what differs between them."""
 
 from __future__ import annotations
 
@@ -8,17 +8,57 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from .._compat.compiler import not_compiled
-from .groups import gather_json, message_device, rank_local_ids, replica_group
+from .._compat.distributed import ignored_names
+from .._compat.dynamo import not_compiled
+from . import join
+from .comm import gather_json, group_to_sync, message_device
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected model to be an nn.Module, got {type(model).__name__}")
+
+
+def replica_group(
+    model: nn.Module, process_group: dist.ProcessGroup | None
+) -> dist.ProcessGroup | None:
+    """Return the given group, or that of the model's wrappers, or the default. None if alone.
+
+    It is for a function that all of its ranks are calling, so inside `join` it checks that.
+    """
+    require_module(model)
+    if process_group is None:
+        groups = {m.process_group for m in model.modules() if isinstance(m, TorchDDP)}
+        if len(groups) > 1:
+            raise ValueError(
+                f"expected the model's DDP wrappers to share one process group, got {len(groups)}"
+            )
+        process_group = next(iter(groups), None)
+    group = group_to_sync(process_group)
+    join.require_every_rank(group)
+    return group
+
+
+def rank_local_ids(model: nn.Module) -> set[int]:
+    """Return the `id`s of the tensors that DDP leaves alone, or would as their wrapper."""
+    if isinstance(model, TorchDDP):  # It reads only the list of what it wraps.
+        return ids_of(model.module, model.parameters_to_ignore)
+    return ids_of(model, set(ignored_names(model))).union(*map(rank_local_ids, model.children()))
+
+
+def ids_of(module: nn.Module, names: set[str]) -> set[int]:
+    tensors = (*module.named_parameters(), *module.named_buffers()) if names else ()
+    return {id(tensor) for name, tensor in tensors if name in names}
+
 
 _LINES_PER_SECTION = 12
 _CAUSES = {
     "structure": "the ranks built different models, or froze different parts of them.",
     "parameter": (
         "the ranks started from different values, or stepped on different gradients, or with "
-        "different learning rates or optimiser states."
+        "different learning rates or optimizer states."
     ),
     "gradient": (
         "the last backward was not averaged. It ran under no_sync or without DDP, or it was a "
@@ -80,9 +120,9 @@ def check_replicas(model: nn.Module, process_group: dist.ProcessGroup | None = N
 
 
 def _replicated_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """By labels such as "gradient conv.weight"."""
+    """Return the tensors that ranks should share, by labels such as "gradient conv.weight"."""
     local = rank_local_ids(model)
-    if isinstance(model, DistributedDataParallel):
+    if isinstance(model, TorchDDP):
         model = model.module
     parameters = [(name, p) for name, p in model.named_parameters() if id(p) not in local]
     tensors: dict[str, Tensor] = {f"parameter {name}": p for name, p in parameters}
@@ -100,7 +140,7 @@ def _has_values(tensor: Tensor) -> bool:
 
 def _describe(tensor: Tensor) -> str:
     if nn.parameter.is_lazy(tensor):
-        return "uninitialised"
+        return "uninitialized"
     frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
     description = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
     return description + " frozen" * frozen + " on the meta device" * tensor.is_meta
@@ -109,7 +149,7 @@ def _describe(tensor: Tensor) -> str:
 def _compare_descriptions(
     descriptions: dict[int, dict[str, str]],
 ) -> tuple[defaultdict[str, list[str]], list[str]]:
-    """The findings by section, and the labels of the tensors that are alike on every rank."""
+    """Return the findings by section, and the labels of the tensors that all ranks have alike."""
     findings, comparable = defaultdict(list), []
     for label in dict.fromkeys(label for own in descriptions.values() for label in own):
         variants = defaultdict(list)
@@ -134,7 +174,7 @@ def _compare_descriptions(
 
 
 def _distance_from_first(tensor: Tensor, group: dist.ProcessGroup, device: torch.device) -> str:
-    """How this rank's values differ from the first rank's, or "" if they don't."""
+    """Describe how this rank's values differ from the first rank's, or return ""."""
     mine = tensor.detach().to_dense().to(device).flatten()
     first = mine.clone(memory_format=torch.contiguous_format)
     dist.broadcast(first.view(torch.uint8), group=group, group_src=0)

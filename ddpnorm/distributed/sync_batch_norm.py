@@ -11,11 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.collectives import assert_on_device
-from .._compat.compiler import is_compiling_to_run
-from .._compat.tensors import has_values
-from . import backward_order, joining, late_errors
-from .collectives import gather, group_to_sync
+from .._compat.distributed import assert_on_device
+from .._compat.dynamo import is_compiling_to_run
+from .._compat.tensor import has_values
+from . import backward_order, comm, join
+from .comm import gather, group_to_sync
 from .records import BACKWARD, FORWARD, TAG_SIZE, UNRELATED, Tag, compare_tags, tagged
 
 # What a difference in each field of a Tag means.
@@ -42,7 +42,7 @@ class SyncGroup(NamedTuple):
     process_group: dist.ProcessGroup
     layer: int | Tensor = 0  # its number, or 0 if it has none
     path: str | None = None
-    # These two tell the layer from others in a checkpoint. See ops/replay.py.
+    # These two tell the layer from others in a checkpoint. See ops/checkpoint.py.
     key: Tensor | None = None
     running_mean: Tensor | None = None
     # For Inductor on the CPU, where an assertion that fails on several threads ends the process.
@@ -55,14 +55,14 @@ class SyncGroup(NamedTuple):
 
     def gather(self, record: Tensor) -> Tensor:
         """Return every rank's `record`. That of a rank that has joined is all zeros."""
-        if joining.sessions:
-            joining.announce_layer(self.process_group, len(record))
+        if join.sessions:
+            join.announce_layer(self.process_group, len(record))
         return gather(record, self.process_group)
 
     def check(self, verdict: Tensor) -> None:
         """Raise if the ranks' tags differed: at once on the CPU, and later on a GPU."""
         describe = partial(_describe, self.path)
-        late_errors.raise_if_any(verdict[:TAG_SIZE], describe, self.process_group)
+        comm.raise_if_any(verdict[:TAG_SIZE], describe, self.process_group)
 
     def compare_and_check(self, records: Tensor, is_forward: bool) -> tuple[Tensor, Tensor]:
         """Do compare_tags() and check() in torch's operators, which a compiler can trace."""
@@ -92,7 +92,7 @@ class SyncCall:
     """One call of a synchronized layer, as its backward knows it."""
 
     def __init__(self, group: SyncGroup, verdict: Tensor) -> None:
-        """`verdict` is that of the call's forward."""
+        """Take the call's number from the `verdict` of its forward."""
         self.group = group
         self._number = verdict[TAG_SIZE:]
         self._further_phases = itertools.count(BACKWARD + 1)

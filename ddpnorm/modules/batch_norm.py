@@ -10,20 +10,19 @@ from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 from torch.nn.utils import parametrize
 
-from .._compat.layers import StockBatchNorm, batch_norm_tensors
-from .._compat.tracers import is_jit_tracing
+from .._compat.modes import is_jit_tracing
+from .._compat.module import TorchBatchNorm
 from ..backends.interface import PLAIN
-from ..ops.checks import checked_mask
-from . import classes
-from .norm_base import NormBase
-from .symbolic import record_call
+from ..ops.validation import checked_mask
+from .derived import become, convert_batch_norms, describe_layer, warn_about
+from .norm_base import NormBase, record_call
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class DropIn(NormBase):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Normalise `input`, of shape [N, C, ...].
+        """Normalize `input`, of shape [N, C, ...].
 
         `mask` is boolean, [N, ...] or [N, 1, ...], and True for real values. The rest enter
         neither the statistics nor any gradient, and their output is zero.
@@ -33,7 +32,7 @@ class DropIn(NormBase):
         self._check_input_dim(input)
         if mask is not None:
             mask = checked_mask(mask, input)
-        return self._normalise(batch_norm_tensors(self, input, None, mask), PLAIN)
+        return self._normalize(self._tensors(input, None, mask), PLAIN)
 
 
 class BatchNorm1d(DropIn, nn.BatchNorm1d):
@@ -82,8 +81,9 @@ class BatchNorm3d(DropIn, nn.BatchNorm3d):
     """
 
 
-# Not a subclass of nn.SyncBatchNorm, because DDP refuses those on the CPU.
-class SyncBatchNorm(DropIn, StockBatchNorm):
+# Not a subclass of nn.SyncBatchNorm, because DDP refuses those on the CPU. Code that finds batch
+# norms by their types, as to freeze them, nearly always lists nn.BatchNorm2d too.
+class SyncBatchNorm(DropIn, nn.BatchNorm2d):
     """`torch.nn.SyncBatchNorm`, on any device: batch norm over the joined batch of all ranks.
 
     Args:
@@ -109,8 +109,8 @@ class SyncBatchNorm(DropIn, StockBatchNorm):
         bias: bool = True,
         sync: bool = True,
     ) -> None:
-        stock = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        super().__init__(*stock, bias=bias, sync=sync, process_group=process_group)
+        usual = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*usual, bias=bias, sync=sync, process_group=process_group)
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -124,21 +124,21 @@ class SyncBatchNorm(DropIn, StockBatchNorm):
     def convert_sync_batchnorm(
         cls, module: ModuleT, process_group: ProcessGroup | None = None
     ) -> ModuleT:
-        """Synchronise every batch norm in `module`, in place, and return it."""
-        classes.convert_batch_norms(module, TWINS, True, process_group)
+        """Synchronize every batch norm in `module`, in place, and return it."""
+        convert_batch_norms(module, TWINS, True, process_group)
         left = []
         for path, layer in module.named_modules():
             if (plain := parametrize.type_before_parametrizations(layer)) in DIMENSIONS:
-                classes.become(layer, SyncBatchNorm)
+                become(layer, SyncBatchNorm)
                 vars(layer)["_dimensions"] = DIMENSIONS[plain]
-            elif isinstance(layer, StockBatchNorm) and not isinstance(layer, NormBase):
-                left.append(classes.describe(path, layer))
-        classes.warn("these can't be converted, so they are not synchronised", left)
+            elif isinstance(layer, TorchBatchNorm) and not isinstance(layer, NormBase):
+                left.append(describe_layer(path, layer))
+        warn_about("these can't be converted, so they are not synchronized", left)
         return module
 
 
-# What convert() makes of a lazy layer. Its first call runs this class's forward, so stock's lazy
-# class would leave that call unsynchronised.
+# What convert() makes of a lazy layer. Its first call runs this class's forward, so torch's lazy
+# class would leave that call unsynchronized.
 class LazyBatchNorm1d(DropIn, nn.LazyBatchNorm1d):
     cls_to_become = BatchNorm1d
     reset_parameters = nn.LazyBatchNorm1d.reset_parameters
@@ -154,8 +154,8 @@ class LazyBatchNorm3d(DropIn, nn.LazyBatchNorm3d):
     reset_parameters = nn.LazyBatchNorm3d.reset_parameters
 
 
-class AnyBatchNorm(DropIn, StockBatchNorm):
-    """Goes under the subclasses of torch's private base class."""
+class AnyBatchNorm(DropIn, TorchBatchNorm):
+    """Our batch norm for a subclass of torch's private base class."""
 
 
 # Ours for each of torch's.
@@ -167,6 +167,6 @@ TWINS: dict[type, type] = {
     nn.LazyBatchNorm2d: LazyBatchNorm2d,
     nn.LazyBatchNorm3d: LazyBatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
-    StockBatchNorm: AnyBatchNorm,
+    TorchBatchNorm: AnyBatchNorm,
 }
 DIMENSIONS: dict[type, int] = {BatchNorm1d: 1, BatchNorm2d: 2, BatchNorm3d: 3}

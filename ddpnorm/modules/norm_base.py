@@ -7,19 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.fx import Proxy, Tracer
+from torch.nn.utils import parametrize
 
-from .._compat.layers import StockNormBase, forget_compiled_call
-from ..backends.interface import Variant
+from .._compat.module import TorchNormBase, batch_norm_state, has_forward_hooks
+from ..backends.interface import BatchTensors, Maybe, Variant
 from ..distributed.sync_batch_norm import sync_group_of
-from ..distributed.synchronised import GUARD, UNKNOWN, identity_tensor
-from ..ops.batch_norm import batch_norm, synchronised_batch_norm
-from ..ops.replay import new_key
+from ..distributed.sync_layers import GUARD, UNKNOWN, identity_tensor
+from ..ops.batch_norm import batch_norm
+from ..ops.checkpoint import new_key
+from ..ops.traced import BatchNormOptions
 
 
-class NormBase(StockNormBase):
-    """Stock's parameters, buffers and checkpoint format, with our forward."""
+class NormBase(TorchNormBase):
+    """Torch's parameters, buffers and checkpoint format for a batch norm, with our forward."""
 
     # fairscale's checkpoint would otherwise turn tracking off in the first run.
     disable_patch_batchnorm = True
@@ -43,14 +46,14 @@ class NormBase(StockNormBase):
         sync: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        stock = (num_features, eps, momentum, affine, track_running_stats)
-        super().__init__(*stock, device=device, dtype=dtype)
+        usual = (num_features, eps, momentum, affine, track_running_stats)
+        super().__init__(*usual, device=device, dtype=dtype)
         if not bias:  # older torch has no such argument
             self.register_parameter("bias", None)
         self._set_up(sync, process_group)
 
     def _set_up(self, sync: bool, process_group: ProcessGroup | None) -> None:
-        """Add all that a stock layer lacks."""
+        """Add all that torch's layer lacks."""
         self.sync = sync
         self.process_group = process_group
         self._key = new_key()
@@ -86,28 +89,49 @@ class NormBase(StockNormBase):
     def __deepcopy__(self, memo: dict[int, Any]) -> NormBase:
         memo[id(self.process_group)] = self.process_group  # a group can be shared, but not copied
         clone = memo[id(self)] = type(self).__new__(type(self))
-        clone.__dict__.update(copy.deepcopy(self.__dict__, memo))
-        forget_compiled_call(clone)  # it is bound to the original
+        cls: Any = parametrize.type_before_parametrizations(self)  # torch's own refuses to say
+        clone.__setstate__(copy.deepcopy(cls.__getstate__(self), memo))
         return clone
 
-    def _normalise(self, tensors: Any, variant: Variant) -> Tensor:
-        """`tensors` are from batch_norm_tensors()."""
-        training, momentum = self.training, self.momentum
-        mean, var, batches = tensors[5:]
+    def _tensors(self, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> BatchTensors:
+        """Return a call's tensors, without the buffers that it neither reads nor writes."""
+        weight, bias, mean, var, batches = batch_norm_state(self)
         if (mean is None) != (var is None):
-            raise (ValueError if training else RuntimeError)(
+            raise (ValueError if self.training else RuntimeError)(
                 "expected running_mean and running_var both to be None, or neither"
             )
-        if not training:
-            tensors, training = (*tensors[:7], None), mean is None
+        if not self.training:
+            batches = None
         elif not self.track_running_stats:
-            tensors = (*tensors[:5], None, None, None)
-        elif batches is None:
-            momentum = momentum or 0.0
+            mean = var = batches = None
+        return BatchTensors(input, weight, bias, residual, mask, mean, var, batches)
+
+    def _normalize(self, tensors: BatchTensors, variant: Variant) -> Tensor:
+        momentum, group = self.momentum, None
+        if momentum is None and tensors.num_batches_tracked is None:
+            momentum = 0.0
         if self.sync and self.training:
             guard = getattr(self, GUARD, None)  # which hides the layer's key from compiled code
             group = sync_group_of(self, self._key if guard is None else guard._calls_key)
-            if group is not None:
-                options = (training, momentum, self.eps, variant, group)
-                return synchronised_batch_norm(tensors, options, self._key)
-        return batch_norm(tensors, (training, momentum, self.eps, variant, None), self._key)
+        training = self.training or tensors.running_mean is None
+        # As a tensor, eps could change under a plan that depends on it.
+        options = BatchNormOptions(training, momentum, float(self.eps), variant, group)
+        return batch_norm(tensors, options, self._key)
+
+
+def is_traced_root(module: nn.Module, input: Proxy) -> bool:
+    return getattr(input.tracer, "root", None) is module
+
+
+def record_call(layer: nn.Module, input: Proxy, *others: Any, **named: Any) -> Any:
+    """Put the call of `layer` in the graph, in place of what it computes."""
+    tracer = input.tracer
+    assert isinstance(tracer, Tracer)
+    path = tracer.path_of_module(layer)
+    if not path:
+        raise RuntimeError(f"to trace a lone {type(layer).__name__}, put it in an nn.Sequential")
+    while others and others[-1] is None:
+        others = others[:-1]
+    if has_forward_hooks(layer):  # they are in the graph already, and must not run twice
+        return tracer.create_proxy("get_attr", path, (), {}).forward(input, *others, **named)
+    return tracer.create_proxy("call_module", path, (input, *others), named)

@@ -11,18 +11,36 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from .._compat import layers
-from .._compat.engine import NO_TASK, current_task
-from ..ops.recomputed_weights import restore_after_backward
-from ..ops.spectral_norm import spectral_norm as normalise
-from .power_iteration import PowerIteration, default_dim, describe_convolution, require_initialised
-from .spectral_keys import AcceptOtherKeys, drop_key_hooks
+from .._compat import found, warn_missing
+from .._compat.autograd import ENGINE, NO_TASK, call_when_task_ends, current_task
+from .._compat.module import (
+    MODULE_GETATTR,
+    TorchHook,
+    drop_torch_state_dict_hooks,
+    forward_pre_hooks,
+    hooked_tensors,
+    is_attention_output,
+    own_parameters,
+    prepend_load_hook,
+    register_torch_state_dict_hooks,
+    set_weight,
+)
+from ..backends.interface import SpectralTensors
+from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
+from .spectral_keys import AcceptOtherKeys, UntrainedVectors, drop_our_state_dict_hooks
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+ATTENTION_OUTPUT = (
+    "nn.MultiheadAttention uses its out_proj's weight without calling out_proj, so a spectral-norm "
+    "hook there would never run, and the weight would never train. Use "
+    "ddpnorm.parametrizations.spectral_norm"
+)
 
-class SpectralNorm(PowerIteration, layers.StockHook):
+
+class SpectralNorm(PowerIteration, TorchHook):
     u_first = False
+    _untrained: UntrainedVectors | None = None
 
     def __init__(self, name: str, n_power_iterations: int, dim: int, eps: float) -> None:
         self.name = name
@@ -31,37 +49,44 @@ class SpectralNorm(PowerIteration, layers.StockHook):
     def attach(self, module: nn.Module) -> None:
         """Finish joining a module that has the weight, the vectors and this hook."""
         self._owner = weakref.ref(module)
-        layers.prepend_load_hook(module, AcceptOtherKeys(self.name))
+        prepend_load_hook(module, AcceptOtherKeys(self.name))
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         if is_dynamo_compiling():
             return setattr(module, self.name, self.compute_weight(module, module.training))
-        name, cached = self.name, self._cached
-        if nn.Module.__getattr__ is not layers.MODULE_GETATTR:
-            _refuse_if_symbolic(module, name)
-        tensors, training = layers.hooked_tensors(module, name), module.training
-        if cached is None:
-            weight = normalise(tensors, self.options(training), self._key)
-        else:
-            weight = cached.use(self, tensors, training, training)
+        if nn.Module.__getattr__ is not MODULE_GETATTR:
+            _refuse_if_symbolic(module, self.name)
+        weight = self.compute_weight(module, module.training)
         if current_task() != NO_TASK:
-            restore_after_backward(module, name, weight)
-        layers.set_weight(module, name, weight)
+            _restore_after_backward(module, self.name, weight)
+        set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        tensors = layers.hooked_tensors(module, self.name)
         if self._cached is None:
-            return normalise(tensors, self.options(do_power_iteration), self._key)
-        return self._cached.use(self, tensors, module.training, do_power_iteration)
+            tensors = self.tensors_for(module, do_power_iteration)
+        else:
+            tensors = SpectralTensors(*hooked_tensors(module, self.name))
+        return self.normalize(tensors, module.training, do_power_iteration)
+
+    def tensors_for(self, module: nn.Module, iterates: bool) -> SpectralTensors:
+        """Return the weight, and the vectors that a call is to start from."""
+        tensors, untrained = SpectralTensors(*hooked_tensors(module, self.name)), self._untrained
+        if untrained is None:
+            return tensors
+        if iterates:
+            untrained.is_active = False  # without reading it, on which Dynamo would guard
+        elif untrained.is_active:
+            return untrained.substitute(tensors, self.options(False))
+        return tensors
 
     def remove(self, module: nn.Module) -> None:
-        original, u, v = layers.hooked_tensors(module, self.name)
-        weight = nn.Parameter(self.iterate(original, u, v, 0), original.requires_grad)
+        tensors = self.tensors_for(module, iterates=False)
+        weight = nn.Parameter(self.iterate(tensors, 0), tensors.weight.requires_grad)
         for suffix in ("", "_u", "_v", "_orig"):
             delattr(module, self.name + suffix)
         setattr(module, self.name, weight)
-        drop_key_hooks(module, self.name)
-        layers.drop_stock_state_dict_hooks(module, self)
+        drop_our_state_dict_hooks(module, self.name)
+        drop_torch_state_dict_hooks(module, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SpectralNorm:
         # After a forward the module's weight has a graph, and such a tensor can't be copied. A
@@ -112,11 +137,13 @@ def spectral_norm(
     """
     if _find(module, name) is not None:
         raise RuntimeError(f"Cannot register two spectral_norm hooks on the same parameter {name}")
+    if is_attention_output(module):
+        raise TypeError(ATTENTION_OUTPUT)
     hook = SpectralNorm(name, n_power_iterations, default_dim(module) if dim is None else dim, eps)
-    weight = layers.own_parameters(module).get(name, KeyError)
+    weight = own_parameters(module).get(name, KeyError)
     if weight is KeyError:
         raise KeyError(f"expected {type(module).__name__} to have a parameter {name!r}")
-    require_initialised(weight, name, ValueError)
+    require_initialized(weight, name, ValueError)
     if not -weight.dim() <= hook.dim < weight.dim():
         raise RuntimeError(
             f"expected a dim of {name}, which has {weight.dim()}, but got {hook.dim}"
@@ -127,17 +154,19 @@ def spectral_norm(
 
     delattr(module, name)
     module.register_parameter(name + "_orig", weight)
-    setattr(module, name, weight.data)  # so that initialisers still find it
+    setattr(module, name, weight.data)  # so that initializers still find it
     module.register_buffer(name + "_u", u)
     module.register_buffer(name + "_v", v)
     module.register_forward_pre_hook(hook)
-    layers.register_stock_state_dict_hooks(module, hook)
+    register_torch_state_dict_hooks(module, hook)
     hook.attach(module)
+    if not u.is_meta:
+        hook._untrained = UntrainedVectors(module, name)
     return module
 
 
 def remove_spectral_norm(module: ModuleT, name: str = "weight") -> ModuleT:
-    """`torch.nn.utils.remove_spectral_norm`: leave the normalised weight as a plain parameter.
+    """`torch.nn.utils.remove_spectral_norm`: leave the normalized weight as a plain parameter.
 
     Args:
         module: A layer with the hook, ours or torch's. It is changed in place, and returned.
@@ -151,15 +180,15 @@ def remove_spectral_norm(module: ModuleT, name: str = "weight") -> ModuleT:
     key = _find(module, name)
     if key is None:
         raise ValueError(f"spectral_norm of {name!r} not found in {module}")
-    hooks = layers.forward_pre_hooks(module)
+    hooks = forward_pre_hooks(module)
     adopt(hooks[key], module).remove(module)
     del hooks[key]
     return module
 
 
 def adopt(hook: Any, module: nn.Module) -> SpectralNorm:
-    """Turn a stock hook into ours, in place."""
-    if type(hook) is layers.StockHook:
+    """Turn torch's hook into ours, in place."""
+    if type(hook) is TorchHook:
         hook.__class__ = SpectralNorm
         assert isinstance(hook, SpectralNorm)
         hook._set_up()
@@ -176,7 +205,42 @@ def _refuse_if_symbolic(module: nn.Module, name: str) -> None:
 
 
 def _find(module: nn.Module, name: str) -> int | None:
-    for key, hook in layers.forward_pre_hooks(module).items():
-        if isinstance(hook, layers.StockHook) and hook.name == name:
+    for key, hook in forward_pre_hooks(module).items():
+        if isinstance(hook, TorchHook) and hook.name == name:
             return key
     return None
+
+
+class _Displaced:
+    """The weights that one backward's recomputations have replaced, which it puts back.
+
+    Only the engine holds it, and drops it when the backward ends or raises.
+    """
+
+    def __init__(self) -> None:
+        self.weights: dict[tuple[int, str], tuple[nn.Module, Any, Tensor]] = {}
+
+    def __call__(self) -> None:
+        while self.weights:
+            (_, name), (module, original, recomputed) = self.weights.popitem()
+            if getattr(module, name, None) is recomputed:
+                set_weight(module, name, original)
+
+    __del__ = __call__
+
+
+_by_task: weakref.WeakValueDictionary[int, _Displaced] = weakref.WeakValueDictionary()
+
+
+def _restore_after_backward(module: nn.Module, name: str, recomputed: Tensor) -> None:
+    """Call this just before setting the attribute, which the rest of the region may read."""
+    if not found[ENGINE]:
+        return warn_missing(ENGINE, "a checkpoint's backward replaces a hooked weight")
+    task = current_task()
+    displaced = _by_task.get(task)
+    if displaced is None:
+        displaced = _by_task[task] = _Displaced()
+        call_when_task_ends(displaced)
+    earlier = displaced.weights.get((id(module), name))
+    original = getattr(module, name) if earlier is None else earlier[1]
+    displaced.weights[id(module), name] = module, original, recomputed

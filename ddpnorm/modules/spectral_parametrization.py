@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._compat.layers import StockParametrization, parametrization_vectors, prepend_load_hook
+from .._compat.module import TorchParametrization, parametrization_vectors, prepend_load_hook
+from ..backends.interface import SpectralTensors
 from ..backends.reference.convolution import Convolution
-from ..ops.spectral_norm import spectral_norm as normalise
-from .power_iteration import PowerIteration, default_dim, describe_convolution, require_initialised
+from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
 from .spectral_keys import AcceptOtherKeys
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-_WARM_UP_ITERATIONS = 15  # stock's
+_WARM_UP_ITERATIONS = 15  # torch's
 
 
-class _SpectralNorm(PowerIteration, StockParametrization):
+class _SpectralNorm(PowerIteration, TorchParametrization):
     u_first = True
 
     def __init__(
@@ -34,7 +34,7 @@ class _SpectralNorm(PowerIteration, StockParametrization):
         clip: bool,
         convolution: Convolution | None,
     ) -> None:
-        nn.Module.__init__(self)  # stock's constructor would lose the vectors of a zero weight
+        nn.Module.__init__(self)  # torch's constructor would lose the vectors of a zero weight
         if not -weight.ndim <= dim < weight.ndim:
             raise IndexError(f"expected a dim of the weight, which has {weight.ndim}, got {dim}")
         self._set_iteration(n_power_iterations, dim % weight.ndim, eps)
@@ -43,15 +43,12 @@ class _SpectralNorm(PowerIteration, StockParametrization):
             u, v = self.draw_vectors(weight)
             self.register_buffer("_u", u)
             self.register_buffer("_v", v)
-            self.iterate(weight, u, v, _WARM_UP_ITERATIONS)
+            self.iterate(SpectralTensors(weight, u, v), _WARM_UP_ITERATIONS)
 
     def forward(self, weight: Tensor) -> Tensor:
         vectors = parametrization_vectors(self)
         if vectors is not None:
-            tensors, training = (weight, *vectors), self.training
-            if self._cached is None:
-                return normalise(tensors, self.options(training), self._key)
-            return self._cached.use(self, tensors, training, training)
+            return self.normalize(SpectralTensors(weight, *vectors), self.training, self.training)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target
@@ -68,7 +65,7 @@ def spectral_norm(
     clip: bool = False,
     input_size: int | Sequence[int] | None = None,
 ) -> ModuleT:
-    """`torch.nn.utils.parametrizations.spectral_norm`: the weight is normalised when it is read.
+    """`torch.nn.utils.parametrizations.spectral_norm`: the weight is normalized when it is read.
 
     Args:
         module: The layer. It is changed in place, and returned.
@@ -83,7 +80,7 @@ def spectral_norm(
     weight = getattr(module, name, None)
     if not isinstance(weight, Tensor):
         raise ValueError(f"expected {module} to have a parameter or buffer {name!r}")
-    require_initialised(weight, name, RuntimeError)
+    require_initialized(weight, name, RuntimeError)
     convolution = describe_convolution(module, weight, input_size)
     dim = default_dim(module) if dim is None else dim
     norm = _SpectralNorm(weight, n_power_iterations, dim, eps, target, clip, convolution)

@@ -13,14 +13,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
-from .._compat.layers import batch_norm_tensors
-from .._compat.tracers import is_jit_tracing
-from ..backends.interface import ACTIVATIONS, Variant, accumulation_dtype
-from ..ops.batch_norm import frozen_batch_norm
-from ..ops.checks import check_batch_size, check_condition
-from ..ops.replay import new_key
-from .norm_base import NormBase
-from .symbolic import record_call
+from .._compat.modes import is_jit_tracing
+from ..backends.interface import ACTIVATIONS, BatchTensors, Variant, accumulation_dtype
+from ..ops.batch_norm import FrozenTensors, frozen_batch_norm
+from ..ops.checkpoint import new_key
+from ..ops.validation import check_batch_size, check_condition
+from .norm_base import NormBase, record_call
 
 _PER_SAMPLE = Variant(per_sample=True)
 
@@ -35,7 +33,7 @@ def check_activation(activation: str) -> None:
         raise ValueError(f"expected activation to be one of {ACTIVATIONS}, got {activation!r}")
 
 
-def normalise_and_activate(
+def normalize_and_activate(
     layer: NormBase, input: Tensor, residual: Tensor | None, variant: Variant
 ) -> Tensor:
     _check_images(input)
@@ -46,7 +44,7 @@ def normalise_and_activate(
         dtype = accumulation_dtype(input.dtype)
         if accumulation_dtype(residual.dtype) == dtype:
             input, residual = input.to(dtype), residual.to(dtype)
-    return layer._normalise(batch_norm_tensors(layer, input, residual, None), variant)
+    return layer._normalize(layer._tensors(input, residual), variant)
 
 
 class BatchNormAct2d(NormBase):
@@ -83,8 +81,8 @@ class BatchNormAct2d(NormBase):
         check_activation(activation)
         if not (isinstance(negative_slope, int | float) and math.isfinite(negative_slope)):
             raise ValueError(f"expected negative_slope to be finite, but got {negative_slope!r}")
-        stock = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        super().__init__(*stock, bias=bias, sync=sync, process_group=process_group)
+        usual = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*usual, bias=bias, sync=sync, process_group=process_group)
         self.activation = activation
         self.negative_slope = negative_slope
 
@@ -92,7 +90,7 @@ class BatchNormAct2d(NormBase):
         if isinstance(input, Proxy):
             return record_call(self, input, residual)
         variant = Variant(self.activation, self.negative_slope)
-        return normalise_and_activate(self, input, residual, variant)
+        return normalize_and_activate(self, input, residual, variant)
 
     def extra_repr(self) -> str:
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
@@ -100,7 +98,7 @@ class BatchNormAct2d(NormBase):
 
 
 class ConditionalBatchNorm2d(NormBase):
-    """`normalise(input) * (1 + gain(cond)) + shift(cond)` in one pass, as in SNGAN and BigGAN.
+    """`normalize(input) * (1 + gain(cond)) + shift(cond)` in one pass, as in SNGAN and BigGAN.
 
     Args:
         num_features: The number of channels.
@@ -128,14 +126,14 @@ class ConditionalBatchNorm2d(NormBase):
         sync: bool = False,
         process_group: ProcessGroup | None = None,
     ) -> None:
-        stock = (num_features, eps, momentum, False, track_running_stats, device, dtype)
-        super().__init__(*stock, sync=sync, process_group=process_group)
+        usual = (num_features, eps, momentum, False, track_running_stats, device, dtype)
+        super().__init__(*usual, sync=sync, process_group=process_group)
         self.cond_features = cond_features
         self.gain = nn.Linear(cond_features, num_features, bias, device, dtype)
         self.shift = nn.Linear(cond_features, num_features, bias, device, dtype)
 
     def forward(self, input: Tensor, cond: Tensor) -> Tensor:
-        """`input` is [N, num_features, H, W], and `cond` is [N, cond_features]."""
+        """Normalize `input`, of shape [N, num_features, H, W], given `cond`, [N, cond_features]."""
         if isinstance(input, Proxy):
             return record_call(self, input, cond)
         _check_images(input)
@@ -145,8 +143,8 @@ class ConditionalBatchNorm2d(NormBase):
                 check_batch_size(input)
         dtype = accumulation_dtype(input.dtype)  # 16 bits would round a small gain away
         weight, bias = 1 + self.gain(cond).to(dtype), self.shift(cond).to(dtype)
-        others = batch_norm_tensors(self, input, None, None)[3:]
-        return self._normalise((input, weight, bias, *others), _PER_SAMPLE)
+        _, _, _, *others = self._tensors(input)
+        return self._normalize(BatchTensors(input, weight, bias, *others), _PER_SAMPLE)
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -190,8 +188,8 @@ class FrozenBatchNorm2d(nn.Module):
         if isinstance(input, Proxy):
             return record_call(self, input)
         _check_images(input)
-        buffers = (self.weight, self.bias, self.running_mean, self.running_var)
-        return frozen_batch_norm(input, buffers, self.eps, self._key)
+        tensors = FrozenTensors(input, self.weight, self.bias, self.running_mean, self.running_var)
+        return frozen_batch_norm(tensors, float(self.eps), self._key)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(prefix + "num_batches_tracked", None)  # from an ordinary batch norm

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
-from .._compat.checkpoints import may_be_in_checkpoint
-from .._compat.compiler import not_compiled
-from .._compat.tensors import bare_apply
-from .._compat.tracers import is_exporting, is_jit_tracing, is_watched, without_function_modes
-from ..backends import reference
+from .._compat.autograd import bare_apply
+from .._compat.checkpoint import may_be_in_checkpoint
+from .._compat.dynamo import not_compiled
+from .._compat.modes import (
+    is_exporting,
+    is_jit_tracing,
+    is_profiling,
+    is_watched,
+    without_function_modes,
+)
+from .._compat.tensor import suggest_memory_format
 from ..backends.interface import (
-    PLAIN,
     Backend,
     BatchNormBackward,
     BatchOptions,
@@ -25,171 +30,246 @@ from ..backends.interface import (
     Gradients,
     GradientTensors,
     Maybe,
+    Variant,
+    Wanted,
+    dense_layout,
 )
-from ..backends.selection import settings
-from ..distributed import backward_order, joining
-from ..distributed.records import TAG_SIZE, awaiting_verdict
+from ..backends.reference import formulas
+from ..backends.selection import select, settings
+from ..distributed import backward_order, join
+from ..distributed.records import TAG_SIZE, Tag, awaiting_verdict
 from ..distributed.sync_batch_norm import SyncCall, SyncGroup
-from . import checks, layout, state, traced
-from .plans import Plans, go_without, obstacle
-from .sync_moments import gather_once
+from . import validation
+from .checkpoint import gather_once
+from .dispatch import Op, dispatch
+from .plan_cache import PlanCache, obstacle, refuse_if_native
+from .traced import BatchNormOptions, as_function_of, count_if_idle, sums_from, traced_batch_norm
 
 _MOST_SIZES = 8
-_Finish = Callable[[BatchNormBackward, GradientTensors], Gradients]
 
 
-def batch_norm(tensors: BatchTensors, options: traced.Options, key: Tensor | None) -> Tensor:
-    """In training, normalise by the batch of all of a group, and update any running statistics.
+def batch_norm(tensors: BatchTensors, options: BatchNormOptions, key: Tensor | None) -> Tensor:
+    """Normalize a batch. In training, use all ranks of the group, and update the statistics.
 
-    Args:
-        tensors: The input, weight, bias, residual, mask, running mean and variance, and count.
-        options: Whether it is training, the momentum, eps, the Variant, and a SyncGroup or None.
-        key: The layer's identity in checkpoints, or None if the statistics are no layer's.
+    `key` is the layer's, from new_key(), or None if the statistics are no layer's.
     """
-    if (watched := is_watched()) or may_be_in_checkpoint():
-        return state.call(_OP, tensors, options, key, 0 if options[0] else 2, watched)
+    if is_watched() or may_be_in_checkpoint() or is_profiling():
+        # A compiled graph can't tell the ranks that have joined of its collectives.
+        run = _dispatch_uncompiled if options.group is not None and join.sessions else dispatch
+        return run(_OP, tensors, options, key, options.training, 0 if options.training else 2)
     return _planned(tensors, options, settings.mode)
 
 
-_uncompiled = not_compiled(batch_norm)
+class FrozenTensors(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
 
 
-def synchronised_batch_norm(
-    tensors: BatchTensors, options: traced.Options, key: Tensor | None
-) -> Tensor:
-    # A compiled graph can't tell the ranks that have joined of its collectives.
-    return (_uncompiled if joining.sessions else batch_norm)(tensors, options, key)
+def frozen_batch_norm(tensors: FrozenTensors, eps: float, key: Tensor) -> Tensor:
+    """Normalize a batch in eval mode, where the weight and bias are buffers too."""
+    return dispatch(_FROZEN_OP, tensors, BatchNormOptions(False, 0.0, eps), key, False, 4)
 
 
-def frozen_batch_norm(input: Tensor, buffers: Any, eps: float, key: Tensor) -> Tensor:
-    """Eval, where the weight and bias are `buffers` too, before the mean and variance."""
-    options = (False, 0.0, eps, PLAIN, None)
-    return state.call(_FROZEN_OP, (input, *buffers), options, key, 4, is_watched())
+def batch_moments_of(input: Tensor, mask: Maybe) -> Tensor:
+    """Return a batch's mean, sum of squared deviations and count. Call this under no_grad."""
+    tensors = BatchTensors(input if dense_layout(input) else input.contiguous(), mask=mask)
+    validation.check_batch_norm(tensors, False, False, alone=True, eps=0.0, grad_enabled=False)
+    refuse_if_native(settings.mode, tensors)
+    if obstacle(tensors) or input.shape[1] == 0:
+        return torch.cat(formulas.batch_moments(input, mask))
+    with without_function_modes():
+        forward = select(settings.mode, input).batch_norm_forward(tensors, BatchOptions(True, 0.0))
+        return forward.moments(tensors, Tag())[:-TAG_SIZE]
 
 
-def _planned(tensors: BatchTensors, options: traced.Options, mode: str) -> Tensor:
+class _Key(NamedTuple):
+    """All that a plan depends on, except for the tensors' metadata."""
+
+    mode: str
+    training: bool
+    eps: float
+    is_cumulative: bool
+    variant: Variant
+    is_alone: bool
+    grad_enabled: bool
+    absent: tuple[bool, ...]  # for each optional tensor but the variance, which goes with the mean
+
+
+def _planned(tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Tensor:
     input, weight, bias, residual, mask, mean, _, batches = tensors
     training, momentum, eps, variant, group = options
+    # The fields of _Key. A bare tuple is equal to that, and far quicker to make.
     key = (
         mode, training, eps, momentum is None, variant, group is None, is_grad_enabled(),
-        weight is None, bias is None, residual is None, mask is None, mean is None, batches is None,
+        (weight is None, bias is None, residual is None, mask is None,
+         mean is None, batches is None),
     )  # fmt: skip
     size = input.numel()
-    plan = _SIZED_PLANS.find(None, tensors, key, size)
+    plan = _SIZED_PLANS.find(tensors, key, size)
     if plan is None:
-        contiguous, channels = input.is_contiguous(), input.shape[1]
-        if not contiguous and layout.is_unusual(input) and not is_jit_tracing(input):
-            dense, restore = layout.as_stock(tensors, variant)
-            return restore(_planned(dense, options, mode))
-        plan = _PLANS.find(mode, tensors, key, (channels, contiguous))
+        is_contiguous, channels = input.is_contiguous(), input.shape[1]
+        if not is_contiguous and _needs_another_layout(input):
+            return _in_torchs_layout(tensors, options, mode)
+        hint = channels, is_contiguous
+        plan = _PLANS.find(tensors, key, hint) or _PLANS.add(mode, tensors, _Key(*key), hint)
         if plan is None:
-            return traced.batch_norm(tensors, options, mode)
+            return traced_batch_norm(tensors, options, mode)
         if plan.checks_each_call or size <= channels:
-            checks.check_batch_sizes(tensors, variant.per_sample, training and group is None)
-            traced.count_if_idle(tensors, group)
+            validation.check_batch_sizes(tensors, variant.per_sample, training and group is None)
+            count_if_idle(tensors, options)
         if size and next(plan.sizes_to_plan, None):
-            plan = _SIZED_PLANS.find(mode, tensors, key, size) or plan
+            plan = _SIZED_PLANS.add(mode, tensors, _Key(*key), size) or plan
 
     if group is not None:
         return _synchronized(plan, tensors, momentum, group)
     if plan.has_backward:
         return _apply(input, weight, bias, residual, (plan, tensors, momentum))
-    return plan.normalise(tensors, momentum, None)[0]
+    return plan.normalize(tensors, momentum, None)[0]
 
 
 def _synchronized(
     plan: _Plan, tensors: BatchTensors, momentum: float | None, group: SyncGroup
 ) -> Tensor:
-    input = tensors[0]
+    input, weight, bias, residual, *_ = tensors
     tag = group.forward_tag(input)
-    records = gather_once(group, input.shape[1], lambda: plan.moments(tensors, tag))
-    moments = awaiting_verdict(records)
+    moments = awaiting_verdict(
+        gather_once(group, input.shape[1], lambda: plan.moments(tensors, tag))
+    )
     if plan.has_backward:
-        call = SyncCall(group, moments.verdict)
-        output = _SyncBatchNorm.apply(*tensors[:4], (plan, tensors, momentum, moments, call))[0]
+        rest = plan, tensors, momentum, moments, SyncCall(group, moments.verdict)
+        output, _ = _SyncBatchNorm.apply(input, weight, bias, residual, rest)
     else:
-        output = plan.normalise(tensors, momentum, moments)[0]
+        output, _ = plan.normalize(tensors, momentum, moments)
     group.check(moments.verdict)
     return output
 
 
-def _frozen(run: state.Run, tensors: Any, options: traced.Options, mode: str) -> Tensor:
+def _needs_another_layout(input: Tensor) -> bool:
+    return input.layout is torch.strided and not dense_layout(input) and not is_jit_tracing(input)
+
+
+def _in_torchs_layout(tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Tensor:
+    """Normalize a batch with unusual strides, into the layout that torch's batch norm would."""
+    input = tensors.input
+    has_twin = tensors.residual is None and tensors.mask is None and not options.variant.per_sample
+    if not (has_twin and _torch_keeps_strides(tensors)):
+        dense = input.contiguous(memory_format=suggest_memory_format(input))
+        return _planned(tensors._replace(input=dense), options, mode)
+
+    # In the order of its memory, any dense batch is [outer, channels, inner].
+    strides = torch.empty_like(input, device="meta").stride()
+    order = sorted(range(input.dim()), key=lambda dim: (-strides[dim], input.shape[dim] == 1))
+    sizes, at = [input.shape[dim] for dim in order], order.index(1)
+    folded = input.permute(order).contiguous().view(math.prod(sizes[:at]), sizes[at], -1)
+    output = _planned(tensors._replace(input=folded), options, mode)
+    return output.view(sizes).permute([order.index(dim) for dim in range(input.dim())])
+
+
+def _torch_keeps_strides(tensors: BatchTensors) -> bool:
+    """Return whether torch's output has the input's strides. Its CPU kernels' and cuDNN's don't."""
+    input, weight = tensors.input, tensors.weight
+    takes_cudnn = (
+        input.dim() >= 3
+        and weight is not None
+        and tensors.bias is not None
+        and (input.dtype != torch.float16 or weight.dtype == torch.float32)
+        and torch.backends.cudnn.is_acceptable(input)
+    )
+    return input.is_cuda and not takes_cudnn
+
+
+def _frozen(run: Any, tensors: FrozenTensors, options: BatchNormOptions, mode: str) -> Tensor:
     input, weight, bias, mean, var = tensors
     if not is_exporting(input) and is_grad_enabled():
         weight, bias = weight.clone(), bias.clone()  # autograd may save these two
-    return run((input, weight, bias, None, None, mean, var, None), options, mode)
+    return run(BatchTensors(input, weight, bias, None, None, mean, var, None), options, mode)
 
 
-_OP = state.Op(_planned, traced.batch_norm, first_buffer=5)
-_FROZEN_OP = state.Op(partial(_frozen, _planned), partial(_frozen, traced.batch_norm), 1)
+_NAME = "ddpnorm::batch_norm"
+_OP = Op(_NAME, _planned, traced_batch_norm, BatchTensors, arguments=5)
+_FROZEN_OP = Op(
+    _NAME, partial(_frozen, _planned), partial(_frozen, traced_batch_norm), FrozenTensors, 1
+)
+_dispatch_uncompiled = not_compiled(dispatch)
 
 
 class _Plan:
-    """For batches of any size. The first few sizes get plans of their own, which check less."""
+    """A plan for batches of any size. The first few sizes get their own, which check less."""
 
-    def __init__(self, backend: Backend, tensors: Any, key: Any, is_sized: bool = False) -> None:
-        self.mode, training, eps, no_momentum, variant, _, grad_enabled = key[:7]
-        _, weight, bias, residual, mask, mean, _, batches = tensors
-        cumulative = no_momentum and mean is not None and batches is not None
-        self.wanted: Any = tuple(t is not None and t.requires_grad for t in tensors[:4])
-        self.has_backward = grad_enabled and any(self.wanted)
-        self.backend = backend
-        self.is_sized = is_sized
-        self.options = BatchOptions(training, eps, cumulative, variant, self.has_backward, is_sized)
-        self.moments, self.normalise = backend.batch_norm_forward(tensors, self.options)
-        has_other_batches = residual is not None or mask is not None or variant.per_sample
+    def __init__(
+        self, backend: Backend, tensors: BatchTensors, key: _Key, is_sized: bool = False
+    ) -> None:
+        input, weight, bias, residual, mask, mean, _, batches = tensors
+        self.backend, self.mode = backend, key.mode
+        self.wanted = Wanted(
+            *(t is not None and t.requires_grad for t in (input, weight, bias, residual))
+        )
+        self.has_backward = key.grad_enabled and any(self.wanted)
+        cumulative = key.is_cumulative and mean is not None and batches is not None
+        self.options = BatchOptions(
+            key.training, key.eps, cumulative, key.variant, self.has_backward, is_sized
+        )
+        self.moments, self.normalize = backend.batch_norm_forward(tensors, self.options)
+        has_other_batches = residual is not None or mask is not None or key.variant.per_sample
         only_counts = mean is None and batches is not None
         self.checks_each_call = has_other_batches or only_counts
         self.sizes_to_plan = itertools.repeat(True, 0 if only_counts else _MOST_SIZES)
-        # Only an activation's slope depends on these two. But the bias's gradient needs a model.
-        self.saves_residual = variant.activation != "identity"
+        # Only an activation's slope depends on these two. But the bias's gradient needs its type.
+        self.saves_residual = key.variant.activation != "identity"
         is_like_weight = bias is None or (weight is not None and weight.dtype == bias.dtype)
         self.saves_bias = self.saves_residual or not is_like_weight
+
+    def to_save(self, tensors: BatchTensors) -> tuple[Maybe, ...]:
+        """Return the input, weight, bias, residual and mask, with None for those not needed."""
+        input, weight, bias, residual, mask, _, _, _ = tensors
+        return (
+            input,
+            weight,
+            bias if self.saves_bias else None,
+            residual if self.saves_residual else None,
+            mask,
+        )
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, rest: Any
-    ) -> Tensor:
+    def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Tensor:
         plan, tensors, momentum = rest
-        output, statistics = plan.normalise(tensors, momentum, None)
-        bias = bias if plan.saves_bias else None
-        residual = residual if plan.saves_residual else None
-        ctx.save_for_backward(input, weight, bias, residual, tensors[4])
-        # The statistics are small and private, so they go round the slow saved-tensor hooks.
-        ctx.call = plan, statistics
+        # The statistics are small and private, so they go around the slow saved-tensor hooks.
+        output, ctx.statistics = plan.normalize(tensors, momentum, None)
+        ctx.save_for_backward(*plan.to_save(tensors))
+        ctx.plan = plan
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, statistics = ctx.call
+    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+        plan, statistics = ctx.plan, ctx.statistics
         input, weight, bias, residual, mask = ctx.saved_tensors
         if is_grad_enabled() and plan.options.training:
-            statistics = traced.as_function_of(input, mask, statistics)
-        tensors = grad, input, statistics, weight, bias, residual, mask
-        return *_run_backward(plan, tensors, None), None
+            statistics = as_function_of(input, mask, statistics)
+        tensors = GradientTensors(grad, input, statistics, weight, bias, residual, mask)
+        _check_sizes(tensors, plan)
+        return *_BACKWARD_PLANS.run_backward(plan, tensors, plan, _own_gradients), None
 
 
 _apply = bare_apply(_BatchNorm)
 
 
 class _SyncBatchNorm(torch.autograd.Function):
-    """Its second output is the statistics, through which a second derivative comes back here.
+    """A synchronized call. It also outputs the statistics, so a second derivative returns here.
 
     So each backward makes one collective for it, as for a traced or compiled layer.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, rest: Any
-    ) -> tuple[Tensor, Tensor]:
-        plan, tensors, momentum, moments, call = rest
-        output, statistics = plan.normalise(tensors, momentum, moments)
-        bias = bias if plan.saves_bias else None
-        residual = residual if plan.saves_residual else None
-        ctx.save_for_backward(input, weight, bias, residual, tensors[4], statistics)
-        ctx.call = plan, statistics.detach(), call
+    def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Any:
+        ctx.plan, tensors, momentum, moments, ctx.call = rest
+        output, statistics = ctx.plan.normalize(tensors, momentum, moments)
+        ctx.save_for_backward(*ctx.plan.to_save(tensors), statistics)
+        ctx.statistics = statistics.detach()
         ctx.set_materialize_grads(False)
         if input.requires_grad:
             backward_order.register(ctx, input)
@@ -197,15 +277,22 @@ class _SyncBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Maybe, grad_statistics: Maybe) -> tuple[Maybe, ...]:
-        plan, statistics, call = ctx.call
-        input, *transform, saved_statistics = ctx.saved_tensors
+        plan, statistics = ctx.plan, ctx.statistics
+        input, *others, saved_statistics = ctx.saved_tensors
         if is_grad_enabled():  # take only its graph, since a hook may have rounded its values
-            exact, statistics = statistics, saved_statistics.to(statistics, copy=True)
-            statistics.detach().copy_(exact)
-        tensors = (torch.zeros_like(input) if grad is None else grad, input, statistics, *transform)
-        finish = partial(_gradients_of_all_ranks, call, grad_statistics) if plan.wanted[0] else None
-        grad_input, *others = _run_backward(plan, tensors, finish)
-        return grad_input, *([None] * 3 if grad is None else others), None
+            statistics = saved_statistics.to(statistics, copy=True)
+            statistics.detach().copy_(ctx.statistics)
+        grad_output = torch.zeros_like(input) if grad is None else grad
+        tensors = GradientTensors(grad_output, input, statistics, *others)
+        _check_sizes(tensors, plan)
+        of_all_ranks = partial(_gradients_of_all_ranks, ctx.call, grad_statistics)
+        use: Any = of_all_ranks if plan.wanted.input else _own_gradients
+        grad_input, *grads = _BACKWARD_PLANS.run_backward(plan, tensors, plan, use)
+        return grad_input, *([None] * 3 if grad is None else grads), None
+
+
+def _own_gradients(backward: BatchNormBackward, tensors: GradientTensors) -> Gradients:
+    return backward.gradients(tensors, None)
 
 
 def _gradients_of_all_ranks(
@@ -213,8 +300,8 @@ def _gradients_of_all_ranks(
 ) -> Gradients:
     record, grad_weight, grad_bias = backward.sums(tensors, call.tag())
     if grad_statistics is not None:
-        grad_mean, grad_invstd, _ = reference.unpack(grad_statistics)
-        further = traced.sums_from(grad_mean, grad_invstd, reference.unpack(tensors[2])[1])
+        grad_mean, grad_invstd, _ = formulas.unpack(grad_statistics)
+        further = sums_from(grad_mean, grad_invstd, formulas.unpack(tensors.statistics)[1])
         record = record + F.pad(torch.cat(further), (0, 1 + TAG_SIZE))
     sums = awaiting_verdict(call.gather(record))
     grad_input, _, _, grad_residual = backward.gradients(tensors, sums)
@@ -222,58 +309,37 @@ def _gradients_of_all_ranks(
     return grad_input, grad_weight, grad_bias, grad_residual
 
 
-def _run_backward(plan: _Plan, tensors: Any, finish: _Finish | None) -> Gradients:
-    """Choose a backend for a backward. `finish` takes the place of its own `gradients`."""
-    backward = None
-    if not (is_grad_enabled() or is_watched()):
-        backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan)
-    if backward is None:
-        return _unplanned_backward(plan, tensors, finish or _own_gradients)
-    if not plan.is_sized and (plan.checks_each_call or tensors[0].shape != tensors[1].shape):
+def _check(tensors: BatchTensors, key: _Key) -> None:
+    validation.check_batch_norm(
+        tensors, key.variant.per_sample, key.training, key.is_alone, key.eps, key.grad_enabled
+    )
+
+
+def _check_backward(tensors: GradientTensors, plan: _Plan) -> None:
+    validation.check_batch_norm_backward(tensors, plan.options.variant.per_sample)
+
+
+def _check_sizes(tensors: GradientTensors, plan: _Plan) -> None:
+    """Check the sizes that the backward of a plan for any size leaves open."""
+    if plan.options.is_sized or is_grad_enabled():
+        return
+    if plan.checks_each_call or tensors.grad_output.shape != tensors.input.shape:
         _check_backward(tensors, plan)
-    return backward.gradients(tensors, None) if finish is None else finish(backward, tensors)
 
 
-def _own_gradients(backward: BatchNormBackward, tensors: GradientTensors) -> Gradients:
-    return backward.gradients(tensors, None)
+def _make_plan(backend: Backend, tensors: BatchTensors, key: _Key) -> _Plan | None:
+    has_channels = tensors.input.shape[1] > 0  # the kernels need one
+    return _Plan(backend, tensors, key) if has_channels else None
 
 
-def _unplanned_backward(plan: _Plan, tensors: Any, finish: _Finish) -> Gradients:
-    grad, *others = tensors
-    tensors = (grad.to_dense() if grad.is_sparse else grad, *others)
-    if not is_grad_enabled():  # with it, only the reference is differentiable
-        _check_backward(tensors, plan)
-        go_without(plan.mode, tensors)
-        if not obstacle(tensors):
-            with without_function_modes():
-                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan):
-                    return finish(backward, tensors)
-    return finish(reference.batch_norm_backward(tensors, plan.options, plan.wanted), tensors)
+def _batched(variant: Variant) -> tuple[str, ...]:
+    return "input", "residual", "mask", *(("weight", "bias") if variant.per_sample else ())
 
 
-def _check(tensors: Any, key: Any) -> None:
-    _, training, eps, _, variant, alone, grad_enabled = key[:7]
-    checks.check_batch_norm(tensors, variant.per_sample, training, alone, eps, grad_enabled)
-
-
-def _check_backward(tensors: Any, plan: _Plan) -> None:
-    checks.check_batch_norm_backward(tensors, plan.options.variant.per_sample)
-
-
-def _plan(backend: Backend, tensors: Any, key: Any) -> _Plan | None:
-    return _Plan(backend, tensors, key) if tensors[0].shape[1] else None  # kernels need a channel
-
-
-def _plan_backward(_: Backend, tensors: Any, plan: _Plan) -> BatchNormBackward:
-    return plan.backend.batch_norm_backward(tensors, plan.options, plan.wanted)
-
-
-def _batched_in_backward(plan: _Plan) -> tuple[int, ...]:
-    if plan.is_sized:
-        return ()
-    return (0, 1, 3, 4, 5, 6) if plan.options.variant.per_sample else (0, 1, 5, 6)
-
-
-_PLANS = Plans(_check, _plan, lambda key: (0, 1, 2, 3, 4) if key[4].per_sample else (0, 3, 4))
-_SIZED_PLANS = Plans(lambda *_: None, partial(_Plan, is_sized=True))  # made after the checks
-_BACKWARD_PLANS = Plans(_check_backward, _plan_backward, _batched_in_backward)
+_PLANS = PlanCache(_check, _make_plan, lambda key: _batched(key.variant))
+_SIZED_PLANS = PlanCache(lambda *_: None, partial(_Plan, is_sized=True))  # made after the checks
+_BACKWARD_PLANS = PlanCache(
+    _check_backward,
+    lambda backend, tensors, plan: backend.batch_norm_backward(tensors, plan.options, plan.wanted),
+    lambda plan: () if plan.options.is_sized else ("grad_output", *_batched(plan.options.variant)),
+)

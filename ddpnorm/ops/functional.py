@@ -1,20 +1,23 @@
-"""Batch norm from the arguments of torch's function, and a way to catch calls of that."""
-
-from __future__ import annotations
+"""Torch's batch norm and instance norm functions on our terms, and a way to catch their calls."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..backends.interface import PLAIN, Maybe
+from .._compat.modes import is_exporting
+from ..backends.interface import PLAIN, BatchTensors, Maybe, accumulation_dtype
+from ..backends.reference import formulas
+from ..backends.reference.formulas import Running
 from ..distributed.sync_batch_norm import SyncGroup
-from .batch_norm import batch_norm, synchronised_batch_norm
+from .batch_norm import batch_norm
+from .traced import BatchNormOptions
 
 
-class Arguments(NamedTuple):
+class BatchNormArguments(NamedTuple):
     input: Tensor
     running_mean: Maybe
     running_var: Maybe
@@ -25,8 +28,9 @@ class Arguments(NamedTuple):
     eps: float = 1e-5
 
 
-def stock_call(arguments: tuple[Any, ...], group: SyncGroup | None, key: Tensor | None) -> Tensor:
-    """`arguments` has the fields of Arguments."""
+def functional_batch_norm(
+    arguments: BatchNormArguments, group: SyncGroup | None, key: Maybe
+) -> Tensor:
     input, mean, var, weight, bias, training, momentum, eps = arguments
     if not isinstance(input, Tensor):
         raise TypeError(f"expected input to be a tensor, but got {type(input).__name__}")
@@ -38,19 +42,43 @@ def stock_call(arguments: tuple[Any, ...], group: SyncGroup | None, key: Tensor 
         raise RuntimeError("expected running_mean and running_var in evaluation mode")
     if (mean is None) != (var is None):
         raise ValueError("expected running_mean and running_var both to be None, or neither")
-    tensors = (input, weight, bias, None, None, mean, var, None)
-    run = batch_norm if group is None else synchronised_batch_norm
-    return run(tensors, (bool(training), momentum, eps, PLAIN, group), key)
+    tensors = BatchTensors(input, weight, bias, None, None, mean, var, None)
+    return batch_norm(
+        tensors, BatchNormOptions(bool(training), momentum, float(eps), PLAIN, group), key
+    )
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Maybe = None,
+    running_var: Maybe = None,
+    weight: Maybe = None,
+    bias: Maybe = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Call `F.instance_norm`, and update the running statistics by the rules of our batch norm."""
+    if running_mean is None or running_var is None or not use_input_stats or is_exporting(input):
+        return F.instance_norm(
+            input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+        )
+    mean, var = torch.zeros_like(running_mean), torch.zeros_like(running_var)
+    output = F.instance_norm(input, mean, var, weight, bias, True, 1.0, eps)
+    dtype = accumulation_dtype(mean.dtype)
+    running = Running(running_mean, running_var, None, momentum)
+    formulas.publish(running, mean.to(dtype), var.to(dtype), formulas.batch_count(input, None))
+    return output
 
 
 class Redirect(TorchFunctionMode):
-    """Within it, `F.batch_norm` calls `replacement`, however it was imported."""
+    """Within it, `F.batch_norm` calls `replacement`, and `F.instance_norm` calls ours."""
 
-    def __init__(self, replacement: Callable[[Arguments], Tensor]) -> None:
+    def __init__(self, replacement: Callable[[BatchNormArguments], Tensor]) -> None:
         super().__init__()
         self.replacement = replacement
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
-            return self.replacement(Arguments(*args, **(kwargs or {})))
-        return func(*args, **(kwargs or {}))
+            return self.replacement(BatchNormArguments(*args, **(kwargs or {})))
+        return (instance_norm if func is F.instance_norm else func)(*args, **(kwargs or {}))

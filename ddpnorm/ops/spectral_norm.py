@@ -1,48 +1,78 @@
-"""Spectral norm as a differentiable function."""
+"""Spectral norm as a differentiable function, of one weight or, for `cached`, of a list."""
 
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .._compat.checkpoints import may_be_in_checkpoint
-from .._compat.tensors import bare_apply
-from .._compat.tracers import is_jit_tracing, is_watched, without_function_modes
-from ..backends import reference
-from ..backends.interface import Backend, SpectralNormBackward, SpectralOptions
+from .._compat.autograd import bare_apply
+from .._compat.checkpoint import may_be_in_checkpoint
+from .._compat.modes import (
+    active_tracer,
+    is_jit_tracing,
+    is_profiling,
+    is_watched,
+    without_function_modes,
+)
+from .._compat.tensor import version
+from ..backends.interface import (
+    Backend,
+    Maybe,
+    SpectralNormBackward,
+    SpectralNormsBackward,
+    SpectralNormsForward,
+    SpectralOptions,
+    SpectralTensors,
+    saved_size,
+)
+from ..backends.reference.spectral_norm import normalized_and_saved
 from ..backends.selection import settings
-from . import state
-from .checks import check_spectral_norm, check_spectral_norm_backward
-from .plans import Plans, Tensors, go_without, obstacle
+from .checkpoint import TapeEntry, copy_buffers, record_or_replay
+from .dispatch import Op, dispatch
+from .plan_cache import PlanCache, Tensors, refuse_if_native
+from .validation import check_spectral_norm, check_spectral_norm_backward
+
+_NAME = "ddpnorm::spectral_norm"
 
 
-class Given(NamedTuple):
-    """On a checkpoint's tape, in place of the options of a call that used a cached weight."""
+def spectral_norm(tensors: SpectralTensors, options: SpectralOptions, key: Tensor | None) -> Tensor:
+    """Return a weight over its norm. If there are iterations, `u` and `v` get their next values.
 
-    iterations: int
-    weight: Tensor
-
-
-def spectral_norm(
-    tensors: tuple[Tensor, Tensor, Tensor], options: Any, key: Tensor | None
-) -> Tensor:
-    """A weight over its norm. If there are iterations, its `u` and `v` get their next values.
-
-    Args:
-        tensors: The weight, `u` and `v`.
-        options: A tuple with the fields of SpectralOptions.
-        key: The layer's identity in checkpoints, or None if this is not a layer's call.
+    `key` is the layer's, from new_key(), or None if this is not a layer's call.
     """
-    if (watched := is_watched()) or may_be_in_checkpoint():
-        return state.call(_OP, tensors, options, key, 2, watched)
+    if is_watched() or may_be_in_checkpoint() or is_profiling():
+        return dispatch(_OP, tensors, options, key, options.iterations > 0, 2)
     return _planned(tensors, options, settings.mode)
 
 
-def _planned(tensors: Tensors, options: Any, mode: str) -> Tensor:
+class _Key(NamedTuple):
+    """All that a plan depends on, except for the tensors' metadata."""
+
+    mode: str
+    options: Any  # SpectralOptions, or for a list a tuple of them
+    grad_enabled: bool
+
+
+def _mode_for(options: SpectralOptions, mode: str) -> str:
+    return mode if options.operator is None else "reference"  # its kernels are torch's convolutions
+
+
+def _planned(tensors: SpectralTensors, options: SpectralOptions, mode: str) -> Tensor:
     weight, u, v = tensors
-    plan = None
-    if options[-1] is None:  # otherwise torch's convolutions are the kernels
-        plan = _PLANS.find(mode, tensors, (mode, options, is_grad_enabled()), weight.numel())
+    hint = weight.numel()
+    plan = _PLANS.find(tensors, (mode, options, is_grad_enabled()), hint)  # equal to a _Key
+    if plan is None:
+        plan = _PLANS.add(
+            _mode_for(options, mode), tensors, _Key(mode, options, is_grad_enabled()), hint
+        )
     if plan is None:
         return _traced(tensors, options, mode)
     if plan.has_backward:
@@ -50,33 +80,29 @@ def _planned(tensors: Tensors, options: Any, mode: str) -> Tensor:
     return plan.forward(weight, u, v)[0]
 
 
-def _traced(tensors: Tensors, options: Any, mode: str) -> Tensor:
-    if type(options) is Given:
-        return options.weight
-    (weight, u, v), options = tensors, SpectralOptions(*options)
-    if not is_jit_tracing(weight):  # which would record the checks
-        check_spectral_norm(weight, u, v, options.dim, options.operator)
-    if options.operator is None:
-        go_without(mode, tensors)
-    return reference.spectral_norm(weight, u, v, options)[0]
+def _traced(tensors: SpectralTensors, options: SpectralOptions, mode: str) -> Tensor:
+    if not is_jit_tracing(tensors.weight):  # which would record the checks
+        check_spectral_norm(tensors, options)
+    refuse_if_native(_mode_for(options, mode), tensors)
+    return normalized_and_saved(tensors.weight, tensors.u, tensors.v, options)[0]
 
 
-_OP = state.Op(_planned, _traced, first_buffer=1)
+_OP = Op(_NAME, _planned, _traced, SpectralTensors, arguments=1)
 
 
 class _Plan:
-    def __init__(self, backend: Backend, tensors: Tensors, key: Any) -> None:
-        weight, u, v = tensors
-        self.backend, self.mode, self.options = backend, key[0], SpectralOptions(*key[1])
-        self.has_backward = key[2] and weight.requires_grad
-        self.forward = backend.spectral_norm_forward(weight, u, v, self.options, self.has_backward)
+    def __init__(self, backend: Backend, tensors: SpectralTensors, key: _Key) -> None:
+        self.backend, self.options = backend, key.options
+        self.mode = _mode_for(key.options, key.mode)
+        self.has_backward = key.grad_enabled and tensors.weight.requires_grad
+        self.forward = backend.spectral_norm_forward(tensors, key.options, self.has_backward)
 
 
-class _SpectralNorm(torch.autograd.Function):
+class _SpectralNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rest: tuple[_Plan, Tensor, Tensor]) -> Tensor:
         plan, u, v = rest
-        # `saved` is small and private, so it goes round the saved-tensor hooks, which are slow.
+        # `saved` is small and private, so it goes around the slow saved-tensor hooks.
         output, ctx.saved = plan.forward(weight, u, v)
         ctx.save_for_backward(weight)
         ctx.plan = plan
@@ -84,41 +110,229 @@ class _SpectralNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        plan, tensors = ctx.plan, (grad, ctx.saved_tensors[0], ctx.saved)
-        if is_grad_enabled() or is_watched():
-            return _unplanned_backward(plan, tensors), None
-        backward = _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan)
-        return backward(*tensors) if backward else _unplanned_backward(plan, tensors), None
+        plan, tensors = ctx.plan, (grad, *ctx.saved_tensors, ctx.saved)
+        return _BACKWARD_PLANS.run_backward(plan, tensors, plan, _call_with), None
 
 
-_apply = bare_apply(_SpectralNorm)
+def _call_with(backward: SpectralNormBackward, tensors: Tensors) -> Tensor:
+    return backward(*tensors)
 
 
-def _unplanned_backward(plan: _Plan, tensors: Tensors) -> Tensor:
-    grad, weight, saved = tensors
-    tensors = (grad.to_dense() if grad.is_sparse else grad, weight, saved)
-    if not is_grad_enabled():  # with it, only the reference is differentiable
-        _check_backward(tensors, plan)
-        go_without(plan.mode, tensors)
-        if not obstacle(tensors):
-            with without_function_modes():
-                if backward := _BACKWARD_PLANS.find(plan.mode, tensors, plan, plan):
-                    return backward(*tensors)
-    return reference.spectral_norm_backward(weight, plan.options)(*tensors)
+def _check_backward(tensors: Tensors, _: _Plan) -> None:
+    grad, weight, _saved = tensors
+    check_spectral_norm_backward(grad, weight)
 
 
-def _check(tensors: Tensors, key: Any) -> None:
-    weight, u, v = tensors
-    check_spectral_norm(weight, u, v, SpectralOptions(*key[1]).dim)
+def _plan_backward(backend: Backend, tensors: Tensors, plan: _Plan) -> SpectralNormBackward:
+    _, weight, _ = tensors
+    return backend.spectral_norm_backward(weight, plan.options)
 
 
-def _check_backward(tensors: Tensors, plan: _Plan) -> None:
-    check_spectral_norm_backward(*tensors[:2])
+_apply = bare_apply(_SpectralNormFunction)
+_PLANS = PlanCache(lambda tensors, key: check_spectral_norm(tensors, key.options), _Plan)
+_BACKWARD_PLANS = PlanCache(_check_backward, _plan_backward)
 
 
-def _plan_backward(_: Backend, tensors: Tensors, plan: _Plan) -> SpectralNormBackward:
-    return plan.backend.spectral_norm_backward(tensors[1], plan.options)
+# What a list may hold. csrc/spectral_norm.h has these too.
+_MOST_ELEMENTS, _MOST_ITERATIONS = 2**31 - 1, 255
+_LIST_NAME = "ddpnorm::spectral_norms"
 
 
-_PLANS = Plans(_check, _Plan)
-_BACKWARD_PLANS = Plans(_check_backward, _plan_backward)
+def spectral_norms(
+    layers: Sequence[SpectralTensors], options: Sequence[SpectralOptions], keys: Iterable[Tensor]
+) -> Sequence[Tensor]:
+    """Return what spectral_norm() does for each layer, from one node for each device and type.
+
+    That node frees nothing in a backward, so each weight may have backwards of its own. A layer
+    with an `operator` must be a list of one.
+    """
+    if is_watched() and active_tracer():
+        return list(map(spectral_norm, layers, options, keys))
+    event = (
+        torch.profiler.record_function(_LIST_NAME) if is_profiling() else contextlib.nullcontext()
+    )
+    with without_function_modes(), event:
+        mode = settings.mode
+        if may_be_in_checkpoint() and _have_own_vectors(layers):
+            layers, options, mode = _recorded_or_replayed(layers, options, keys)
+            keys = itertools.repeat(None)  # type: ignore[arg-type]
+        tensors, key = _flat(layers), _Key(mode, tuple(options), is_grad_enabled())
+        if plan := _LIST_PLANS.find(tensors, key, len(layers)):
+            return plan.run(layers)
+        if _have_own_vectors(layers):  # as they do wherever a plan matches
+            return _by_kind(layers, options, mode)
+    return list(map(spectral_norm, layers, options, keys))
+
+
+def with_own_node(output: Tensor) -> Tensor:
+    """Return an output of spectral_norms() again, on a node that leads to its own weight alone.
+
+    Otherwise each reentrant checkpoint's backward would visit the weights of all the layers.
+    """
+    state = getattr(output.grad_fn, "ddpnorm_list", None)
+    if state is None or len(state.weights) == 1:
+        return output
+    plan, index = state.plan, output.output_nr
+    own, (start, end) = slice(index, index + 1), plan.saved_offsets[index : index + 2]
+    state = _ListState(
+        plan.of_one(index), state.weights[own], state.versions[own], state.saved[start:end]
+    )
+    return _apply_list((state, [output.detach()]), *state.weights)[0]
+
+
+def _flat(layers: Iterable[Sequence[Any]]) -> Tensors:
+    return tuple(itertools.chain.from_iterable(layers))
+
+
+def _have_own_vectors(layers: Sequence[SpectralTensors]) -> bool:
+    """Return whether no vector is missing, or shared by layers that would then race for it."""
+    vectors = {
+        id(vector) for layer in layers for vector in (layer.u, layer.v) if vector is not None
+    }
+    return len(vectors) == 2 * len(layers)
+
+
+def _recorded_or_replayed(
+    layers: Sequence[SpectralTensors], options: Sequence[SpectralOptions], keys: Iterable[Tensor]
+) -> tuple[list[SpectralTensors], list[SpectralOptions], str]:
+    layers, options, mode = list(layers), list(options), settings.mode
+    for index, key in enumerate(keys):
+        (weight, *vectors), own = layers[index], options[index]
+        present = TapeEntry(own.iterations > 0, vectors, own, settings.mode)
+        if first := record_or_replay(key, present, 2):
+            copies: Any = copy_buffers(first.buffers, 2)
+            layers[index] = SpectralTensors(weight, *copies)
+            options[index], mode = first.options, first.mode
+    return layers, options, mode
+
+
+def _by_kind(
+    layers: Sequence[SpectralTensors], options: Sequence[SpectralOptions], mode: str
+) -> list[Tensor]:
+    kinds = defaultdict(list)
+    for index, layer in enumerate(layers):
+        kinds[layer.weight.dtype, layer.weight.device].append(index)
+    outputs: dict[int, Tensor] = {}
+    for chosen in kinds.values():
+        alike = [layers[index] for index in chosen]
+        key = _Key(mode, tuple(options[index] for index in chosen), is_grad_enabled())
+        lookup = _flat(alike), key, len(alike)
+        plan = _LIST_PLANS.find(*lookup) or _LIST_PLANS.add(_mode_for(options[0], mode), *lookup)
+        results = (
+            plan.run(alike) if plan else map(spectral_norm, alike, key.options, [None] * len(alike))
+        )
+        outputs.update(zip(chosen, results, strict=True))
+    return [outputs[index] for index in range(len(layers))]
+
+
+@dataclass(eq=False)
+class _ListPlan:
+    backend: Backend
+    mode: str
+    options: tuple[SpectralOptions, ...]
+    forward: SpectralNormsForward
+    has_backward: bool
+    frozen: list[int]  # the layers whose weights need no gradient
+    saved_offsets: list[int]  # where each layer's part of `saved` starts, and where the last ends
+    _of_one: dict[int, _ListPlan] = field(default_factory=dict)
+
+    def run(self, layers: Sequence[SpectralTensors]) -> Sequence[Tensor]:
+        with torch.no_grad():
+            outputs, saved = self.forward(layers)
+        if not self.has_backward:
+            return outputs
+        weights = [layer.weight for layer in layers]
+        state = _ListState(self, weights, list(map(version, weights)), saved)
+        return _apply_list((state, outputs), *weights)
+
+    def of_one(self, index: int) -> _ListPlan:
+        """Return a plan for the backward of one of the layers."""
+        if index not in self._of_one:
+            self._of_one[index] = dataclasses.replace(
+                self, options=(self.options[index],), frozen=[], _of_one={}
+            )
+        return self._of_one[index]
+
+
+class _ListState(NamedTuple):
+    plan: _ListPlan
+    weights: list[Tensor]
+    versions: list[int | None]
+    saved: Any
+
+
+class _SpectralNorms(torch.autograd.Function):
+    """A list's node. It saves nothing with autograd, which would free all after one backward."""
+
+    @staticmethod
+    def forward(ctx: Any, results: tuple[_ListState, list[Tensor]], *weights: Tensor) -> Any:
+        state, outputs = results
+        ctx.ddpnorm_list = state
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[index] for index in state.plan.frozen))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Maybe) -> tuple[Maybe, ...]:
+        plan, weights, before, saved = ctx.ddpnorm_list
+        used = [index for index, grad in enumerate(grads) if grad is not None]
+        if any(version(weights[index]) != before[index] for index in used):
+            raise RuntimeError(
+                "a weight that ddpnorm.cached normalized has been modified by an inplace operation "
+                "since, so its gradient can't be computed. Call backward() before the optimizer."
+            )
+        if not used:
+            return (None,) * (1 + len(grads))
+        tensors = saved, *grads, *weights
+        return None, *_LIST_BACKWARD_PLANS.run_backward(plan, tensors, (plan, used), _call_for_list)
+
+
+def _layers_in(tensors: Tensors) -> list[SpectralTensors]:
+    return [SpectralTensors(*tensors[start : start + 3]) for start in range(0, len(tensors), 3)]
+
+
+def _check_list(tensors: Tensors, key: _Key) -> None:
+    for layer, options in zip(_layers_in(tensors), key.options, strict=True):
+        check_spectral_norm(layer, options)
+
+
+def _plan_list(backend: Backend, tensors: Tensors, key: _Key) -> _ListPlan | None:
+    layers, options = _layers_in(tensors), key.options
+    weights = [layer.weight for layer in layers]
+    is_small = all(weight.numel() <= _MOST_ELEMENTS for weight in weights)
+    if not is_small or any(each.iterations > _MOST_ITERATIONS for each in options):
+        return None
+    frozen = [index for index, weight in enumerate(weights) if not weight.requires_grad]
+    has_backward = key.grad_enabled and len(frozen) < len(weights)
+    forward = backend.spectral_norms_forward(layers, options, has_backward)
+    offsets = [0, *itertools.accumulate(map(saved_size, weights, options))]
+    return _ListPlan(
+        backend, _mode_for(options[0], key.mode), options, forward, has_backward, frozen, offsets
+    )
+
+
+def _split(tensors: Tensors) -> tuple[Tensors, Tensors, Tensor]:
+    """Return the gradients, the weights and `saved`, from the tensors of a list's backward."""
+    count = len(tensors) // 2
+    return tensors[1 : 1 + count], tensors[1 + count :], tensors[0]
+
+
+def _call_for_list(backward: SpectralNormsBackward, tensors: Tensors) -> list[Maybe]:
+    return backward(*_split(tensors))
+
+
+def _check_list_backward(tensors: Tensors, _: object) -> None:
+    grads, weights, _saved = _split(tensors)
+    for grad, weight in zip(grads, weights, strict=True):
+        if grad is not None:
+            check_spectral_norm_backward(grad, weight)
+
+
+def _plan_list_backward(backend: Backend, tensors: Tensors, key: Any) -> SpectralNormsBackward:
+    (grads, weights, _), (plan, _) = _split(tensors), key
+    return backend.spectral_norms_backward(grads, weights, plan.options)
+
+
+_apply_list = bare_apply(_SpectralNorms)
+_LIST_PLANS = PlanCache(_check_list, _plan_list)
+_LIST_BACKWARD_PLANS = PlanCache(_check_list_backward, _plan_list_backward)

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from .._compat import short_cuts
-from .._compat.checkpoints import find_regions, may_be_in_checkpoint
-from .._compat.compiler import call_uncompiled, is_compiling_only
-from .._compat.plain_layers import Columns
-from .._compat.tensors import stamp, stamps
-from ..distributed.groups import require_module
-from ..modules import freshness
-from ..modules.cached_weight import CachedWeight
-from ..modules.power_iteration import PowerIteration
-from ..ops.spectral_norm import spectral_norm
-from ..ops.spectral_norms import spectral_norms
-from .cached_survey import Layer, Survey
+from .._compat import dynamo
+from .._compat.autograd import nodes_behind
+from .._compat.checkpoint import Regions, find_regions, may_be_in_checkpoint
+from .._compat.dynamo import call_uncompiled, is_compiling_only
+from .._compat.module import (
+    TorchParametrization,
+    all_modules,
+    children_of,
+    forward_pre_hooks,
+    is_sharded,
+    own_parameters,
+    parametrization_vectors,
+    spectral_hooks,
+)
+from .._compat.tensor import has_gradient_hooks
+from ..backends.interface import SpectralTensors
+from ..distributed.replicas import require_module
+from ..modules.spectral_base import BlockEntry, CachedWeight, PowerIteration
+from ..modules.spectral_hook import SpectralNorm
+from ..ops.checkpoint import replay_if_cached
+from ..ops.spectral_norm import spectral_norm, spectral_norms
 
 
 def cached(model: nn.Module) -> AbstractContextManager[None]:
@@ -30,7 +41,7 @@ def cached(model: nn.Module) -> AbstractContextManager[None]:
 
     On entry every one takes its iterations, even if the block never calls it, or none in eval mode.
     Every call in the block then uses that weight. The backward may come after the block. Using a
-    layer after an optimiser step, a load or a switch of mode inside the block is an error.
+    layer after an optimizer step, a load or a switch of mode inside the block is an error.
 
     Args:
         model: Any module whose spectral norms are ddpnorm's.
@@ -46,96 +57,190 @@ def cached(model: nn.Module) -> AbstractContextManager[None]:
     return _Block(model)
 
 
+class _Layer(NamedTuple):
+    norm: Any
+    owner: nn.Module  # the hooked module, or the list of parametrizations
+    earlier: list[nn.Module]  # the parametrizations that come before the norm
+
+
+@dataclass
+class _OpenBlock:
+    replaced: list[tuple[Any, CachedWeight | None]]  # each norm that it took, and what that held
+    cleanup: contextlib.ExitStack | None  # None if one compiled graph holds the whole block
+
+
 class _Block:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._entries: list[tuple[list[Any], Any]] = []  # the norms, and what to undo, for each
+        self._open: list[_OpenBlock] = []
 
     def __enter__(self) -> None:
         if not is_dynamo_compiling() or is_compiling_only("__enter__"):
             return call_uncompiled(self._enter)
-        found = Survey(self._model, may_share=False).apart
-        for layer in found:
-            layer.norm._cached = _alone(layer, traced=True)
-        self._entries.append(([layer.norm for layer in found], None))
+        layers = _find_layers(self._model, list(self._model.modules()))
+        layers = [x for x in layers if x.norm._cached is None or x.norm._cached.output is None]
+        for layer in layers:
+            tensors, training = _tensors_and_mode(layer)
+            output = spectral_norm(tensors, layer.norm.options(training), layer.norm._key)
+            weight = None if layer.earlier else tensors.weight
+            layer.norm._cached = CachedWeight(output, weight, (), training, None)
+        self._open.append(_OpenBlock([(layer.norm, None) for layer in layers], None))
 
     def __exit__(self, *error: object) -> None:
-        if is_dynamo_compiling() and self._entries[-1][1] is None:
-            for norm in self._entries.pop()[0]:
+        if is_dynamo_compiling() and self._open[-1].cleanup is None:
+            for norm, _ in self._open.pop().replaced:
                 norm._cached = None
         else:
             call_uncompiled(self._exit)
 
     def _enter(self) -> None:
-        found = Survey(self._model, may_share=True)
-        together = found.together
-        norms = together.norms + [layer.norm for layer in found.apart]
-        made: list[CachedWeight] = []
-
-        def note_step(optimiser: Optimizer, *_: object) -> None:
-            # A fused optimiser leaves versions as they were.
-            stepped = {id(p) for group in optimiser.param_groups for p in group["params"]}
-            for each in made:
-                each.was_stepped |= id(each.source) in stepped and each.source.grad is not None
-
-        step_hook = register_optimizer_step_post_hook(note_step)
-        self._entries.append((norms, (made, together.hooked, step_hook)))
-        freshness.blocks[id(made)] = made
+        regions = find_regions() if may_be_in_checkpoint() else Regions([], None, None)
+        layers = _find_layers(self._model, all_modules(self._model))
+        # A compiled graph guards on this name, so it must be the same in each step.
+        entry = BlockEntry(regions, f"guard_cached_{id(self._model)}")
+        cleanup, made = contextlib.ExitStack(), []
+        block = _OpenBlock([], cleanup)
+        self._open.append(block)
         try:
-            made += _together(together) if together.norms else ()
-            for layer in found.apart:
-                made.append(_alone(layer, traced=False))
-                _install([layer.norm], made[-1:])
+            for group in _groups(
+                [layer for layer in layers if not _is_served(layer.norm, regions)]
+            ):
+                made += _compute(group, entry, block)
         except BaseException:
             self._exit()
             raise
+        if made:
+            cleanup.enter_context(_watching(made, entry.guard))
 
     def _exit(self) -> None:
-        norms, (made, hooked, step_hook) = self._entries.pop()
-        short_cuts.take_back_calls(hooked)
-        step_hook.remove()
-        del freshness.blocks[id(made)]
-        for norm in norms:
-            own = norm.__dict__
-            if (each := own.get("_cached")) is None:  # it was reverted, or the entry failed
-                continue
-            if each.has_broken_graphs:
-                each.output = None
-            else:
-                own["_cached"] = None
+        block = self._open.pop()
+        if block.cleanup is not None:
+            block.cleanup.close()
+        for norm, before in block.replaced:
+            own = vars(norm)  # a module's __setattr__ is slow
+            if (ending := own.get("_cached")) is not None:  # or it has been reverted
+                ending.output = None
+                own["_cached"] = ending if ending.breaks_graphs and before is None else before
 
 
-def _together(found: Columns) -> list[CachedWeight]:
-    norms, modes, tensors, hooked, parametrized = found
+def _find_layers(model: nn.Module, modules: list[nn.Module]) -> list[_Layer]:
+    """Return the spectral norms in `modules`, or raise if a block can't compute one."""
+    layers = []
+    for module in modules:
+        if type(module) is ParametrizationList:
+            links = list(children_of(module).values())
+            for index, link in enumerate(links):
+                if isinstance(link, TorchParametrization) and parametrization_vectors(link):
+                    layers.append(_Layer(link, module, links[:index]))
+        elif forward_pre_hooks(module):
+            layers += [_Layer(hook, module, []) for hook in spectral_hooks(module)]
+    for norm, owner, _ in layers:
+        if not isinstance(norm, PowerIteration):
+            raise TypeError(
+                f"{_path(model, owner)} has torch's spectral norm, which cached() can't compute. "
+                "Call ddpnorm.convert(model) first."
+            )
+        if is_sharded(owner) and not is_dynamo_compiling():
+            what = "under FSDP, which gathers its weight only when it is called"
+        elif not isinstance(norm, SpectralNorm):
+            what = "" if owner.is_tensor else "whose weight is made from several tensors"
+        else:
+            is_own = norm.name + "_orig" in own_parameters(owner)
+            what = "" if is_own else "whose weight is pruned or parametrized"
+        if what:
+            raise NotImplementedError(
+                f"ddpnorm.cached does not support a spectral norm {what}: {_path(model, owner)}"
+            )
+    return layers
+
+
+def _path(model: nn.Module, module: nn.Module) -> str:
+    return next(path for path, each in model.named_modules() if each is module) or "the model"
+
+
+def _is_served(norm: Any, regions: Regions) -> bool:
+    """Return whether a block around this one has the norm's weight, or had it in the first run."""
+    if norm._cached is not None and norm._cached.serves(regions):
+        norm._cached.record_use(norm._key, regions)
+        return True
+    return regions.replaying is not None and replay_if_cached(regions, norm._key)
+
+
+def _groups(layers: list[_Layer]) -> Iterator[list[_Layer]]:
+    """Yield the layers that can share a node, and then each other one alone."""
+    shared: list[_Layer] = []
+    alone: list[_Layer] = []
+    for layer in layers:
+        # A shared node sends None to a weight that the backward doesn't use. A hook on the weight
+        # would be called with that, and an earlier parametrization would free what it has saved.
+        is_apart = layer.earlier or has_gradient_hooks(_original(layer))
+        (alone if is_apart or layer.norm.convolution is not None else shared).append(layer)
+    if shared:
+        yield shared
+    yield from ([layer] for layer in alone)
+
+
+def _original(layer: _Layer) -> Tensor:
+    name = layer.norm.name + "_orig" if isinstance(layer.norm, SpectralNorm) else "original"
+    parameter = own_parameters(layer.owner).get(name)
+    return getattr(layer.owner, name) if parameter is None else parameter
+
+
+def _tensors_and_mode(layer: _Layer) -> tuple[SpectralTensors, bool]:
+    norm, owner, earlier = layer
+    if isinstance(norm, SpectralNorm):
+        return norm.tensors_for(owner, owner.training), owner.training
+    weight, vectors = _original(layer), parametrization_vectors(norm)
+    assert vectors is not None
+    for link in earlier:
+        weight = link(weight)
+    return SpectralTensors(weight, *vectors), norm.training
+
+
+def _compute(group: list[_Layer], entry: BlockEntry, block: _OpenBlock) -> list[CachedWeight]:
+    """Normalize the weights of `group`, and hand each to its norm."""
+    norms = [layer.norm for layer in group]
+    tensors, modes = zip(*map(_tensors_and_mode, group), strict=True)
     options = list(map(PowerIteration.options, norms, modes))
     outputs = spectral_norms(tensors, options, (norm._key for norm in norms))
-    weights, regions = tensors[::3], find_regions() if may_be_in_checkpoint() else None
-    made = list(
-        map(CachedWeight, outputs, weights, modes, stamps(weights), itertools.repeat(regions))
-    )
-    _install(norms, made)
-    short_cuts.lend_calls(hooked)
-    short_cuts.shorten_reads(parametrized)
+    made = []
+    for layer, (weight, _, _), training, output in zip(group, tensors, modes, outputs, strict=True):
+        if layer.earlier:
+            new = CachedWeight(output, None, _sources(layer, weight), training, entry)
+        else:
+            new = CachedWeight(output, weight, (weight,), training, entry)
+        own = vars(layer.norm)
+        block.replaced.append((layer.norm, own.get("_cached")))
+        own["_cached"] = new
+        made.append(new)
     return made
 
 
-def _install(norms: Sequence[Any], made: list[CachedWeight]) -> None:
-    for norm, new in zip(norms, made, strict=True):
-        own = norm.__dict__
-        if own.get("_cached") is not None:  # a recomputation of an earlier block may be to come
-            new.has_broken_graphs = True
-        own["_cached"] = new
+def _sources(layer: _Layer, weight: Tensor) -> list[Tensor]:
+    """Return all that the parametrizations before a norm hold, or have trained `weight` from."""
+    held = [t for link in layer.earlier for t in (*link.parameters(), *link.buffers())]
+    leaves = (getattr(node, "variable", None) for node in nodes_behind([weight]))
+    return [_original(layer), *held, *(leaf for leaf in leaves if leaf is not None)]
 
 
-def _alone(layer: Layer, traced: bool) -> CachedWeight:
-    norm, training, (source, u, v), chain = layer
-    weight = source
-    for link in () if chain is None else chain:
-        if link is norm:
-            break
-        weight = link(weight)
-    output = spectral_norm((weight, u, v), norm.options(training), norm._key)
-    if traced:
-        return CachedWeight(output, source, training, None, is_direct=chain is None)
-    regions = find_regions() if may_be_in_checkpoint() else None
-    return CachedWeight(output, source, training, stamp(source), regions, chain is None)
+@contextlib.contextmanager
+def _watching(made: list[CachedWeight], guard: str) -> Iterator[None]:
+    """Tell the weights of each optimizer step, and let compiled graphs ask if they are fresh."""
+
+    def note_step(optimizer: Optimizer, *_: object) -> None:
+        # A fused optimizer leaves versions as they were.
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        stepped = {id(parameter) for parameter in parameters if parameter.grad is not None}
+        for each in made:
+            each.was_stepped |= not stepped.isdisjoint(map(id, each.sources))
+
+    outer = dynamo.guards.get(guard)
+    dynamo.guards[guard] = lambda: all(map(CachedWeight.is_fresh, made))
+    try:
+        with register_optimizer_step_post_hook(note_step):
+            yield
+    finally:
+        if outer is None:
+            dynamo.guards.pop(guard, None)
+        else:
+            dynamo.guards[guard] = outer

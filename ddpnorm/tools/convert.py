@@ -1,29 +1,44 @@
-"""Switches a whole model to our layers.
-
-Each layer changes class and stays the same object, so its parameters, its hooks and every
-reference to it survive.
-"""
+"""Switches a model to our layers, gives hand-written state their guarantees, and undoes both."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.nn.utils import parametrize
 
-from .._compat import layers
-from .._compat.ddp import own_buffers
-from ..modules import classes
-from ..modules.batch_norm import TWINS
-from ..modules.classes import describe, is_ours, warn
-from ..modules.power_iteration import PowerIteration
-from ..modules.spectral_hook import adopt
-from ..modules.spectral_keys import AcceptOtherKeys
+from .._compat.module import (
+    TorchBatchNorm,
+    TorchHook,
+    TorchNormBase,
+    TorchParametrization,
+    is_instance_norm,
+    own_buffers,
+    prepend_load_hook,
+    spectral_hooks,
+)
+from ..distributed.sync_layers import GUARD, identify_layers, is_synchronized
+from ..modules.batch_norm import TWINS, ModuleT
+from ..modules.derived import (
+    add_guard,
+    become,
+    can_change_forward,
+    checked_modules,
+    convert_batch_norms,
+    describe_layer,
+    is_ours,
+    recipe_of,
+    warn_about,
+)
+from ..modules.norm_base import NormBase
+from ..modules.spectral_base import PowerIteration, find_spectral_norms
+from ..modules.spectral_hook import ATTENTION_OUTPUT, SpectralNorm, adopt
+from ..modules.spectral_keys import AcceptOtherKeys, drop_our_state_dict_hooks
 from ..modules.spectral_parametrization import _SpectralNorm
 from ..modules.variants import FrozenBatchNorm2d
-from .spectral_search import spectral_norms
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def convert(
@@ -37,7 +52,7 @@ def convert(
     Args:
         model: Any module.
         sync: Make every batch norm train on the joined batch of all ranks. One that was
-            synchronised already stays so.
+            synchronized already stays so.
         process_group: Those ranks. Defaults to a layer's own group, or else to all.
 
     Example:
@@ -45,36 +60,41 @@ def convert(
         >>> isinstance(model[1], ddpnorm.BatchNorm2d), isinstance(model[1], nn.BatchNorm2d)
         (True, True)
     """
-    left = convert_layers(model, sync, process_group)
+    left = _convert_layers(model, sync, process_group)
     modules = dict(model.named_modules())
-    left += [describe(path, module) for path, module in modules.items() if _was_missed(module)]
+    left += [
+        describe_layer(path, module) for path, module in modules.items() if _was_missed(module)
+    ]
     advice = "If a forward updates buffers, call ddpnorm.protect"
     if left:
-        warn(f"convert left some layers alone. {advice}", left)
-    elif not any(map(_is_done, modules.values())) and not any(spectral_norms(model)):
-        holders = [describe(path, m) for path, m in modules.items() if any(_buffers(m))]
-        warn(f"convert found nothing to convert. {advice}. These have buffers", holders)
+        warn_about(f"convert left some layers alone. {advice}", left)
+    elif not any(map(_is_done, modules.values())) and not any(find_spectral_norms(model)):
+        holders = [describe_layer(path, m) for path, m in modules.items() if any(_buffers(m))]
+        warn_about(f"convert found nothing to convert. {advice}. These have buffers", holders)
     return model
 
 
-def convert_layers(model: nn.Module, sync: bool, group: ProcessGroup | None) -> list[str]:
-    """Gives the spectral norms that it left."""
-    classes.convert_batch_norms(model, TWINS, sync, group)
+def _convert_layers(model: nn.Module, sync: bool, group: ProcessGroup | None) -> list[str]:
+    """Convert all the layers that we know, and describe the spectral norms that are left."""
+    convert_batch_norms(model, TWINS, sync, group)
     for module in model.modules():
-        tracks = layers.is_instance_norm(module) and module.running_mean is not None
-        if tracks and classes.can_change_forward(module):
-            classes.guard(module)
-    left = []
-    for path, module, name, norm in spectral_norms(model):
-        if type(norm) is layers.StockHook:
+        tracks = is_instance_norm(module) and module.running_mean is not None
+        if tracks and can_change_forward(module):
+            add_guard(module)
+    left, attention = [], nn.MultiheadAttention
+    never_called = {m.out_proj for m in model.modules() if type(m).forward is attention.forward}
+    for path, module, name, norm in find_spectral_norms(model):
+        if isinstance(norm, TorchHook) and module in never_called:
+            warnings.warn(f"convert left {path} alone. {ATTENTION_OUTPUT}", stacklevel=3)
+        elif type(norm) is TorchHook:
             adopt(norm, module)
-        elif type(norm) is layers.StockParametrization:
+        elif type(norm) is TorchParametrization:
             norm.__class__ = _SpectralNorm
             assert isinstance(norm, _SpectralNorm)
             norm._set_up()
-            layers.prepend_load_hook(module, AcceptOtherKeys(name))
+            prepend_load_hook(module, AcceptOtherKeys(name))
         elif not isinstance(norm, PowerIteration):
-            left.append(describe(path, norm))
+            left.append(describe_layer(path, norm))
     return left
 
 
@@ -83,12 +103,192 @@ def _is_done(module: nn.Module) -> bool:
 
 
 def _was_missed(module: nn.Module) -> bool:
-    """Whether it is a batch norm, or keeps running statistics as one does."""
+    """Return whether a module isn't ours, but keeps running statistics or is a batch norm."""
     tracks = hasattr(module, "momentum") and any(
         name[:8] == "running_" for name in _buffers(module)
     )
-    return (tracks or isinstance(module, layers.StockBatchNorm)) and not is_ours(module)
+    return (tracks or isinstance(module, TorchBatchNorm)) and not is_ours(module)
 
 
 def _buffers(module: nn.Module) -> list[str]:
     return [name for name, buffer in own_buffers(module).items() if buffer is not None]
+
+
+def protect(
+    module: ModuleT, *, sync: bool = False, process_group: ProcessGroup | None = None
+) -> ModuleT:
+    """Give the buffers of `module`, and of each module in it, our guarantees. Returns `module`.
+
+    A forward may update its module's own buffers in any way, in place or by assignment. A
+    checkpoint then updates them once and gives the exact gradient, and no later write reaches a
+    pending backward. `F.batch_norm` runs on our kernels. Layers that `convert` knows are converted.
+
+    Each call with grad enabled copies the module's buffers twice.
+
+    Args:
+        module: Any module. It keeps its keys, and stays an instance of its class.
+        sync: Make every batch norm in it train on the joined batch of all ranks.
+        process_group: Those ranks. Defaults to all.
+
+    Example:
+        >>> class Counting(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.register_buffer("calls", torch.zeros(()))
+        ...
+        ...     def forward(self, x):
+        ...         self.calls += 1
+        ...         return x * self.calls
+        >>> layer, x = ddpnorm.protect(Counting()), torch.ones(1, requires_grad=True)
+        >>> torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False).backward()
+        >>> layer.calls, x.grad
+        (tensor(1.), tensor([1.]))
+    """
+    left = _convert_layers(module, sync, process_group)
+    outermost = set(_outermost(module))
+    for path, each in list(module.named_modules()):
+        if isinstance(each, NormBase | FrozenBatchNorm2d | PowerIteration):
+            continue
+        has_state = _has_state(each)
+        if _can_guard(each) and (has_state or each in outermost):
+            add_guard(each)
+        elif has_state:
+            left.append(describe_layer(path, each))
+        settings = vars(each).get(GUARD)
+        if settings is not None and settings.redirects and (sync or settings.sync):
+            settings.sync = True
+            settings.process_group = process_group or settings.process_group
+    identify_layers(module)
+    warn_about("protect can't reach the code that updates the buffers of these", left)
+    return module
+
+
+def _can_guard(module: nn.Module) -> bool:
+    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return can_change_forward(module) and not (
+        is_wrapper or type(module).forward is nn.Module.forward
+    )
+
+
+def _outermost(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost modules that can be guarded. Any F.batch_norm runs within one."""
+    if _can_guard(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child)
+
+
+def _has_state(module: nn.Module) -> bool:
+    """Return whether a module has buffers beside those of our spectral norms."""
+    vectors = {hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")}
+    buffers = own_buffers(module)
+    if isinstance(module, TorchNormBase):  # which lists them even if it tracks nothing
+        return any(buffer is not None for buffer in buffers.values())
+    return any(name not in vectors for name in buffers)
+
+
+_TORCHS = {new: old for old, new in TWINS.items()}
+_LOCAL = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
+
+
+def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
+    """Undo `convert` and `protect`, and make ddpnorm's layers torch's, in place. Returns `model`.
+
+    A warning names any layer or option that torch doesn't have, which is left alone.
+
+    Args:
+        model: Any module.
+        sync: Whether a synchronized batch norm becomes `torch.nn.SyncBatchNorm`. Otherwise it
+            becomes a local one, ready to script, fuse or quantize. A subclass always gets its own
+            class back, and synchronizes only if that does.
+
+    Example:
+        >>> model = nn.Sequential(ddpnorm.BatchNorm2d(8, sync=True))
+        >>> type(ddpnorm.revert(model, sync=False)[0]) is nn.BatchNorm2d
+        True
+    """
+    left, now_local, still_synchronized = [], [], []
+    before: nn.Module | None = None
+    for path, module in checked_modules(model):
+        was_synchronized = is_synchronized(module)
+        if not _revert_module(module, sync, before):
+            left.append(describe_layer(path, module))
+        elif sync and was_synchronized and not is_synchronized(module):
+            now_local.append(describe_layer(path, module))
+        elif not sync and is_synchronized(module):
+            still_synchronized.append(describe_layer(path, module))
+        before = module if hasattr(module, "out_channels") else before
+    for path, module, name, norm in find_spectral_norms(model):
+        if type(norm) in (SpectralNorm, _SpectralNorm) and norm.has_torchs_options():
+            is_hook = isinstance(norm, SpectralNorm)
+            norm.__class__ = TorchHook if is_hook else TorchParametrization
+            for attribute in (
+                "target",
+                "clip",
+                "convolution",
+                "_key",
+                "_owner",
+                "_cached",
+                "_untrained",
+            ):
+                vars(norm).pop(attribute, None)
+            drop_our_state_dict_hooks(module, name)
+        elif isinstance(norm, PowerIteration):
+            left.append(describe_layer(path, norm))
+    warn_about("revert left these alone, since torch has nothing like them", left)
+    warn_about("these have their own classes back, which don't synchronize", now_local)
+    warn_about("revert can't tell which local class these should have", still_synchronized)
+    return model
+
+
+def _revert_module(module: Any, sync: bool, convolution: nn.Module | None) -> bool:
+    """Give a module torch's class or its own. Return False if it is ours, and must stay so."""
+    cls = recipe_of(module)[0]
+    if cls is None and isinstance(module, NormBase | nn.SyncBatchNorm):
+        cls = _torch_class(module, sync, convolution)
+    if cls is None:
+        return not isinstance(module, NormBase | FrozenBatchNorm2d)
+
+    group = vars(module).get("process_group")
+    if isinstance(module, NormBase | nn.SyncBatchNorm):
+        NormBase._take_down(module)  # type: ignore[arg-type]
+    vars(module).pop(GUARD, None)
+    become(module, cls)
+    if isinstance(module, nn.SyncBatchNorm):
+        module.process_group = group
+    return True
+
+
+def _torch_class(module: Any, sync: bool, convolution: nn.Module | None) -> type | None:
+    plain = _plain_class(module)
+    torchs = plain if plain is nn.SyncBatchNorm else _TORCHS.get(plain)
+    if torchs is None:
+        return None
+    if sync and is_synchronized(module):
+        return None if isinstance(module, nn.modules.lazy.LazyModuleMixin) else nn.SyncBatchNorm
+    if torchs is not nn.SyncBatchNorm:
+        return torchs
+
+    # That class takes any number of dimensions, and no local one does.
+    dimensions = vars(module).get("_dimensions")
+    if dimensions is None and getattr(convolution, "out_channels", None) == module.num_features:
+        dimensions = len(getattr(convolution, "kernel_size", ()))
+    return _LOCAL.get(dimensions or 0, torchs if is_synchronized(module) else None)
+
+
+def _plain_class(module: nn.Module) -> type:
+    """Return the class that gives a layer its behavior, past those that only construct it."""
+    if "forward" in vars(module):
+        return object
+    cls = parametrize.type_before_parametrizations(module)
+    while issubclass(cls, NormBase) and cls not in _TORCHS and _adds_nothing(cls):
+        cls = cls.__bases__[0]
+    return cls
+
+
+def _adds_nothing(cls: type) -> bool:
+    return len(cls.__bases__) == 1 and all(
+        name == "__init__" or (name.startswith("__") and not callable(value))
+        for name, value in vars(cls).items()
+    )

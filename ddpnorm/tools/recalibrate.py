@@ -1,4 +1,4 @@
-"""Brings a model's normalisation state up to date with its weights."""
+"""Brings a model's normalization state up to date with its weights."""
 
 from __future__ import annotations
 
@@ -12,20 +12,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from .._compat.compiler import eagerly
-from .._compat.layers import StockBatchNorm, stored_buffers
-from ..backends.interface import Variant
-from ..backends.selection import settings
-from ..distributed.averaging import averagers_of
-from ..distributed.collectives import gather
-from ..distributed.groups import replica_group, require_module
-from ..distributed.synchronised import GUARD
-from ..modules.classes import describe, warn
+from .._compat.dynamo import eagerly
+from .._compat.module import (
+    TorchBatchNorm,
+    TorchHook,
+    hooked_tensors,
+    parametrization_vectors,
+    stored_buffers,
+)
+from ..backends.interface import (
+    BatchTensors,
+    SpectralOptions,
+    SpectralTensors,
+    Variant,
+    accumulation_dtype,
+)
+from ..backends.reference import formulas
+from ..distributed.comm import gather
+from ..distributed.reducer.state import reducers_of
+from ..distributed.replicas import replica_group, require_module
+from ..distributed.sync_layers import GUARD
+from ..modules.derived import describe_layer, warn_about
 from ..modules.norm_base import NormBase
-from ..ops.batch_norm import batch_norm
-from ..ops.functional import Arguments, Redirect
-from ..ops.moments import joined, mean_and_variance, moments, no_moments
-from .spectral_search import converge, spectral_norms, vectors_of
+from ..modules.spectral_base import FoundNorm, find_spectral_norms
+from ..ops.batch_norm import batch_moments_of, batch_norm
+from ..ops.functional import BatchNormArguments, Redirect
+from ..ops.spectral_norm import spectral_norm
+from ..ops.traced import BatchNormOptions
+
+_ITERATIONS_PER_ROUND = 25
+_MAX_ROUNDS = 400
 
 
 def recalibrate(
@@ -61,26 +77,26 @@ def recalibrate(
     require_module(model)
     if not (forward is None or callable(forward)):
         raise TypeError(f"expected forward to be callable, but got {type(forward).__name__}")
-    if process_group is None and (averagers := averagers_of(list(model.parameters()))):
-        process_group = averagers[0].wrapper.process_group  # the model may be inside its wrapper
+    if process_group is None and (reducers := reducers_of(list(model.parameters()))):
+        process_group = reducers[0].wrapper.process_group  # the model may be inside its wrapper
     group = replica_group(model, process_group)
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module  # torch's wrapper would broadcast buffers at each batch
     pools = [_Pool(layer) for layer in model.modules() if _has_statistics(layer)]
     with torch.no_grad(), _undone_on_error(model):
         try:
-            for _, module, name, norm in spectral_norms(model):
-                converge(module, name, norm)
+            for found in find_spectral_norms(model):
+                _converge(found)
             with _observing(model, pools):
                 for batch in _counted(batches) if progress else batches:
                     (forward or _call)(model, batch)
         except Exception:
             if pools and group is not None:
-                _join(pools, group, failed=True)  # the other ranks are waiting
+                _pool_over_ranks(pools, group, failed=True)  # the other ranks are waiting
             raise
         if pools:
             _settle(pools, group)
-    warn("recalibrate can't bring the buffers of these up to date", _stale(model, pools))
+    warn_about("recalibrate can't bring the buffers of these up to date", _stale(model, pools))
 
 
 def _call(model: nn.Module, batch: Any) -> None:
@@ -88,14 +104,14 @@ def _call(model: nn.Module, batch: Any) -> None:
 
 
 def _stale(model: nn.Module, pools: list[_Pool]) -> list[str]:
-    """Modules that store floating-point buffers which are neither frozen nor set here."""
-    known = [vector for found in spectral_norms(model) for vector in vectors_of(*found[1:])]
+    """Describe the modules that store floating-point buffers which are neither frozen nor set."""
+    known = [vector for found in find_spectral_norms(model) for vector in found.vectors()]
     for pool in pools:
         if pool.batches or GUARD not in vars(pool.layer):  # or it may have statistics by hand
             known += [pool.layer.running_mean, pool.layer.running_var]
     done = set(map(id, known))
     return [
-        describe(path, module)
+        describe_layer(path, module)
         for path, module in model.named_modules()
         if not type(module).__name__.startswith("FrozenBatchNorm")
         and any(
@@ -110,23 +126,27 @@ class _Pool:
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self.moments = no_moments(layer.running_mean)
+        like = layer.running_mean
+        self.moments = like.new_zeros(2 * len(like) + 1, dtype=formulas.record_dtype(like))
         self.batches = 0
 
     def add(self, input: Tensor, mask: Tensor | None) -> None:
-        self.moments = joined(torch.stack([self.moments, moments(input, mask, settings.mode)]))
+        self.merge(torch.stack([self.moments, batch_moments_of(input, mask)]))
         self.batches += 1
 
-    def normalise(self, tensors: Any, variant: Variant) -> Tensor:
-        """In place of our layer's own method."""
-        options = (True, 0.0, self.layer.eps, variant, None)
-        output = batch_norm(tensors[:5] + (None,) * 3, options, None)
-        self.add(tensors[0], tensors[4])
+    def merge(self, rows: Tensor) -> None:
+        self.moments = torch.cat(formulas.merge(rows))
+
+    def normalize(self, tensors: BatchTensors, variant: Variant) -> Tensor:
+        """Normalize by the batch and add it to the pool, in place of our layer's own method."""
+        options = BatchNormOptions(True, 0.0, float(self.layer.eps), variant)
+        output = batch_norm(tensors._replace(running_mean=None, running_var=None), options, None)
+        self.add(tensors.input, tensors.mask)
         return output
 
 
 def _has_statistics(layer: nn.Module) -> bool:
-    if not isinstance(layer, StockBatchNorm | NormBase) or layer.running_mean is None:
+    if not isinstance(layer, TorchBatchNorm | NormBase) or layer.running_mean is None:
         return False
     return layer.track_running_stats and layer.running_mean.numel() > 0
 
@@ -135,7 +155,7 @@ def _has_statistics(layer: nn.Module) -> bool:
 def _observing(model: nn.Module, pools: list[_Pool]) -> Iterator[None]:
     """Watch the batch norm itself, since a subclass may give it something else than its input."""
 
-    def stock_call(arguments: Arguments) -> Tensor:
+    def observed(arguments: BatchNormArguments) -> Tensor:
         pool = next((p for p in pools if p.layer.running_mean is arguments.running_mean), None)
         if pool is None:
             return F.batch_norm(*arguments)
@@ -157,9 +177,9 @@ def _observing(model: nn.Module, pools: list[_Pool]) -> Iterator[None]:
                 change(vars(module)[GUARD], "redirects", False)
         for pool in pools:
             if isinstance(pool.layer, NormBase):
-                vars(pool.layer)["_normalise"] = pool.normalise
-                stack.callback(vars(pool.layer).pop, "_normalise")
-        with eagerly(), Redirect(stock_call):
+                vars(pool.layer)["_normalize"] = pool.normalize
+                stack.callback(vars(pool.layer).pop, "_normalize")
+        with eagerly(), Redirect(observed):
             yield
 
 
@@ -174,7 +194,7 @@ def _undone_on_error(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _join(pools: list[_Pool], group: ProcessGroup, failed: bool) -> None:
+def _pool_over_ranks(pools: list[_Pool], group: ProcessGroup, failed: bool) -> None:
     """Pool all layers of all ranks, in one collective."""
     parts = [pool.moments for pool in pools]
     parts.append(parts[0].new_tensor([failed, *(pool.batches for pool in pools)]))
@@ -183,19 +203,20 @@ def _join(pools: list[_Pool], group: ProcessGroup, failed: bool) -> None:
     if not failed and (culprits := counts[:, 0].nonzero().flatten().tolist()):
         raise RuntimeError(f"recalibrate failed on ranks {culprits} of the group")
     for pool, ranks, batches in zip(pools, rows, counts.sum(0)[1:].tolist(), strict=True):
-        pool.moments, pool.batches = joined(ranks), int(batches)
+        pool.merge(ranks)
+        pool.batches = int(batches)
 
 
 def _settle(pools: list[_Pool], group: ProcessGroup | None) -> None:
     if group is not None:
-        _join(pools, group, failed=False)
+        _pool_over_ranks(pools, group, failed=False)
     reached = [pool for pool in pools if pool.moments[-1] >= 2]
     if not reached:
         raise ValueError("expected batches that reach a batch norm, but got none")
     for pool in reached:
-        layer, (mean, var) = pool.layer, mean_and_variance(pool.moments)
+        layer, (mean, squares, count) = pool.layer, formulas.unpack(pool.moments)
         layer.running_mean.copy_(mean)
-        layer.running_var.copy_(var)
+        layer.running_var.copy_(squares / (count - 1))
         if not (layer.running_mean.isfinite().all() and layer.running_var.isfinite().all()):
             raise ValueError(f"the batches give statistics that are not finite, in {layer}")
         if layer.num_batches_tracked is not None:
@@ -208,3 +229,40 @@ def _counted(batches: Iterable[Any]) -> Iterator[Any]:
         yield batch
         print(f"\rrecalibrate: {done}{total} batches", end="", file=sys.stderr, flush=True)
     print(file=sys.stderr)
+
+
+def _converge(found: FoundNorm) -> None:
+    """Iterate until sigma stops growing. Call it under no_grad."""
+    _, module, name, norm = found
+    if isinstance(norm, TorchHook):
+        weight, u, v = hooked_tensors(module, name)
+    elif vectors := parametrization_vectors(norm):
+        weight, (u, v) = _input_of(norm, module, name), vectors
+    else:
+        return  # a 1-D weight
+
+    wide = weight.to(accumulation_dtype(weight.dtype))
+    left, right = _restartable(u, wide.dtype), _restartable(v, wide.dtype)
+    convolution = getattr(norm, "convolution", None)
+    options = SpectralOptions(_ITERATIONS_PER_ROUND, norm.dim, False, 0.0, operator=convolution)
+    tolerance, previous = max(8 * torch.finfo(wide.dtype).eps, 1e-12), torch.inf
+    for _ in range(_MAX_ROUNDS):
+        size = float(spectral_norm(SpectralTensors(wide, left, right), options, None).abs().max())
+        if not size < previous * (1 - tolerance):
+            break
+        previous = size
+    u.copy_(left)
+    v.copy_(right)
+
+
+def _restartable(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a copy of `vector`, or if it isn't finite zeros, from which the iteration restarts."""
+    return torch.where(vector.isfinite().all(), vector, 0).to(dtype)
+
+
+def _input_of(norm: nn.Module, module: Any, name: str) -> Tensor:
+    """Return the weight that `norm` is given, after any parametrizations that come before it."""
+    seen: list[Tensor] = []
+    with norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        module.parametrizations[name]()
+    return seen[0]

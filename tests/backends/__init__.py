@@ -9,7 +9,7 @@ import torch
 import ddpnorm
 from ddpnorm.backends import loader, selection
 from ddpnorm.backends.native import Native
-from ddpnorm.ops import plans
+from ddpnorm.ops.plan_cache import forget_plans
 
 _INSTRUCTION_SETS = loader.load("cpu").targets()
 _needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is visible")
@@ -27,11 +27,11 @@ ONE_OF_EACH = ["reference", CPU_KERNELS[-1], SIMULATOR, _GPU]
 def replaced(devices, clear=False):
     """Puts these backends, by device index, in place of the real ones."""
     with mock.patch.dict(selection.devices, devices, clear=clear):
-        plans.forget()
+        forget_plans()
         try:
             yield
         finally:
-            plans.forget()
+            forget_plans()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Batch norm's arithmetic on every backend: accuracy, layouts and reproducibility."""
 
+import contextlib
 import copy
 import math
 import random
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import ddpnorm
 
@@ -22,7 +24,7 @@ from ..support import (
     channels_last,
     error,
     misaligned,
-    randomise,
+    randomize,
     textbook_batch_norm,
 )
 
@@ -92,7 +94,7 @@ def exact_step(layer, input, grad):
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "channels_last"])
 def test_error_is_within_twice_stocks(device, dtype, training, layout):
     for shape in SHAPES:
-        stock = randomise(STOCK[len(shape)](shape[1], momentum=0.3)).train(training)
+        stock = randomize(STOCK[len(shape)](shape[1], momentum=0.3)).train(training)
         stock = stock.double() if dtype == torch.float64 else stock
         input = layout((torch.randn(shape) * 2 + 1).to(dtype))
         # Following the input a little, so that neither the sums nor the input gradient cancel.
@@ -119,7 +121,7 @@ def test_any_strides_give_stocks_values_and_layout(device, seed):
     choose = random.Random(seed)
     for _ in range(12):
         shape = [choose.randint(2, 9) for _ in range(choose.randint(2, 5))]
-        stock = randomise(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
+        stock = randomize(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
         layer, input = ours(stock, device), strided(choose, shape, device)
         grads = [strided(choose, shape, device), input[:1].expand(shape), torch.randn_like(input)]
         grad = choose.choice(grads)
@@ -143,7 +145,7 @@ def test_dimensions_of_one_with_any_strides(path, training, dtype):
         shape = [choose.choice([1, 1, 3, 4]) for _ in range(choose.randint(2, 5))]
         if math.prod(shape) < 3 * shape[1]:
             continue
-        stock = randomise(STOCK[len(shape)](shape[1])).train(training)
+        stock = randomize(STOCK[len(shape)](shape[1])).train(training)
         stock = stock.double() if dtype == torch.float64 else stock
         input, grad = (strided(choose, shape, dtype=dtype) for _ in range(2))
         input = choose.choice([input, input.contiguous(), channels_last(input)])
@@ -160,9 +162,9 @@ def test_strides_are_kept_where_torchs_cuda_kernels_keep_them(device, seed):
     choose = random.Random(seed)
     for _ in range(12):
         shape = [choose.randint(2, 5) for _ in range(choose.randint(2, 5))]
-        stock = randomise(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
+        stock = randomize(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
         input, grad = (strided(choose, shape, device) for _ in range(2))
-        with mock.patch("ddpnorm.ops.layout.keeps_strides", return_value=True):
+        with mock.patch("ddpnorm.ops.batch_norm._torch_keeps_strides", return_value=True):
             actual = step(ours(stock, device), input, grad)
         assert_same(actual, step(stock, input.cpu().contiguous(), grad.cpu().contiguous()))
         assert actual["output"].stride() == torch.empty_like(input).stride()
@@ -187,10 +189,10 @@ def test_statistics_of_a_million_values(device, layout, dtype, mean, outlier, to
     input[0, :, 0, 0] += outlier  # first, where an algorithm would look for a pivot
     layer = ddpnorm.BatchNorm2d(2, momentum=1.0, device=device, dtype=dtype)
     layer(layout(input).to(device))
-    centred = input.double() - mean  # exact
-    squares = centred.square().sum((0, 2, 3)) - centred.sum((0, 2, 3)).square() / 2**20
+    centered = input.double() - mean  # exact
+    squares = centered.square().sum((0, 2, 3)) - centered.sum((0, 2, 3)).square() / 2**20
     assert error(layer.running_var, squares / (2**20 - 1)) < tolerance
-    exact_mean = centred.mean((0, 2, 3)) + mean
+    exact_mean = centered.mean((0, 2, 3)) + mean
     assert error(layer.running_mean, exact_mean) < 10 * tolerance
 
 
@@ -218,7 +220,7 @@ def test_a_large_batchs_channels_are_each_accurate_whatever_the_others_hold(
 
 @backends.on(backends.KERNELS)
 def test_a_constant_channel_has_no_variance(device):
-    layer = randomise(ddpnorm.BatchNorm1d(3, momentum=1.0, device=device))
+    layer = randomize(ddpnorm.BatchNorm1d(3, momentum=1.0, device=device))
     output = layer(torch.full((700, 3, 33), 12345.678, device=device))
     assert layer.running_var.tolist() == [0, 0, 0]
     assert_identical(output, layer.bias[:, None].expand_as(output))
@@ -242,7 +244,7 @@ def test_16_bit_conversions_are_torchs(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(3, 3, 100, 96), (8, 72, 9, 9), (4, 2048, 3, 3)], ids=str)
 def test_bits_do_not_depend_on_threads_or_alignment(device, layout, dtype, shape):
-    stock = randomise(nn.BatchNorm2d(shape[1], dtype=torch.promote_types(dtype, torch.float32)))
+    stock = randomize(nn.BatchNorm2d(shape[1], dtype=torch.promote_types(dtype, torch.float32)))
     input, grad = (layout(torch.randn(shape, dtype=dtype)).to(device) for _ in range(2))
     before = torch.get_num_threads()
     try:
@@ -259,7 +261,7 @@ def test_bits_do_not_depend_on_threads_or_alignment(device, layout, dtype, shape
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "channels_last"])
 def test_gradcheck_and_gradgradcheck(device, training, layout):
-    layer = randomise(ddpnorm.BatchNorm2d(2, momentum=0.0).double()).train(training).to(device)
+    layer = randomize(ddpnorm.BatchNorm2d(2, momentum=0.0).double()).train(training).to(device)
     input = layout(torch.randn(2, 2, 3, 2, dtype=torch.float64)).to(device).requires_grad_()
 
     def function(input, weight, bias):
@@ -270,7 +272,7 @@ def test_gradcheck_and_gradgradcheck(device, training, layout):
 
 
 def test_the_first_four_derivatives_are_exact(device):
-    layer = randomise(ddpnorm.BatchNorm1d(3).double()).to(device)
+    layer = randomize(ddpnorm.BatchNorm1d(3).double()).to(device)
     input = torch.randn(6, 3, 2, dtype=torch.float64).to(device).requires_grad_()
     wrt = (input, layer.weight, layer.bias)
     actual, exact = layer(input), textbook_batch_norm(*wrt)
@@ -288,7 +290,7 @@ def test_the_first_four_derivatives_are_exact(device):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("frozen", ["input", "weight", "bias", "weight bias", "input weight"])
 def test_any_argument_may_be_frozen(device, training, frozen):
-    stock = randomise(nn.BatchNorm1d(5).double()).train(training).to(device)
+    stock = randomize(nn.BatchNorm1d(5).double()).train(training).to(device)
     values, grad = torch.randn(2, 7, 5, 3, dtype=torch.float64).to(device)
     results = []
     for layer in (ours(stock, device), stock):
@@ -305,7 +307,7 @@ def test_any_argument_may_be_frozen(device, training, frozen):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_outputs_that_bypass_the_cache(device, layout, dtype):
     """From 16 MB, as these are. In eval, each half of the batch gives the same bits by itself."""
-    layer = randomise(ddpnorm.BatchNormAct2d(32))
+    layer = randomize(ddpnorm.BatchNormAct2d(32))
     shape = (32 // dtype.itemsize, 32, 128, 128)
     input, grad = (layout(torch.randn(shape, dtype=dtype)) for _ in range(2))
     stock = nn.BatchNorm2d(32)
@@ -321,3 +323,22 @@ def test_outputs_that_bypass_the_cache(device, layout, dtype):
     parts = [step(layer, *part) for part in zip(input.chunk(2), grad.chunk(2), strict=True)]
     for name in ("output", "grad_input"):
         assert_identical(whole[name], torch.cat([part[name] for part in parts]))
+
+
+@pytest.mark.parametrize("watched", [False, True], ids=["planned", "traced"])
+def test_parameters_and_buffers_with_any_strides(device, watched):
+    choose = random.Random(0)
+    for _ in range(16):
+        shape = [choose.randint(2, 5) for _ in range(choose.randint(2, 4))]
+        stock = randomize(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.5)
+        layer = ours(stock, device)
+        for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+            spacing = choose.randint(1, 3)
+            tensor.data = torch.stack([tensor.data + i for i in range(spacing)], 1)[:, 0]
+        input, grad = (strided(choose, shape, device) for _ in range(2))
+        with contextlib.ExitStack() as stack:
+            if watched:
+                stack.enter_context(ddpnorm.use_backend("auto"))
+                stack.enter_context(FlopCounterMode(display=False))
+            actual = step(layer, input, grad)
+        assert_same(actual, step(stock, input.cpu().contiguous(), grad.cpu().contiguous()))

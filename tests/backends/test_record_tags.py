@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ddpnorm.backends import selection
-from ddpnorm.backends.interface import BatchOptions
+from ddpnorm.backends.interface import BatchOptions, BatchTensors, GradientTensors, Wanted
 from ddpnorm.distributed.records import TAG_SIZE, UNRELATED, Tag, awaiting_verdict
 
 from . import ALL, on
@@ -41,11 +41,11 @@ def test_random_tags(device, shape):
         tags = draw_tags(choose)
         state = [torch.zeros(shape[1], device=device) for _ in "mv"]
         state.append(torch.tensor(0, device=device))
-        tensors = (input, None, None, None, None, *state)
+        tensors = BatchTensors(input, None, None, None, None, *state)
         forward = backend.batch_norm_forward(tensors, options)
         moments = awaiting_verdict(torch.stack([forward.moments(tensors, tag) for tag in tags]))
         assert moments.records[:, -TAG_SIZE:].tolist() == list(map(list, tags))
-        output, statistics = forward.normalise(tensors, 0.5, moments)
+        output, statistics = forward.normalize(tensors, 0.5, moments)
         assert moments.verdict.tolist() == expected_verdict(tags, is_forward=True)
         agree = not moments.verdict[:TAG_SIZE].any()
         assert output.isfinite().all() if agree else output.isnan().all()
@@ -55,8 +55,8 @@ def test_random_tags(device, shape):
             continue
 
         tags = [tag._replace(requires_grad=0) for tag in draw_tags(choose)]
-        saved = (input.sin(), input, statistics, None, None, None, None)
-        backward = backend.batch_norm_backward(saved, options, (True, False, False, False))
+        saved = GradientTensors(input.sin(), input, statistics)
+        backward = backend.batch_norm_backward(saved, options, Wanted(True, False, False, False))
         on_device = [tag._replace(call=statistics.new_tensor([tag.call])) for tag in tags]
         sums = awaiting_verdict(torch.stack([backward.sums(saved, tag)[0] for tag in on_device]))
         assert sums.records.shape[1] == moments.records.shape[1]

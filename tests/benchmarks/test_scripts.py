@@ -58,7 +58,7 @@ def test_host_time_has_a_row_for_each_layer_and_kind_of_work(tmp_path):
 
 
 @pytest.mark.cuda_sim
-def test_counts_are_labelled_and_add_up(tmp_path):
+def test_counts_are_labeled_and_add_up(tmp_path):
     result, report = run_script("cuda_counts.py", tmp_path, "--quick")
     assert "not timings" in result.stdout
     row = next(row for row in report["counts"] if row["shape"] == "256x512")

@@ -1,4 +1,4 @@
-"""Training scripts. `python scripts.py NAME [mended]` runs one, with the mend that check names."""
+"""Training scripts. `python scripts.py NAME [mended]` runs one, with the fix that check names."""
 
 import copy
 import os
@@ -24,11 +24,11 @@ def data():
 
 
 def train(model, step, steps=3):
-    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in range(steps):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         step()
-        optimiser.step()
+        optimizer.step()
 
 
 class Scaled(nn.Linear):
@@ -213,14 +213,14 @@ def healthy_ranks(_):
         inner[4].bias.data += rank
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(inner, ["4.bias"])
         model, scaler = wrapper(inner), torch.amp.GradScaler("cpu")
-        optimiser = torch.optim.SGD(model.parameters(), 0.01)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
         for step in range(3):
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             with model.no_sync():
                 scaler.scale(model(data()).sum()).backward()
             loss = model(data()).sum() * (torch.inf if (step, rank) == (1, 0) else 1)
             scaler.scale(loss).backward()
-            scaler.step(optimiser)
+            scaler.step(optimizer)
             scaler.update()
             if rank == 0:
                 inner.eval()(data())

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ddpnorm.check import command
+from ddpnorm.check import cli
 from ddpnorm.check.watcher import Watcher
 
 from ..ranks import run_ranks
@@ -29,7 +29,7 @@ def check(*arguments):
         mock.patch.multiple(sys, argv=[], path=list(sys.path)),
         mock.patch("os._exit"),
     ):
-        status = command.main(list(arguments))
+        status = cli.main(list(arguments))
     return status, output.getvalue()
 
 
@@ -68,13 +68,13 @@ def test_a_healthy_script_is_clean_and_gives_the_same_numbers(capsys):
     expected = capsys.readouterr().out
     assert check(SCRIPTS, "healthy") == (
         0,
-        f"{expected}\nddpnorm check: no problems found in 3 optimiser steps\n",
+        f"{expected}\nddpnorm check: no problems found in 3 optimizer steps\n",
     )
 
 
 def test_steps_modules_and_exit_statuses(tmp_path):
     status, report = check("--steps", "2", "-m", "tests.check.scripts", "healthy")
-    assert (status, report) == (0, "\nddpnorm check: no problems found in 2 optimiser steps\n")
+    assert (status, report) == (0, "\nddpnorm check: no problems found in 2 optimizer steps\n")
     script = tmp_path / "leaves.py"
     script.write_text("import sys; sys.exit(len(sys.argv))")
     status, report = check(str(script), "--steps", "-m")
@@ -148,13 +148,13 @@ def run(*arguments, cwd):
 def test_ranks_that_the_script_spawns(tmp_path):
     status, report = run(SCRIPTS, "spawning", cwd=tmp_path)
     assert status == 1
-    assert_reported(report, "differ between ranks", "in 3 optimiser steps")
+    assert_reported(report, "differ between ranks", "in 3 optimizer steps")
 
 
 def test_ranks_that_lightning_starts(tmp_path):
     status, report = run("--steps", "3", SCRIPTS, "under_lightning", cwd=tmp_path)
     assert status != 0
-    assert_reported(report, "written again", "net.0 (Linear) in Module", "in 3 optimiser steps")
+    assert_reported(report, "written again", "net.0 (Linear) in Module", "in 3 optimizer steps")
 
 
 def test_the_readme_shows_a_real_report(tmp_path, monkeypatch):

@@ -121,7 +121,7 @@ def outcomes_without(name):
 
     with contextlib.nullcontext() if name is None else deleted(name):
         mock.patch("pkgutil.resolve_name", resolve_others).start()
-        from ddpnorm._compat import private
+        from ddpnorm import _compat
 
     outcomes = {}
     dist.init_process_group("gloo", store=dist.HashStore(), world_size=1, rank=0)
@@ -134,7 +134,7 @@ def outcomes_without(name):
             except Exception as error:
                 outcomes[feature.__name__] = f"{type(error).__name__}: {error}"
     said = [str(warning.message) for warning in caught]
-    return {"features": outcomes, "warnings": said, "found": private.found}
+    return {"features": outcomes, "warnings": said, "found": _compat.found}
 
 
 def in_a_new_process(name):

@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from ddpnorm.backends import reference
-from ddpnorm.backends.interface import BatchOptions, SpectralOptions, Variant
+from ddpnorm.backends.interface import (
+    BatchOptions,
+    BatchTensors,
+    GradientTensors,
+    SpectralOptions,
+    SpectralTensors,
+    Variant,
+    Wanted,
+)
 from ddpnorm.distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
 
 
@@ -20,7 +28,7 @@ class BatchCase:
     activation: str = "identity"
     momentum: float | None = 0.1
     training: bool = True
-    synchronised: bool = False
+    synchronized: bool = False
     affine: bool = True
     has_backward: bool = True
 
@@ -52,19 +60,19 @@ class BatchCase:
         def gathered(record):
             return awaiting_verdict(torch.stack([torch.zeros_like(record), record, record]))
 
-        tensors = (input, *transform, mean, var, batches)
+        tensors = BatchTensors(input, *transform, mean, var, batches)
         forward = backend.batch_norm_forward(tensors, options)
         tag = Tag(FORWARD, layer=1 << 40, requires_grad=2, call=5)
-        moments = gathered(forward.moments(tensors, tag)) if self.synchronised else None
-        output, statistics = forward.normalise(tensors, self.momentum, moments)
+        moments = gathered(forward.moments(tensors, tag)) if self.synchronized else None
+        output, statistics = forward.normalize(tensors, self.momentum, moments)
         results = {"output": output, "running_mean": mean, "running_var": var, "batches": batches}
         if not self.has_backward:
             return results
 
-        tensors = (grad, input, statistics, *transform)
-        wanted = (True, self.affine, self.affine, self.residual)
+        tensors = GradientTensors(grad, input, statistics, *transform)
+        wanted = Wanted(True, self.affine, self.affine, self.residual)
         backward = backend.batch_norm_backward(tensors, options, wanted)
-        if self.synchronised:
+        if self.synchronized:
             tag = Tag(BACKWARD, tag.layer, call=moments.verdict[TAG_SIZE:])
             sums, grad_weight, grad_bias = backward.sums(tensors, tag)
             grad_input, _, _, grad_residual = backward.gradients(tensors, gathered(sums))
@@ -107,7 +115,9 @@ class SpectralCase:
 
     def results(self, backend, place):
         weight, u, v, options, grad = self.arguments(place)
-        output, saved = backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
+        output, saved = backend.spectral_norm_forward(SpectralTensors(weight, u, v), options)(
+            weight, u, v
+        )
         grad_weight = backend.spectral_norm_backward(weight, options)(grad, weight, saved)
         return {"output": output, "u": u, "v": v, "grad_weight": grad_weight}
 
@@ -122,12 +132,11 @@ class ListCase:
         weights, us, vs, options, grads = zip(
             *(x.arguments(place) for x in self.layers), strict=True
         )
-        tensors = [tensor for layer in zip(weights, us, vs, strict=True) for tensor in layer]
+        tensors = list(map(SpectralTensors, weights, us, vs))
         outputs, saved = backend.spectral_norms_forward(tensors, options, True)(tensors)
         grads = [None if index in self.unused else grad for index, grad in enumerate(grads)]
-        are_contiguous = all(x is not None and x.is_contiguous() for x in (*grads, *weights))
-        backward = backend.spectral_norms_backward(weights, options)
-        grads = backward(grads, weights, saved, are_contiguous)
+        backward = backend.spectral_norms_backward(grads, weights, options)
+        grads = backward(grads, weights, saved)
         columns = {"output": outputs, "u": us, "v": vs, "grad_weight": grads}
         return {f"{name} {i}": x for name, each in columns.items() for i, x in enumerate(each)}
 
@@ -235,15 +244,15 @@ BATCH_CASES = {
         _ODD_COLUMNS, ("elements", 14, 1), training=False, activation="relu", **_FUSED
     ),
     "eval per sample": _like(_ROWS, ("rows", 6, 1), training=False, per_sample=True),
-    "synchronised": _like(_ROWS, ("rows", 3, 3), synchronised=True),
-    "synchronised in slices": _like(_ODD_ROWS, ("elements", 12, 4), synchronised=True, masked=True),
-    "synchronised, channels last": _like(
-        _ODD_COLUMNS, ("elements", 12, 4), synchronised=True, per_sample=True
+    "synchronized": _like(_ROWS, ("rows", 3, 3), synchronized=True),
+    "synchronized in slices": _like(_ODD_ROWS, ("elements", 12, 4), synchronized=True, masked=True),
+    "synchronized, channels last": _like(
+        _ODD_COLUMNS, ("elements", 12, 4), synchronized=True, per_sample=True
     ),
-    "synchronised and cumulative": BatchCase(
-        (2, 704), ("columns", 3, 3), synchronised=True, momentum=None
+    "synchronized and cumulative": BatchCase(
+        (2, 704), ("columns", 3, 3), synchronized=True, momentum=None
     ),
-    "no samples": BatchCase((0, 3, 5), ("elements", 1, 3), synchronised=True),
+    "no samples": BatchCase((0, 3, 5), ("elements", 1, 3), synchronized=True),
     "no samples, per sample": BatchCase((0, 3), ("elements", 1, 3), per_sample=True),
     "no positions": BatchCase((2, 3, 0), ("rows", 1, 3), per_sample=True),
 }

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from ddpnorm._compat import tensors
+from ddpnorm._compat import tensor as tensors
 from ddpnorm.backends import reference
 from ddpnorm.backends.native import NativeCuda
-from ddpnorm.distributed.tally import Tally
+from ddpnorm.distributed.step_flags import Flags, StepFlags
 
 from ..fake_gpu import fake_tensors, needs_cuda_build
 from .cases import SMALL_CASES, placer
@@ -61,4 +61,4 @@ def test_the_allocation_short_cut_is_taken_only_on_the_current_gpu(current):
 
 def test_the_wrappers_usual_flags_are_not_copied_from_the_host():
     with fake_tensors(), mock.patch("torch.tensor", side_effect=AssertionError):
-        assert Tally([True, True], forwards=2).place_on(GPU).device == GPU
+        assert StepFlags([True, True], Flags(forwards=2)).place_on(GPU).device == GPU

@@ -300,7 +300,7 @@ def _batch():
     )
 
 
-def _synchronised_step(rank, sizes):
+def _synchronized_step(rank, sizes):
     torch.cuda.set_device(rank)
     input, grad = (tensor.split(sizes)[rank].cuda() for tensor in _batch())
     layer = ddpnorm.SyncBatchNorm(3, dtype=torch.float64, device="cuda")
@@ -320,7 +320,7 @@ def test_nccl(sizes):
     stock = nn.BatchNorm1d(3, dtype=torch.float64)
     output = stock(input.requires_grad_())
     output.backward(grad)
-    results = run_ranks(len(sizes), _synchronised_step, sizes, backend="nccl")
+    results = run_ranks(len(sizes), _synchronized_step, sizes, backend="nccl")
     outputs, grads, variances = zip(*results, strict=True)
     assert_same((torch.cat(outputs), torch.cat(grads)), (output.detach(), input.grad))
     assert_same(variances, (stock.running_var,) * len(sizes))

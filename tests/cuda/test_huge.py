@@ -39,7 +39,7 @@ def test_batch_norm(last_block, channels, spatial):
     common = {"input": input, "statistics": statistics, "training": True}
     common.update(channels=channels, shape=shape)
     with last_block.module.configured(multiprocessors=channels // 2):  # a block to a tile
-        last_block.run("batch_norm_normalise", output=output, eps=1e-5, **common)
+        last_block.run("batch_norm_normalize", output=output, eps=1e-5, **common)
         last_block.run(
             "batch_norm_input_gradient", grad_output=grad, grad_input=grad_input, **common
         )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ddpnorm.backends import selection
-from ddpnorm.backends.interface import BatchOptions, SpectralOptions
+from ddpnorm.backends.interface import BatchOptions, BatchTensors, SpectralOptions, SpectralTensors
 from ddpnorm.distributed.records import TAG_SIZE, Tag
 
 from .. import backends, simulator
@@ -20,12 +20,12 @@ def backend(device):
 
 
 def bare_batch_norm(backend, input):
-    tensors = (input, *[None] * 7)
+    tensors = BatchTensors(input)
     return backend.batch_norm_forward(tensors, BatchOptions(True, 1e-5)), tensors
 
 
 def spectral_norm(backend, weight, u, v, options):
-    return backend.spectral_norm_forward(weight, u, v, options)(weight, u, v)
+    return backend.spectral_norm_forward(SpectralTensors(weight, u, v), options)(weight, u, v)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -64,7 +64,7 @@ def test_a_constant_has_no_variance(backend, device, shape):
 def test_an_overflowed_variance_is_not_a_finite_output(backend, device):
     input = torch.randn(64, 3, device=device) * 1e25
     forward, tensors = bare_batch_norm(backend, input)
-    output, _ = forward.normalise(tensors, 0.1, None)
+    output, _ = forward.normalize(tensors, 0.1, None)
     assert output.isnan().all()
 
 

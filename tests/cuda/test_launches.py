@@ -77,7 +77,7 @@ def test_launch_budgets(name):
         budget = (4, 3)
     else:
         # Two passes, and a merge for each of slices, ranks and, in the backward, samples.
-        budget = (3 + case.synchronised, 3 + case.synchronised + case.per_sample)
+        budget = (3 + case.synchronized, 3 + case.synchronized + case.per_sample)
     forward, backward = planned(case)
     assert 1 <= len(forward) <= budget[0]
     assert getattr(case, "has_backward", True) <= len(backward) <= budget[1]
@@ -101,7 +101,7 @@ def test_runs_on_its_device_and_stream_and_creates_no_other_context(simulated, p
     backend = Backend(simulated, index=3, stream=0xABC0)
     simulated.library.simulator_reset_contexts(previous)
     with simulated.record() as log:
-        for case in (SPECTRAL_CASES["whole products"], BATCH_CASES["synchronised in slices"]):
+        for case in (SPECTRAL_CASES["whole products"], BATCH_CASES["synchronized in slices"]):
             case.results(backend, placer(torch.float32))
         BATCH_CASES["small maps"].results(backend, placer(torch.float32, offset=1))
     assert "copy" in {launch.kernel for launch in log}

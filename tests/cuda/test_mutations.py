@@ -36,7 +36,7 @@ MUTATIONS = {
         "if (i <= count) fetched",
         "out of bounds",
     ),
-    "count": ("batch_norm_forward.cu", " && !p.cumulative;", ";", "not close"),
+    "count": ("batch_norm_forward.cu", " && !reads_count;", ";", "not close"),
     "merge": ("batch_moments.cuh", "large.count * step", "small.count * step", "not close"),
 }
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ddpnorm.backends import cuda, loader, selection, self_check
+from ddpnorm.backends import loader, selection, self_check
 
 from ..simulator.device import Backend
 from ..support import FLOATS
@@ -55,28 +55,28 @@ def test_architectures(gpu, simulated, monkeypatch, targets, capability, runs):
     monkeypatch.setattr(simulated, "targets", lambda: targets)
     gpu.get_device_capability.return_value = capability
     if runs:
-        assert cuda.open_device(0).module is simulated
+        assert selection.open_gpu(0).module is simulated
     else:
         with pytest.raises(loader.Unavailable, match="ARCH_LIST={}.{} ".format(*capability)):
-            cuda.open_device(0)
+            selection.open_gpu(0)
 
 
 @pytest.mark.parametrize("status", [35, 222], ids=["too old a driver", "too new a PTX"])
 def test_an_old_driver_is_named(gpu, simulated, status):
     cause = r"built with CUDA 13\.0, and the driver supports 12\.4"
     with simulated.configured(launch_status=status), pytest.raises(loader.Unavailable, match=cause):
-        cuda.open_device(0)
+        selection.open_gpu(0)
 
 
 def test_a_mismatch_is_named(gpu, simulated, monkeypatch):
-    kernel = simulated.batch_norm_normalise
+    kernel = simulated.batch_norm_normalize
 
     def wrong(**fields):
         return kernel(**{**fields, "eps": 0.01})
 
-    monkeypatch.setattr(simulated, "batch_norm_normalise", wrong)
+    monkeypatch.setattr(simulated, "batch_norm_normalize", wrong)
     with pytest.raises(loader.Unavailable, match="self-check failed: batch norm"):
-        cuda.open_device(0)
+        selection.open_gpu(0)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -91,29 +91,29 @@ def test_each_type_is_checked_alone_and_in_a_list(gpu, simulated, monkeypatch, d
     monkeypatch.setattr(simulated, "spectral_norm_forward", wrong)
     name = "a list of spectral norms" if is_list else "spectral norm's output"
     with pytest.raises(loader.Unavailable, match=f"{name} is off by .* in {dtype}"):
-        cuda.open_device(0)
+        selection.open_gpu(0)
 
 
 def test_running_out_of_memory_does_not_condemn_the_device(gpu, monkeypatch):
     monkeypatch.setattr(Backend, "prepare", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(torch.OutOfMemoryError):
-        cuda.open_device(0)
+        selection.open_gpu(0)
 
 
 def test_nothing_runs_during_a_capture(gpu, simulated):
     gpu.is_current_stream_capturing.return_value = True
     with simulated.record() as launches, pytest.raises(loader.Unavailable, match="warm-up"):
-        cuda.open_device(0)
+        selection.open_gpu(0)
     assert launches == []
 
 
 def test_sync_debugging_is_paused_for_the_check(gpu):
     gpu.get_sync_debug_mode.return_value = 2
-    cuda.open_device(0)
+    selection.open_gpu(0)
     assert gpu.set_sync_debug_mode.call_args_list == [mock.call(0), mock.call(2)]
 
 
 def test_rocm_is_refused(gpu, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.2")
     with pytest.raises(loader.Unavailable, match="ROCm"):
-        cuda.open_device(0)
+        selection.open_gpu(0)

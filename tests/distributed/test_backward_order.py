@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
-from ddpnorm._compat import graphs
+from ddpnorm._compat import autograd
 from ddpnorm.distributed import backward_order
 
 from ..device_thread import device_thread
@@ -180,6 +180,6 @@ def test_a_ctx_that_has_outlived_its_node_is_passed_over():
     leaf = torch.ones((), requires_grad=True)
     Kept.apply(leaf)
     alive = Kept.apply(leaf)
-    leaf.register_hook(lambda _: graphs.renumber_when_task_ends(list(map(weakref.ref, contexts))))
+    leaf.register_hook(lambda _: autograd.renumber_when_task_ends(list(map(weakref.ref, contexts))))
     leaf.backward()
     assert alive.grad_fn._sequence_nr() == 1

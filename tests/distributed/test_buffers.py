@@ -12,7 +12,7 @@ from torch import nn
 
 import ddpnorm
 from ddpnorm.distributed import buffers as syncing
-from ddpnorm.distributed import late_errors
+from ddpnorm.distributed import comm
 
 from ..ranks import run_ranks
 from .oracle import (
@@ -115,7 +115,7 @@ def with_and_without_looking(rank):
         for may_look in (True, False, rank == 1):
             norm = nn.BatchNorm1d(103, dtype=dtype)
             norm.running_mean.copy_(torch.cat([shared, seeded(rank, 100).to(dtype)]))
-            with mock.patch.object(late_errors, "is_free_to_read", return_value=may_look):
+            with mock.patch.object(comm, "is_free_to_read", return_value=may_look):
                 ddpnorm.sync_buffers(norm)
             results.append(norm.running_mean.view(torch.uint8))
         assert all(torch.equal(result, results[0]) for result in results)
@@ -166,7 +166,7 @@ def bad_models(rank):
     sparse.register_buffer("edges", torch.eye(2).to_sparse())
     for model, message in [
         (sparse, r"Module\.edges .* torch\.sparse_coo"),
-        (nn.LazyBatchNorm1d(), "running_mean .* uninitialised"),
+        (nn.LazyBatchNorm1d(), "running_mean .* uninitialized"),
         (nn.BatchNorm1d(2, device="meta"), "running_mean .* meta"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -185,13 +185,13 @@ def test_without_a_process_group_nothing_happens():
         ddpnorm.sync_buffers(model.state_dict())
 
 
-def normalised():
+def normalized():
     return nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH), nn.utils.spectral_norm(nn.Linear(WIDTH, 2)))
 
 
 def statistics_under_the_wrapper(rank):
     for convert in (ddpnorm.convert, lambda model: model):
-        model, twin = build(normalised)
+        model, twin = build(normalized)
         net = ddpnorm.DistributedDataParallel(convert(model))
         for step in range(3):
             model.zero_grad()
@@ -221,7 +221,7 @@ def test_all_ranks_data_counts_and_all_save_the_same_checkpoint(world_size):
 
 def no_buffer_sync(rank):
     for broadcast in (True, False):
-        model, twin = build(normalised)
+        model, twin = build(normalized)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Newer releases rename the option.
             net = ddpnorm.DistributedDataParallel(model, broadcast_buffers=broadcast)
@@ -280,7 +280,7 @@ def test_a_sync_never_silently_changes_a_pending_backward():
 
 
 def held_state_dict(rank):
-    model = ddpnorm.convert(build(normalised)[0])
+    model = ddpnorm.convert(build(normalized)[0])
     model.append(ddpnorm.parametrizations.spectral_norm(nn.Linear(2, 2)).double())
     net = ddpnorm.DistributedDataParallel(model)
     held = model.state_dict()
@@ -357,7 +357,7 @@ class Heads(nn.ModuleList):
 
 def layers_that_some_ranks_ran(rank):
     for convert in (ddpnorm.convert, lambda model: model):
-        model, twin = build(lambda: Heads(normalised() for _ in ranks()))
+        model, twin = build(lambda: Heads(normalized() for _ in ranks()))
         net = ddpnorm.DistributedDataParallel(convert(model))
         for step in range(3):
             loss(net(shard(rank, step), (rank + step) % len(model))).backward()
@@ -372,7 +372,7 @@ def test_a_layer_takes_its_state_from_the_ranks_that_ran_it(world_size):
 
 
 def changing_sizes(rank):
-    model, twin = build(normalised)
+    model, twin = build(normalized)
     model.register_buffer("cache", torch.zeros(2), persistent=False)
     net = ddpnorm.DistributedDataParallel(model)
 

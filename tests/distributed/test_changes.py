@@ -1,4 +1,4 @@
-"""Parameters that are thawed or cast, backwards that fail or are restricted, and threads."""
+"""Parameters that are unfrozen or cast, backwards that fail or are restricted, and threads."""
 
 import gc
 import threading
@@ -18,7 +18,7 @@ from .test_gradients import BUCKET_VIEWS, Blocks, loss, ordinary
 from .test_wrapper import check_a_step, fail
 
 
-def thawing(rank):
+def unfreezing(rank):
     for options, trained_at_first in (({}, 0), (BUCKET_VIEWS, 1)):
         model, twin = build(Blocks)
         hooked = []
@@ -43,23 +43,25 @@ def thawing(rank):
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_thawing_on_all_ranks_at_one_step(world_size):
-    run_ranks(world_size, thawing)
+def test_unfreezing_on_all_ranks_at_one_step(world_size):
+    run_ranks(world_size, unfreezing)
 
 
-def thawing_that_differs(rank):
-    for thawed in ([0], [0, 1]):
+def unfreezing_that_differs(rank):
+    for unfrozen in ([0], [0, 1]):
         model, _ = build(Blocks)
         model.blocks[:2].requires_grad_(False)
         net = DistributedDataParallel(model)
-        if rank in thawed:
+        if rank in unfrozen:
             model.blocks[rank].requires_grad_(True)
-        with pytest.raises(RuntimeError, match=f"thawed: {'blocks' if rank in thawed else 'none'}"):
+        with pytest.raises(
+            RuntimeError, match=f"unfroze: {'blocks' if rank in unfrozen else 'none'}"
+        ):
             ordinary(net, shard(rank), rank, 0)
 
 
-def test_thawing_that_differs_raises_on_every_rank():
-    run_ranks(2, thawing_that_differs)
+def test_unfreezing_that_differs_raises_on_every_rank():
+    run_ranks(2, unfreezing_that_differs)
 
 
 def casts(rank):
@@ -151,12 +153,12 @@ def test_a_backward_after_a_failed_one_is_averaged():
 def stepping_in_the_backward(rank):
     for clears in (False, True):
         net = DistributedDataParallel(build(mlp)[0])
-        optimiser = torch.optim.SGD([net.module[0].bias], lr=1)
+        optimizer = torch.optim.SGD([net.module[0].bias], lr=1)
 
-        def step(_, optimiser=optimiser, clears=clears):
-            optimiser.step()
+        def step(_, optimizer=optimizer, clears=clears):
+            optimizer.step()
             if clears:
-                optimiser.zero_grad()
+                optimizer.zero_grad()
 
         if rank:
             net.module[0].bias.register_post_accumulate_grad_hook(step)

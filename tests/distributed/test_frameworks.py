@@ -72,7 +72,7 @@ def fit(lightning, module, rank, **options):
     trainer.fit(module, iter([batch(step, rank) for step in range(STEPS)]))
 
 
-def manual_optimisation(lightning, rank):
+def manual_optimization(lightning, rank):
     class Gan(lightning.LightningModule):
         def __init__(self, nets):
             super().__init__()
@@ -111,7 +111,7 @@ def manual_optimisation(lightning, rank):
     assert not nets["generator"][1].sync
 
 
-def automatic_optimisation(lightning, rank):
+def automatic_optimization(lightning, rank):
     class Accumulating(lightning.LightningModule):
         def __init__(self, nets):
             super().__init__()
@@ -166,7 +166,7 @@ def gradient_surgery(lightning, rank):
 
 def under_lightning(rank, package):
     describe_this_rank(rank, elastic=True)
-    for scenario in (manual_optimisation, automatic_optimisation, gradient_surgery):
+    for scenario in (manual_optimization, automatic_optimization, gradient_surgery):
         scenario(importlib.import_module(package), rank)
 
 

@@ -317,7 +317,7 @@ class Branches(nn.Module):
         return shards
 
 
-def synchronised_layers(rank):
+def synchronized_layers(rank):
     for options in (SMALL_BUCKETS, BUCKET_VIEWS):
         model, twin = build(Branches)
         net = ddpnorm.DistributedDataParallel(ddpnorm.convert(model, sync=True), **options)
@@ -341,11 +341,11 @@ def synchronised_layers(rank):
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_unused_parameters_that_differ_by_rank_around_synchronised_layers(world_size):
-    run_ranks(world_size, synchronised_layers)
+def test_unused_parameters_that_differ_by_rank_around_synchronized_layers(world_size):
+    run_ranks(world_size, synchronized_layers)
 
 
-def synchronised_layer_upstream(rank):
+def synchronized_layer_upstream(rank):
     def only(index):
         return lambda blocks, x: blocks[index % 4](x)
 
@@ -364,5 +364,5 @@ def synchronised_layer_upstream(rank):
         assert_same_gradients(model, twin)
 
 
-def test_a_synchronised_layer_that_feeds_the_wrapper():
-    run_ranks(2, synchronised_layer_upstream)
+def test_a_synchronized_layer_that_feeds_the_wrapper():
+    run_ranks(2, synchronized_layer_upstream)

@@ -17,7 +17,7 @@ from .test_gradients import loss
 Stock = nn.parallel.DistributedDataParallel
 
 
-def normalised():
+def normalized():
     return nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH), nn.Tanh(), mlp())
 
 
@@ -42,16 +42,16 @@ def test_it_trains_as_torchs_wrapper_does(divides):
 
 def with_zero(rank, accumulation):
     batches = [3, 7]
-    model, twin = build(normalised)
+    model, twin = build(normalized)
     net = DistributedDataParallel(ddpnorm.convert(model, sync=True))
-    optimiser = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, lr=0.05)
-    with Join([net, optimiser]):
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD, lr=0.05)
+    with Join([net, optimizer]):
         for step in range(batches[rank]):
             net.require_backward_grad_sync = steps = (step + 1) % accumulation == 0
             loss(net(shard(rank, step))).backward()
             if steps:
-                optimiser.step()
-                optimiser.zero_grad()
+                optimizer.step()
+                optimizer.zero_grad()
 
     for step in range(max(batches) // accumulation * accumulation):
         shards = [shard(r, step) for r in ranks() if step < batches[r]]
@@ -60,7 +60,7 @@ def with_zero(rank, accumulation):
         if (step + 1) % accumulation == 0:
             descend(twin)
             twin.zero_grad()
-    if accumulation == 1:  # Or else torch's optimiser steps once more, for the unfinished tail.
+    if accumulation == 1:  # Or else torch's optimizer steps once more, for the unfinished tail.
         assert_close(dict(model.state_dict()), dict(twin.state_dict()))
     assert_close(model[1].num_batches_tracked, torch.tensor(7))
     for parameter in model.parameters():
@@ -69,12 +69,12 @@ def with_zero(rank, accumulation):
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-def test_with_a_sharded_optimiser_and_synchronised_layers(accumulation):
+def test_with_a_sharded_optimizer_and_synchronized_layers(accumulation):
     run_ranks(2, with_zero, accumulation)
 
 
 def nothing_extra_outside(rank):
-    net = DistributedDataParallel(ddpnorm.convert(build(normalised)[0], sync=True))
+    net = DistributedDataParallel(ddpnorm.convert(build(normalized)[0], sync=True))
 
     def collectives_in_a_step():
         before = collectives_so_far()
@@ -109,7 +109,7 @@ def test_however_it_ends_there_are_no_extra_collectives_afterwards():
 
 def buffers_follow_the_active_ranks(rank):
     for sync in (False, True):
-        model, twin = build(normalised)
+        model, twin = build(normalized)
         model.register_buffer("steps", torch.tensor(0))
         options = {"broadcast_buffers": False} if sync else {}
         net = DistributedDataParallel(ddpnorm.convert(model, sync=sync), **options)
@@ -132,7 +132,7 @@ def two_wrappers_in_subgroups_compiled(rank):
     groups = [dist.new_group([0, 1]), dist.new_group([2])]
     results = []
     for compile in (lambda model: torch.compile(model, backend="aot_eager"), lambda model: model):
-        models, _ = build(lambda: nn.ModuleList([normalised(), normalised()]))
+        models, _ = build(lambda: nn.ModuleList([normalized(), normalized()]))
         ddpnorm.convert(models, sync=True, process_group=groups[rank // 2])
         generator, critic = (DistributedDataParallel(compile(model)) for model in models)
         with Join([generator, critic]):

@@ -151,14 +151,14 @@ WRAPPERS = [
 ]
 
 
-def synchronised(wrap):
+def synchronized(wrap):
     model, twin = build(TwoHeads)
     return model, wrap(ddpnorm.convert(model, sync=True)), twin
 
 
 def under_every_wrapper(rank):
     for wrap in WRAPPERS:
-        model, net, twin = synchronised(wrap)
+        model, net, twin = synchronized(wrap)
         for step in range(4):
             if step != 2:  # One step accumulates.
                 model.zero_grad()
@@ -187,7 +187,7 @@ def torchjd_aggregators(rank):
     from torchjd.aggregation import MGDA, Mean, PCGrad
 
     for aggregator in (PCGrad(), MGDA(), Mean()):
-        model, net, twin = synchronised(ddpnorm.DistributedDataParallel)
+        model, net, twin = synchronized(ddpnorm.DistributedDataParallel)
         multitask_backward(task_losses(*net(shard(rank))), net, aggregator)
         expect(twin, 0, aggregator, ranks())
         assert_same_gradients(model, twin)

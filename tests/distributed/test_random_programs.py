@@ -22,7 +22,7 @@ BRANCHES = 3
 
 
 class Model(nn.Module):
-    """Each rank picks a branch before a synchronised layer, and one after it."""
+    """Each rank picks a branch before a synchronized layer, and one after it."""
 
     def __init__(self):
         super().__init__()
@@ -63,7 +63,7 @@ class Step:
         )
 
     def backward(self, total, model):
-        # Nothing before the synchronised layer, whose backward all ranks must run or none.
+        # Nothing before the synchronized layer, whose backward all ranks must run or none.
         inputs = [p for p in model.after[0].parameters() if p.requires_grad]
         for _ in range(self.backwards):
             total.backward(retain_graph=True, inputs=inputs if self.restricted and inputs else None)
@@ -83,7 +83,7 @@ class Step:
 
 def between_epochs(choose, net, twin, options):
     """Gives the wrapper to go on with."""
-    change = choose.choice(["thaw", "thaw", "cast", "wrap again", "copy"])
+    change = choose.choice(["unfreeze", "unfreeze", "cast", "wrap again", "copy"])
     frozen = [choose.random() < 0.3 for _ in twin.parameters()]
     for model in (net.module, twin):
         if change == "cast":
@@ -115,7 +115,7 @@ def follow_one_process(rank, seed):
             )
             for i in range(max(lengths))
         ]
-        steps[0].local = False  # What was thawed is taken in while every rank is there.
+        steps[0].local = False  # What was unfrozen is taken in while every rank is there.
         with net.join(enable=is_uneven):
             for step in steps:
                 step.in_one_process(twin)

@@ -11,12 +11,12 @@ from ..ranks import run_ranks
 from .oracle import WIDTH, build, mlp, shard
 
 
-def normalised():
+def normalized():
     return nn.Sequential(*mlp(), ddpnorm.BatchNorm1d(WIDTH))
 
 
 def report(rank, spoil):
-    model, _ = build(normalised)
+    model, _ = build(normalized)
     spoil(model, rank)
     before = [tensor.clone() for tensor in (model[0].weight, model[3].running_mean)]
     with pytest.raises(RuntimeError) as raised:
@@ -75,7 +75,7 @@ def test_copes_with_different_structures():
     text = shared_report(3, spoil_structure)
     assert "parameter 2.weight: float64 [4, 6] on ranks 0, 2; float32 [2, 2] on rank 1" in text
     assert "parameter 3.weight: float64 [4] on ranks 0, 2; float64 [4] frozen on rank 1" in text
-    assert "parameter 4.weight: missing on ranks 0, 2; uninitialised on rank 1" in text
+    assert "parameter 4.weight: missing on ranks 0, 2; uninitialized on rank 1" in text
     assert "buffer 3.running_var: float64 [4] on ranks 0, 1; float16 [4] on rank 2" in text
     assert "0.bias: rank 1 by up to 1 in 6 of 6" in text
     assert "; rank 2 by up to 2 in 6 of 6" in text
@@ -102,7 +102,7 @@ def test_a_long_report_is_short_but_names_everything():
 
 
 def equal_replicas(rank):
-    model, _ = build(normalised)
+    model, _ = build(normalized)
     model.register_buffer("special", torch.tensor([torch.nan, torch.inf]))
     model.register_buffer("mask", torch.tensor([True, False]))
     net = ddpnorm.DistributedDataParallel(model)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ddpnorm
-from ddpnorm.distributed import late_errors
+from ddpnorm.distributed import comm
 
 from .. import backends
 from ..ranks import run_ranks
@@ -98,7 +98,7 @@ def out_of_step(rank, device):
     x = shard(rank).to(device)
     with pytest.raises(RuntimeError, match="different layer"):
         assert layers[(1, 4)[rank]](x).isnan().all()  # on a GPU, the error comes later
-        for _ in range(2 * late_errors._BATCH):
+        for _ in range(2 * comm._BATCH):
             layers[1](x)
 
 

@@ -1,4 +1,4 @@
-"""Synchronised layers on ranks that differ."""
+"""Synchronized layers on ranks that differ."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ddpnorm
-from ddpnorm.distributed import late_errors, sync_batch_norm
+from ddpnorm.distributed import comm, sync_batch_norm
 
 from .. import backends, simulator
 from ..device_thread import device_thread
@@ -120,8 +120,8 @@ def as_on_a_gpu(rank, backend):
     with (
         backends.use(backend),
         device_thread(),
-        mock.patch.object(late_errors, "is_free_to_read", lambda device: False),
-        mock.patch.object(late_errors, "_BATCH", 3),
+        mock.patch.object(comm, "is_free_to_read", lambda device: False),
+        mock.patch.object(comm, "_BATCH", 3),
     ):
         assert model[("left", "right")[rank]](shard(rank)).isnan().all()
         assert_identical(model.state_dict(), before)
@@ -158,7 +158,7 @@ def launches_of_a_step(rank):
 
     with (
         backends.use("cuda_sim"),
-        mock.patch.object(late_errors, "is_free_to_read", lambda device: False),
+        mock.patch.object(comm, "is_free_to_read", lambda device: False),
         # In place of the collective, whose own operators depend on the group's backend.
         mock.patch.object(sync_batch_norm, "gather", lambda record, _: record.view(1, -1)),
     ):

@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 from ddpnorm import DistributedDataParallel
-from ddpnorm.distributed import late_errors
+from ddpnorm.distributed import comm
 
 from ..ranks import run_ranks
 from . import test_gradients as scenarios
@@ -236,7 +236,7 @@ def test_default_buckets_overlap_with_the_backward():
     run_ranks(2, overlap_by_default)
 
 
-def overlap_with_synchronised_layers(rank):
+def overlap_with_synchronized_layers(rank):
     def hook(group, bucket):
         events.append("bucket")
         return allreduce_hook(group, bucket)
@@ -256,7 +256,7 @@ def overlap_with_synchronised_layers(rank):
 
 
 def test_always_overlap():
-    run_ranks(2, overlap_with_synchronised_layers)
+    run_ranks(2, overlap_with_synchronized_layers)
 
 
 def newer_options(rank):
@@ -314,7 +314,7 @@ def as_on_a_gpu(rank):
     reads = []
     tolist = torch.Tensor.tolist
     with (
-        mock.patch.object(late_errors, "is_free_to_read", lambda device: False),
+        mock.patch.object(comm, "is_free_to_read", lambda device: False),
         mock.patch.object(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x)),
     ):
         scenarios.follow_the_oracle(rank, scenarios.retained_graph, SMALL_BUCKETS)

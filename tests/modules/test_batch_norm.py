@@ -3,6 +3,8 @@
 import copy
 import inspect
 import itertools
+import pickle
+import threading
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 
 import ddpnorm
 
-from ..support import assert_identical, assert_same, channels_last, gradients, randomise, snapshot
+from ..support import assert_identical, assert_same, channels_last, gradients, randomize, snapshot
 
 LAYERS = [("BatchNorm1d", (6, 3)), ("BatchNorm2d", (4, 3, 2, 5)), ("BatchNorm3d", (2, 3, 2, 3, 2))]
 
@@ -66,7 +68,7 @@ def test_without_bias(device):
     ids=" ".join,
 )
 def test_follows_stock_when_attributes_change(device, changes):
-    stock = randomise(nn.BatchNorm1d(3).double()).to(device)
+    stock = randomize(nn.BatchNorm1d(3).double()).to(device)
     layer = ddpnorm.convert(copy.deepcopy(stock))
     for module, (name, value) in itertools.product((layer, stock), changes.items()):
         setattr(module, name, value.to(device, copy=True) if torch.is_tensor(value) else value)
@@ -79,7 +81,7 @@ def test_follows_stock_when_attributes_change(device, changes):
 @pytest.mark.parametrize("shape", [(0, 3, 4), (2, 3, 0)], ids=str)
 @pytest.mark.parametrize("training", [True, False])
 def test_an_empty_batch_is_as_in_stock(device, shape, training):
-    stock = randomise(nn.BatchNorm1d(3)).train(training).to(device)
+    stock = randomize(nn.BatchNorm1d(3)).train(training).to(device)
     layer = ddpnorm.convert(copy.deepcopy(stock))
     input = torch.empty(shape, device=device, requires_grad=True)
     layer(input).sum().backward()
@@ -89,7 +91,7 @@ def test_an_empty_batch_is_as_in_stock(device, shape, training):
 
 
 def test_a_version_1_checkpoint_migrates():
-    old = {k: v for k, v in snapshot(randomise(nn.BatchNorm2d(3))).items() if "batches" not in k}
+    old = {k: v for k, v in snapshot(randomize(nn.BatchNorm2d(3))).items() if "batches" not in k}
     layer = ddpnorm.BatchNorm2d(3)
     layer.load_state_dict(old)
     assert_identical(dict(layer.state_dict()), {**old, "num_batches_tracked": torch.tensor(0)})
@@ -99,7 +101,7 @@ def test_a_version_1_checkpoint_migrates():
 @pytest.mark.parametrize("poison", [float("inf"), float("nan")])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 def test_an_overflow_leaves_that_channels_statistics(device, poison, layout):
-    stock = randomise(nn.BatchNorm2d(3)).to(device)
+    stock = randomize(nn.BatchNorm2d(3)).to(device)
     layer, before = ddpnorm.convert(copy.deepcopy(stock)), snapshot(stock)
     input = layout(torch.randn(4, 3, 5, 5).half()).to(device)
     input[2, 1, 3, 3] = poison
@@ -135,9 +137,53 @@ def test_the_output_may_be_edited_in_place(device):
 
 
 def test_saved_tensors_may_come_back_in_another_layout(device):
-    layer = randomise(ddpnorm.BatchNorm2d(3).double()).to(device)
+    layer = randomize(ddpnorm.BatchNorm2d(3).double()).to(device)
     input = channels_last(torch.randn(4, 3, 5, 5, dtype=torch.float64)).to(device).requires_grad_()
     grad = torch.randn_like(input)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous(), lambda t: t):
         output = layer(input)
     assert_same(*(torch.autograd.grad(y, input, grad) for y in (output, layer(input))))
+
+
+class Locked(nn.BatchNorm1d):
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state):
+        super().__setstate__({**state, "lock": "new"})
+
+
+def test_a_copy_obeys_a_subclass_s_getstate_and_setstate():
+    layer = Locked(4)
+    layer.lock = threading.Lock()
+    assert copy.deepcopy(ddpnorm.convert(layer)).lock == "new"
+
+
+def test_a_pickle_holds_no_uninitialized_memory():
+    torch.use_deterministic_algorithms(True)  # which fills uninitialized tensors with NaN
+    try:
+        layer = pickle.loads(pickle.dumps(ddpnorm.BatchNorm1d(4)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert layer._key.isfinite().all()
+
+
+def test_a_loop_that_freezes_by_type_finds_the_synchronized_layer():
+    model = nn.Sequential(ddpnorm.SyncBatchNorm(3), ddpnorm.convert(nn.SyncBatchNorm(3)))
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
+            module.eval()
+    model(torch.randn(4, 3))
+    assert [layer.num_batches_tracked for layer in model] == [0, 0]
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_the_profiler_shows_our_calls(training):
+    layers = ddpnorm.BatchNorm2d(3), ddpnorm.FrozenBatchNorm2d(3)
+    model = nn.Sequential(*layers, ddpnorm.parametrizations.spectral_norm(nn.Conv2d(3, 3, 1)))
+    with torch.profiler.profile() as profile, torch.set_grad_enabled(training):
+        model.train(training)(input := torch.randn(4, 3, 2, 2))
+        with ddpnorm.cached(model):
+            model[2](input)
+    names = [event.name for event in profile.events() if event.name.startswith("ddpnorm::")]
+    assert [name[9:] for name in names] == [*["batch_norm"] * 2, "spectral_norm", "spectral_norms"]

@@ -51,17 +51,17 @@ def test_autocast(device, dtype):
 
 def test_a_loss_scaler_sees_an_overflow_and_training_goes_on(device):
     model = small_network().float().to(device)
-    optimiser, scaler = (
+    optimizer, scaler = (
         torch.optim.SGD(model.parameters(), 0.1),
         torch.amp.GradScaler(device.type, 4.0),
     )
     for size in (1e6, 1):
         before = snapshot(model[1])
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         with torch.autocast(device.type, torch.float16):
             output = model(images(device=device).detach().float() * size)
         scaler.scale(output.float().square().mean()).backward()
-        scaler.step(optimiser)
+        scaler.step(optimizer)
         scaler.update()
         for name in ("weight", "running_mean", "running_var"):
             assert torch.equal(model[1].state_dict()[name], before[name]) == (size > 1)
@@ -109,7 +109,7 @@ def test_fully_shard_with_bfloat16_parameters():
 
 
 @pytest.mark.parametrize("how", ["to_empty", "assign"])
-def test_built_on_the_meta_device_and_then_materialised(how):
+def test_built_on_the_meta_device_and_then_materialized(how):
     apply = [ours for ours, _ in SPECTRAL_APIS.values()]
     with torch.device("meta"):
         model = small_network(apply)

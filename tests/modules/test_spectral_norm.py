@@ -1,4 +1,4 @@
-"""Both spectral norms as modules: stock's behaviour, and the faults that they put right."""
+"""Both spectral norms as modules: stock's behavior, and the faults that they put right."""
 
 import copy
 import gc
@@ -52,14 +52,14 @@ def test_follows_stock_step_for_step(device, api, kind):
         module = make().double().to(device)
         parameters = set(module.parameters())
         assert apply(module, **options) is module and set(module.parameters()) == parameters
-        optimiser = torch.optim.SGD(module.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
         history = [snapshot(module)]
         for training in (True, True, False, True):
             input = torch.randn(shape).double() if shape else torch.randint(7, (4,))
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             output = call(module.train(training), input.to(device))
             output.sin().sum().backward()
-            optimiser.step()
+            optimizer.step()
             history.append((output, gradients(module), snapshot(module)))
         histories.append((history, list(module.state_dict()), module.state_dict()._metadata))
     assert_same(histories[0][0], histories[1][0])
@@ -74,7 +74,7 @@ def test_a_parametrization_built_in_eval_iterates_as_stock_does(device):
     assert_same(*states)
 
 
-def test_other_code_recognises_them():
+def test_other_code_recognizes_them():
     hooked, parametrized = linear("hook"), linear("parametrization")
     assert [isinstance(hook, SpectralNorm) for hook in hooked._forward_pre_hooks.values()] == [True]
     assert parametrize.is_parametrized(parametrized, "weight")

@@ -69,7 +69,7 @@ def operator_norm(module, weight, size):
 @APIS
 @pytest.mark.parametrize("kind", CONVOLUTIONS)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_input_size_normalises_the_true_operator(apply, kind):
+def test_input_size_normalizes_the_true_operator(apply, kind):
     make, size = CONVOLUTIONS[kind]
     module = make().double()
     plain, original = copy.deepcopy(module), module.weight

@@ -21,7 +21,7 @@ import ddpnorm
 
 from ..ranks import run_ranks
 from ..stored.classes import Centered, Rectified
-from ..support import assert_identical, assert_same, images, randomise, small_network, stock_network
+from ..support import assert_identical, assert_same, images, randomize, small_network, stock_network
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -33,13 +33,13 @@ def picklable_layers():
         ddpnorm.spectral_norm(
             nn.Conv2d(3, 3, 3, padding=1), target=0.5, clip=True, input_size=(5, 5)
         ),
-        randomise(ddpnorm.BatchNorm2d(3, momentum=None)),
-        randomise(ddpnorm.SyncBatchNorm(3)),
-        randomise(ddpnorm.BatchNormAct2d(3, activation="leaky_relu", negative_slope=0.3)),
-        randomise(ddpnorm.FrozenBatchNorm2d(3)),
-        randomise(ddpnorm.ConditionalBatchNorm2d(3, 2)),
+        randomize(ddpnorm.BatchNorm2d(3, momentum=None)),
+        randomize(ddpnorm.SyncBatchNorm(3)),
+        randomize(ddpnorm.BatchNormAct2d(3, activation="leaky_relu", negative_slope=0.3)),
+        randomize(ddpnorm.FrozenBatchNorm2d(3)),
+        randomize(ddpnorm.ConditionalBatchNorm2d(3, 2)),
         ddpnorm.convert(nn.LazyBatchNorm3d()),
-        randomise(ddpnorm.BatchNorm1d(3, bias=False)),
+        randomize(ddpnorm.BatchNorm1d(3, bias=False)),
     ).double()
 
 
@@ -54,7 +54,7 @@ def protected():
 
 def converted_subclasses():
     layers = Rectified(3), nn.InstanceNorm2d(3, track_running_stats=True)
-    return ddpnorm.convert(randomise(nn.Sequential(*layers).double()), sync=True)
+    return ddpnorm.convert(randomize(nn.Sequential(*layers).double()), sync=True)
 
 
 def after_cached():
@@ -73,10 +73,10 @@ def wrapped():
 WHOLE_MODULES = [protected, converted_subclasses, after_cached]
 
 
-def behaviour_and_gradients(model, input):
+def behavior_and_gradients(model, input):
     model.zero_grad()
     checkpoint(model.train(), input, use_reentrant=False).sin().sum().backward()
-    return [p.grad for p in model.parameters()], behaviour(model, nn.Module.__call__, input)
+    return [p.grad for p in model.parameters()], behavior(model, nn.Module.__call__, input)
 
 
 def sample_of(rank, make):
@@ -86,10 +86,10 @@ def sample_of(rank, make):
         model(images())
     torch.save(model, file)
     state = copy.deepcopy(model.state_dict())
-    return input, file.getvalue(), state, behaviour_and_gradients(model, input)
+    return input, file.getvalue(), state, behavior_and_gradients(model, input)
 
 
-def behaviour(model, call, input):
+def behavior(model, call, input):
     """Depends on every stored number."""
     with torch.no_grad():
         return [call(model.train(training), input) for training in (False, True, False)]
@@ -102,13 +102,13 @@ def store(name):
         "drop_in": (small_network(), nn.Module.__call__),
         "layers": (picklable_layers(), call_layers),
     }
-    record = {"input": input}
+    record = {"input": input}  # the stored keys keep the spelling of the first release
     for key, (model, call) in models.items():
         call(model, images())
         record[key] = copy.deepcopy(model.state_dict())
         if key == "layers":
             record["pickle"] = copy.deepcopy(model)
-        record[f"{key} behaviour"] = behaviour(model, call, input)
+        record[f"{key} behaviour"] = behavior(model, call, input)
     record |= {make.__name__: sample_of(0, make) for make in WHOLE_MODULES}
     with (STORED / f"{name}.pt").open("xb") as file:
         torch.save(record, file)
@@ -133,18 +133,18 @@ def test_stored_checkpoints_load(record, writer, swapped):
     model = small_network(norms[::-1] if swapped else norms)
     model.load_state_dict(record[writer])
     steps = 1 if swapped else 3  # the two APIs iterate in opposite orders
-    actual = behaviour(model, nn.Module.__call__, record["input"])
+    actual = behavior(model, nn.Module.__call__, record["input"])
     assert_same(actual[:steps], record[f"{writer} behaviour"][:steps])
 
 
 def test_the_stored_checkpoint_of_every_layer_loads(record):
     model = picklable_layers()
     model.load_state_dict(record["layers"])
-    assert_same(behaviour(model, call_layers, record["input"]), record["layers behaviour"])
+    assert_same(behavior(model, call_layers, record["input"]), record["layers behaviour"])
 
 
 def test_stored_pickles_load(record):
-    actual = behaviour(record["pickle"], call_layers, record["input"])
+    actual = behavior(record["pickle"], call_layers, record["input"])
     assert_same(actual, record["layers behaviour"])
 
 
@@ -153,7 +153,7 @@ def _open_whole_module(rank, make, input, pickled, state, expected):
     loaded.load_state_dict(state)
     for model in (unpickled, copy.deepcopy(unpickled), loaded):
         assert [type(m) for m in model.modules()] == [type(m) for m in loaded.modules()]
-        assert_same(behaviour_and_gradients(model, input), expected)
+        assert_same(behavior_and_gradients(model, input), expected)
 
 
 @pytest.mark.parametrize("record", ["0.2.0.dev0"], indirect=True)
@@ -175,7 +175,7 @@ def stepped(model):
 
 def assert_same_model(model, other):
     input = images()
-    assert_identical(*(behaviour(m, nn.Module.__call__, input) for m in (model, other)))
+    assert_identical(*(behavior(m, nn.Module.__call__, input) for m in (model, other)))
 
 
 @pytest.mark.parametrize(

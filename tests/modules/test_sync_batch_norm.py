@@ -1,4 +1,4 @@
-"""Synchronised layers on real ranks, against one process on the joined batch."""
+"""Synchronized layers on real ranks, against one process on the joined batch."""
 
 import copy
 
@@ -17,7 +17,7 @@ from ..support import (
     assert_identical,
     assert_same,
     channels_last,
-    randomise,
+    randomize,
     snapshot,
     textbook_batch_norm,
 )
@@ -35,7 +35,7 @@ def joined_batch(samples, *shape):
 
 def layer(cls, *args, **kwargs):
     torch.manual_seed(0)
-    return randomise(cls(*args, dtype=torch.float64, **kwargs))
+    return randomize(cls(*args, dtype=torch.float64, **kwargs))
 
 
 def _train(rank, backend, sizes, layout, momentum):
@@ -78,7 +78,7 @@ def _derivatives(function, input, weight):
     return torch.autograd.grad(value.sin().sum(), (input, weight))
 
 
-def _penalise(rank, backend, sizes):
+def _penalize(rank, backend, sizes):
     module = layer(ddpnorm.BatchNorm1d, 3, sync=True)
     input = joined_batch(sum(sizes), 3, 2).split(sizes)[rank].requires_grad_()
     with backends.use(backend):
@@ -87,7 +87,7 @@ def _penalise(rank, backend, sizes):
 
 @BACKENDS
 def test_higher_derivatives_cross_ranks(backend):
-    input_grads, weight_grads = zip(*run_ranks(3, _penalise, backend, [2, 0, 3]), strict=True)
+    input_grads, weight_grads = zip(*run_ranks(3, _penalize, backend, [2, 0, 3]), strict=True)
     stock, input = layer(nn.BatchNorm1d, 3), joined_batch(5, 3, 2).requires_grad_()
     expected = _derivatives(
         lambda x: textbook_batch_norm(x, stock.weight, stock.bias), input, stock.weight
@@ -115,7 +115,7 @@ def _variants_on_rank(rank, backend):
 
 
 @BACKENDS
-def test_variants_synchronise(backend):
+def test_variants_synchronize(backend):
     first, second = run_ranks(2, _variants_on_rank, backend)
     output, grad, parameter_grads, state = _variants(False, slice(None))
     assert_same(

@@ -19,7 +19,7 @@ from ..support import (
     assert_same,
     channels_last,
     gradients,
-    randomise,
+    randomize,
     snapshot,
     textbook_batch_norm,
 )
@@ -73,7 +73,7 @@ def fused_twin(stock, activation, device):
 @pytest.mark.parametrize("operands", [1, 2], ids=["alone", "residual"])
 def test_fused_activation(device, training, layout, activation, operands):
     for shape in SHAPES:
-        stock = randomise(nn.BatchNorm2d(shape[1]).double()).train(training)
+        stock = randomize(nn.BatchNorm2d(shape[1]).double()).train(training)
         layer, grad = fused_twin(stock, activation, device), doubles(*shape)
         inputs = [layout(doubles(*shape)), doubles(*shape)][:operands]
         assert_same(
@@ -85,7 +85,7 @@ def test_fused_activation(device, training, layout, activation, operands):
 @LAYOUTS
 @pytest.mark.parametrize("dtype", [t for t in FLOATS if t != torch.float64], ids=str)
 def test_fused_silu_is_as_accurate_as_stock(device, layout, dtype):
-    stock = randomise(nn.BatchNorm2d(37))
+    stock = randomize(nn.BatchNorm2d(37))
     inputs = [layout((torch.randn(6, 37, 5, 9) * scale).to(dtype)) for scale in (1, 4)]
     inputs[1][0, :, 0, :2] = torch.tensor([-200, 200])  # where exp overflows
     grad, exact = (torch.randn(6, 37, 5, 9) + 1).to(dtype), copy.deepcopy(stock).double()
@@ -100,7 +100,7 @@ def test_fused_silu_is_as_accurate_as_stock(device, layout, dtype):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_fused_higher_derivatives(device, activation):
-    stock, input = randomise(nn.BatchNorm2d(3).double()), doubles(3, 3, 2, 2).requires_grad_()
+    stock, input = randomize(nn.BatchNorm2d(3).double()), doubles(3, 3, 2, 2).requires_grad_()
     layer = fused_twin(stock, activation, device)
 
     def exact(x):
@@ -119,7 +119,7 @@ def test_an_activation_does_not_hide_an_overflow(device, activation):
 
 
 def test_only_the_residual_needs_a_gradient(device):
-    stock = randomise(nn.BatchNorm2d(3).double()).requires_grad_(False)
+    stock = randomize(nn.BatchNorm2d(3).double()).requires_grad_(False)
     layer, input = fused_twin(stock, "relu", device).requires_grad_(False), doubles(4, 3, 2, 2)
     residual = doubles(4, 3, 2, 2).requires_grad_()
     outputs = layer(input.to(device), residual.to(device)), unfused(stock, "relu")(input, residual)
@@ -127,7 +127,7 @@ def test_only_the_residual_needs_a_gradient(device):
 
 
 def test_a_residual_of_another_precision_is_promoted(device):
-    stock = randomise(nn.BatchNorm2d(3))
+    stock = randomize(nn.BatchNorm2d(3))
     input, residual = torch.randn(4, 3, 2, 2).bfloat16(), torch.randn(4, 3, 2, 2)
     output = fused_twin(stock, "relu", device)(input.to(device), residual.to(device))
     torch.testing.assert_close(output.cpu(), unfused(stock, "relu")(input.float(), residual))
@@ -147,8 +147,8 @@ def test_fused_silu_keeps_half_as_much_for_the_backward():
 def conditional_formula(layer, input, cond):
     state = (layer.running_mean, layer.running_var)
     layer.num_batches_tracked += layer.training
-    normalised = F.batch_norm(input, *state, training=layer.training)
-    return normalised * (1 + layer.gain(cond)[..., None, None]) + layer.shift(cond)[..., None, None]
+    normalized = F.batch_norm(input, *state, training=layer.training)
+    return normalized * (1 + layer.gain(cond)[..., None, None]) + layer.shift(cond)[..., None, None]
 
 
 @backends.on(backends.ALL)
@@ -156,7 +156,7 @@ def conditional_formula(layer, input, cond):
 @LAYOUTS
 def test_conditional(device, training, layout):
     for shape in [*SHAPES, (2, 2, 100, 90)]:
-        twin = randomise(ddpnorm.ConditionalBatchNorm2d(shape[1], 4).double()).train(training)
+        twin = randomize(ddpnorm.ConditionalBatchNorm2d(shape[1], 4).double()).train(training)
         layer, grad = copy.deepcopy(twin).to(device), doubles(*shape)
         inputs = [layout(doubles(*shape)), doubles(shape[0], 4)]
         expected = run(functools.partial(conditional_formula, twin), twin, inputs, grad)
@@ -190,7 +190,7 @@ def on_real_values(stock, mask, input):
 @LAYOUTS
 def test_mask(device, training, layout):
     for shape in [*SHAPES, (9, 4), (3, 2, 9000), (2, 3, 4, 5, 2)]:
-        stock = randomise(nn.BatchNorm1d(shape[1], momentum=None).double()).train(training)
+        stock = randomize(nn.BatchNorm1d(shape[1], momentum=None).double()).train(training)
         layer = ddpnorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)).to(device)
         mask = torch.rand(shape[0], *shape[2:]) < 0.7
         mask[0] = False  # whole tiles of padding, and none real where a kernel would look first
@@ -202,7 +202,7 @@ def test_mask(device, training, layout):
 
 
 def test_masked_higher_derivatives_ignore_nan(device):
-    layer, mask = randomise(ddpnorm.BatchNorm1d(2).double()), torch.rand(4, 5) < 0.6
+    layer, mask = randomize(ddpnorm.BatchNorm1d(2).double()), torch.rand(4, 5) < 0.6
     input = doubles(4, 2, 5).where(mask[:, None], torch.nan).requires_grad_()
     exact = functools.partial(
         textbook_batch_norm, weight=layer.weight.detach().clone(), bias=layer.bias.detach().clone()
@@ -213,7 +213,7 @@ def test_masked_higher_derivatives_ignore_nan(device):
 
 @pytest.mark.parametrize("real", [0, 1])
 def test_too_few_real_values_change_nothing(device, real):
-    layer = randomise(ddpnorm.BatchNorm1d(3, device=device).double())
+    layer = randomize(ddpnorm.BatchNorm1d(3, device=device).double())
     before, mask = snapshot(layer), (torch.arange(8) < real).view(2, 4).to(device)
     result = run(functools.partial(layer, mask=mask), layer, [doubles(2, 3, 4)], doubles(2, 3, 4))
     assert_identical(layer.state_dict(), before)
@@ -224,7 +224,7 @@ def test_too_few_real_values_change_nothing(device, real):
 
 @LAYOUTS
 def test_frozen_loads_a_batch_norm_and_is_its_eval_mode(device, layout):
-    stock, layer = randomise(nn.BatchNorm2d(5, eps=0.1).double()), ddpnorm.FrozenBatchNorm2d(5, 0.1)
+    stock, layer = randomize(nn.BatchNorm2d(5, eps=0.1).double()), ddpnorm.FrozenBatchNorm2d(5, 0.1)
     layer.double().to(device).load_state_dict(stock.state_dict())
     assert list(layer.state_dict()) == ["weight", "bias", "running_mean", "running_var"]
     assert not list(layer.parameters())

@@ -21,13 +21,13 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import ddpnorm
 from builder.ninja import ROOT
-from ddpnorm._compat import checkpoint_probe, checkpoints
-from ddpnorm.ops import replay
+from ddpnorm._compat import checkpoint as checkpoints
+from ddpnorm.ops.checkpoint import TapeEntry
 
 from .. import backends
 from ..device_thread import THREADS, device_thread
 from ..ranks import run_ranks
-from ..support import assert_same, gradients, images, randomise, small_network, stock_network
+from ..support import assert_same, gradients, images, randomize, small_network, stock_network
 
 REENTRANT = pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
 pytestmark = THREADS
@@ -108,7 +108,7 @@ def every_kind_of_layer():
 
     layers = [small_network(), Conditioned(3, 3), ddpnorm.BatchNormAct2d(3, activation="silu")]
     ddpnorm.spectral_norm(layers[1].gain)
-    layers += [randomise(ddpnorm.FrozenBatchNorm2d(3)), ddpnorm.BatchNorm2d(3, momentum=None)]
+    layers += [randomize(ddpnorm.FrozenBatchNorm2d(3)), ddpnorm.BatchNorm2d(3, momentum=None)]
     layers.append(ddpnorm.spectral_norm(nn.Conv2d(3, 3, 3, padding=1), input_size=(5, 5)))
     return nn.ModuleList(layers).double()
 
@@ -182,7 +182,7 @@ def test_memory_does_not_grow_over_1000_steps(reentrant):
     def tensors_alive_after(steps):
         for _ in range(steps):
             checkpoint(model, input, use_reentrant=reentrant).sum().backward()
-        return sum(type(thing) in (torch.Tensor, replay.State) for thing in gc.get_objects())
+        return sum(type(thing) in (torch.Tensor, TapeEntry) for thing in gc.get_objects())
 
     gc.collect()
     gc.disable()  # reference counts alone must free the tapes
@@ -207,7 +207,7 @@ def _checkpointed_under_ddp(rank, reentrant, threaded):
 
 
 @REENTRANT
-def test_under_ddp_with_synchronised_layers(reentrant, threaded):
+def test_under_ddp_with_synchronized_layers(reentrant, threaded):
     stock = stock_network()
     torch.manual_seed(4)
     for _ in range(2):
@@ -278,7 +278,7 @@ def test_a_recomputation_leaves_a_hooked_weight_alone(reentrant):
 
 
 @REENTRANT
-def test_a_layer_is_recognised_after_its_memory_has_moved(reentrant):
+def test_a_layer_is_recognized_after_its_memory_has_moved(reentrant):
     model, stock, input = small_network()[1], stock_network()[1], torch.randn(6, 4, 2, 2).double()
     output = checkpoint(model.eval(), input.requires_grad_(), use_reentrant=reentrant)
     ForkingPickler.dumps(model)  # as sending it to a worker does
@@ -311,8 +311,8 @@ def test_a_call_from_a_backward_hook_is_an_ordinary_call():
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_a_torch_that_hides_its_checkpoints_is_noticed(broken):
-    checkpoint_probe.warn_if_checkpoints_are_hidden.cache_clear()
-    blind = mock.patch.multiple(checkpoints, _reader=lambda frame: None, _readers={})
+    checkpoints.warn_if_checkpoints_are_hidden.cache_clear()
+    blind = mock.patch.multiple(checkpoints, _reader_for=lambda frame: None, _readers={})
     with (
         blind if broken else contextlib.nullcontext(),
         warnings.catch_warnings(record=True) as seen,
@@ -331,3 +331,31 @@ def test_hooks_on_parameters_and_inputs_survive():
         outputs = [checkpoint(layer, input, use_reentrant=False) for layer in layers]
         sum(outputs).sin().sum().backward()
     assert len(calls) == 2 * 5
+
+
+class WithoutContext(torch.autograd.Function):
+    """A checkpoint whose first run can't be seen, since its forward has no `ctx`."""
+
+    @staticmethod
+    def forward(input, layer):
+        return layer(input)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.input, ctx.again = inputs[0].detach().requires_grad_(), inputs[1]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Recompute.backward(ctx, grad)[:2]
+
+
+def test_an_unseen_first_run_in_another_mode_is_an_error():
+    layer, stock, input = ddpnorm.BatchNorm2d(3).double(), nn.BatchNorm2d(3).double(), images()
+    output = WithoutContext.apply(input, layer.eval())
+    WithoutContext.apply(input, layer.train())
+    with pytest.raises(RuntimeError, match="state or mode may have changed"):
+        output.sum().backward()
+
+    outputs = WithoutContext.apply(input, layer), stock(input)  # the eval call came before this
+    with pytest.warns(UserWarning, match="no record"):
+        assert_same(*(torch.autograd.grad(output.sin().sum(), input) for output in outputs))

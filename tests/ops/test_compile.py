@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import ddpnorm
 
 from ..ranks import run_ranks
-from ..support import assert_same, gradients, images, randomise, small_network
+from ..support import assert_same, gradients, images, randomize, small_network
 
 COMPILERS = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 
@@ -146,10 +146,10 @@ class Variants(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(1)
-        self.masked = randomise(ddpnorm.BatchNorm2d(3))
-        self.fused = randomise(ddpnorm.BatchNormAct2d(3, activation="silu"))
+        self.masked = randomize(ddpnorm.BatchNorm2d(3))
+        self.fused = randomize(ddpnorm.BatchNormAct2d(3, activation="silu"))
         self.conditional = ddpnorm.ConditionalBatchNorm2d(3, 3)
-        self.frozen = randomise(ddpnorm.FrozenBatchNorm2d(3))
+        self.frozen = randomize(ddpnorm.FrozenBatchNorm2d(3))
         self.conv = ddpnorm.spectral_norm(
             nn.Conv2d(3, 3, 3), input_size=(5, 5), target=0.5, clip=True
         )
@@ -175,7 +175,7 @@ def test_inductor_keeps_an_overflow_out_of_the_statistics_and_in_the_output():
 
 
 def test_the_eager_backend_is_exact_in_a_checkpoint_and_under_a_penalty():
-    def penalised(call):
+    def penalized(call):
         def loss(input):
             (slope,) = torch.autograd.grad(call(input).sin().sum(), input, create_graph=True)
             return slope
@@ -186,7 +186,7 @@ def test_the_eager_backend_is_exact_in_a_checkpoint_and_under_a_penalty():
         return small_network([ddpnorm.parametrizations.spectral_norm] * 2)
 
     compile = functools.partial(torch.compile, fullgraph=True, backend="eager")
-    assert_eager(parametrized, lambda model: penalised(compile(model)), penalised)
+    assert_eager(parametrized, lambda model: penalized(compile(model)), penalized)
     assert_eager(parametrized, lambda m: compile(lambda x: checkpoint(m, x, use_reentrant=False)))
 
 
@@ -253,7 +253,7 @@ def _compiled_under_ddp(rank, compiler, wrapper):
         ("inductor", nn.parallel.DistributedDataParallel),
     ],
 )
-def test_ddp_with_synchronised_layers(compiler, wrapper):
+def test_ddp_with_synchronized_layers(compiler, wrapper):
     for compiled, eager in run_ranks(2, _compiled_under_ddp, compiler, wrapper, group_timeout=300):
         assert_same(compiled, eager)
 
@@ -262,3 +262,33 @@ def test_the_registered_operators_pass_opcheck():
     buffers = [torch.randn(3), torch.tensor(2)]
     torch.library.opcheck(torch.ops.ddpnorm.read.default, (torch.empty(1), buffers, 2, False))
     torch.library.opcheck(torch.ops.ddpnorm.write.default, (buffers[0], torch.randn(3)))
+
+
+@pytest.mark.parametrize("compiled_run", [0, 1], ids=["first_run", "recomputation"])
+@pytest.mark.parametrize("protected", [False, True], ids=["layers", "protected"])
+def test_a_reentrant_checkpoint_may_be_compiled_in_one_run_only(compiled_run, protected):
+    def wrap(model):
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+
+        def block(input):  # only the recomputation has grad enabled
+            return (compiled if torch.is_grad_enabled() == compiled_run else model)(input)
+
+        return functools.partial(checkpoint, block, use_reentrant=True)
+
+    def make():
+        torch.manual_seed(0)
+        return ddpnorm.protect(Drifting().double()) if protected else network()
+
+    assert_eager(make, wrap, modes=(True, False))
+
+
+class Drifting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("unused", None)
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, input):
+        output = (input * self.scale.clone()).sin()
+        self.scale.add_(input.detach().square().mean())
+        return output

@@ -7,19 +7,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ddpnorm
 
-from ..support import assert_same, images, randomise, small_network, snapshot, stock_network
+from ..support import assert_same, images, randomize, small_network, snapshot, stock_network
 
 
 class Everything(nn.Module):
     def __init__(self):
         super().__init__()
         self.drop_in = small_network()
-        self.masked = randomise(ddpnorm.SyncBatchNorm(3))
-        self.fused = randomise(
+        self.masked = randomize(ddpnorm.SyncBatchNorm(3))
+        self.fused = randomize(
             ddpnorm.BatchNormAct2d(3, activation="leaky_relu", negative_slope=0.25)
         )
         self.conditional = ddpnorm.ConditionalBatchNorm2d(3, 3)
-        self.frozen = randomise(ddpnorm.FrozenBatchNorm2d(3))
+        self.frozen = randomize(ddpnorm.FrozenBatchNorm2d(3))
         self.double()
 
     def forward(self, input):
@@ -50,7 +50,7 @@ def test_export(strict):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_training_export_is_stocks_and_can_be_switched_to_eval(strict):
-    """Quantisation-aware training finds the node by name, and edits its `training` argument."""
+    """Quantization-aware training finds the node by name, and edits its `training` argument."""
     ours, stock = (nn.Sequential(network()[1]) for network in (small_network, stock_network))
     input = torch.randn(6, 4, 2, 2, dtype=torch.float64)
     modules = [torch.export.export(m, (input,), strict=strict).module() for m in (ours, stock)]

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import ddpnorm
 
-from ..support import SPECTRAL_APIS, assert_same, images, randomise, textbook_batch_norm
+from ..support import SPECTRAL_APIS, assert_same, images, randomize, textbook_batch_norm
 
 
 def loss_of(model):
@@ -68,8 +68,8 @@ TRANSFORMS = {
     "dual": dual,
 }
 LAYERS = {
-    "batch_norm": lambda: randomise(nn.BatchNorm2d(3)),
-    "untracked": lambda: randomise(nn.BatchNorm2d(3, track_running_stats=False)),
+    "batch_norm": lambda: randomize(nn.BatchNorm2d(3)),
+    "untracked": lambda: randomize(nn.BatchNorm2d(3, track_running_stats=False)),
     **{api: lambda s=stock: s(nn.Conv2d(3, 2, 2)) for api, (_, stock) in SPECTRAL_APIS.items()},
 }
 

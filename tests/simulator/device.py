@@ -24,7 +24,7 @@ _OUTPUTS = {
     "spectral_norm_forward": {"output", "saved"},
     "spectral_norm_backward": {"grad_weight"},
     "batch_norm_statistics": {"moments"},
-    "batch_norm_normalise": {"output", "statistics", "verdict"},
+    "batch_norm_normalize": {"output", "statistics", "verdict"},
     "batch_norm_gradient_sums": {"sums", "grad_weight", "grad_bias"},
     "batch_norm_input_gradient": {
         "grad_input",

@@ -46,7 +46,7 @@ class Codebook(nn.Module):
 
 
 class Marker(nn.BatchNorm1d):
-    colour = "red"
+    color = "red"
 
     def __init__(self, features):
         super().__init__(features, momentum=0.3)
@@ -77,7 +77,7 @@ class SyncedWithActivation(nn.SyncBatchNorm):
         return super().forward(x).tanh()
 
 
-class Renormalising(nn.BatchNorm1d):
+class Renormalizing(nn.BatchNorm1d):
     def forward(self, x):
         var, mean = torch.var_mean(x, (0, 1))
         ratio = (var / self.running_var).sqrt().detach()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import pickle
+import random
 
 import pytest
 import torch
@@ -362,3 +363,112 @@ def _under_wrappers(rank):
 
 def test_either_wrapper_and_fsdp():
     run_ranks(2, _under_wrappers)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_any_nesting_of_blocks_and_checkpoints(seed, reentrant):
+    def program(choose, model, wrap, depth=0):
+        kind = choose.choice(["call", "block", "checkpoint", "both"] if depth < 4 else ["call"])
+        if kind == "call":
+            return choose.choice([model.cell, model.left])
+        first, second = (program(choose, model, wrap, depth + 1) for _ in range(2))
+        owner = choose.choice([model, model.cell])
+
+        def run(x):
+            with contextlib.nullcontext() if kind == "checkpoint" else ddpnorm.cached(owner):
+                return second(first(x).sin()).sin()
+
+        return run if kind == "block" else functools.partial(wrap, run)
+
+    results = []
+    for wrap in (functools.partial(checkpoint, use_reentrant=reentrant), call):
+        model, choose = pair()[0], random.Random(seed)
+        with ddpnorm.cached(model.cell if seed % 2 else model.right):
+            loss = program(choose, model, wrap)(batch()).sum()
+        with ddpnorm.cached(model) if seed % 3 == 0 else contextlib.nullcontext():
+            loss.backward()
+        results.append(state(model))
+    assert_same(*results)
+
+
+class Adapter(nn.Module):
+    def __init__(self, delta, is_registered):
+        super().__init__()
+        self.deltas = nn.ParameterList([delta]) if is_registered else [delta]
+
+    def forward(self, weight):
+        return weight + self.deltas[0]
+
+
+@pytest.mark.parametrize("is_registered", [True, False])
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_of_any_tensor_that_a_weight_is_made_from_is_noticed(is_registered, fused):
+    layer, delta = nn.Linear(4, 4).requires_grad_(False), nn.Parameter(torch.zeros(4, 4))
+    parametrize.register_parametrization(layer, "weight", Adapter(delta, is_registered))
+    with ddpnorm.cached(ddpnorm.parametrizations.spectral_norm(layer)):
+        layer(torch.ones(4)).sum().backward()
+        torch.optim.SGD([delta], 1, fused=fused).step()
+        with pytest.raises(RuntimeError, match="an optimizer step"):
+            layer(torch.ones(4))
+
+
+@KINDS
+def test_unfreezing_is_noticed_by_a_reentrant_checkpoint(norm):
+    layer = norm(nn.Linear(4, 4)).double().requires_grad_(False)
+    with ddpnorm.cached(layer):
+        loss = checkpoint(layer.requires_grad_(True), batch(), use_reentrant=True).sum()
+    with pytest.raises(RuntimeError, match="gradients were turned on"):
+        loss.backward()
+
+
+def test_a_stale_weight_leaves_a_compiled_call_of_the_others_alone():
+    torch.compiler.reset()
+    (generator, _), (critic, _) = pair(), pair()
+    compiled = torch.compile(generator, backend="aot_eager", fullgraph=True)
+    with ddpnorm.cached(generator), ddpnorm.cached(critic):
+        critic(compiled(batch()).detach()).sum().backward()
+        CHANGES["step"](critic)
+        assert_same(compiled(batch()), generator(batch()))
+        CHANGES["load"](generator.right)
+        assert_same(
+            torch.compile(generator.left, backend="eager")(batch()), generator.left(batch())
+        )
+
+
+def test_the_hook_of_a_weight_that_the_backward_does_not_use_is_not_called():
+    (ours, stock), seen = pair(), []
+    for name, parameter in ours.named_parameters():
+        parameter.register_hook(lambda grad, name=name: seen.append(name))
+    for model, block in ((ours, ddpnorm.cached), (stock, stock_block)):
+        two_batches(model, block, call)
+    assert_same(state(ours), state(stock))
+    assert len(seen) == 6 and not any(name.startswith("right") for name in seen)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_operator_norm_allows_several_backwards(reentrant):
+    ours = ddpnorm.parametrizations.spectral_norm(nn.Conv1d(5, 2, 3).double(), input_size=4)
+    plain = copy.deepcopy(ours)
+    with ddpnorm.cached(ours):
+        outputs = [checkpoint(ours, batch(seed), use_reentrant=reentrant) for seed in range(2)]
+    for output in outputs:
+        output.sin().sum().backward()
+    plain(torch.stack([batch(0), batch(1)])).sin().sum().backward()
+    assert_same(state(ours), state(plain))
+
+
+def test_a_reentrant_checkpoint_on_each_layer_visits_each_weight_once():
+    model, visits = nn.Sequential(*(ddpnorm.spectral_norm(nn.Linear(4, 4)) for _ in range(9))), []
+    plain, x = copy.deepcopy(model.double()), batch()
+    nodes = [torch.autograd.graph.get_gradient_edge(layer.weight_orig).node for layer in model]
+    for node in nodes:
+        node.register_prehook(visits.append)
+    with ddpnorm.cached(model):
+        for layer in model:
+            x = checkpoint(layer, x, use_reentrant=True)
+    x.sum().backward()
+    plain(batch()).sum().backward()
+    assert len(visits) == 9
+    assert_same(state(model), state(plain))

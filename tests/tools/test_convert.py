@@ -62,11 +62,11 @@ def test_hooks_modes_and_sharing_survive(change):
 
 def test_a_lone_layer():
     assert type(ddpnorm.convert(nn.BatchNorm3d(2))) is ddpnorm.BatchNorm3d
-    synchronised = ddpnorm.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm3d(2), "group")
-    assert type(synchronised) is ddpnorm.SyncBatchNorm and synchronised.process_group == "group"
+    synchronized = ddpnorm.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm3d(2), "group")
+    assert type(synchronized) is ddpnorm.SyncBatchNorm and synchronized.process_group == "group"
 
 
-def test_a_synchronised_layer_stays_so():
+def test_a_synchronized_layer_stays_so():
     model = nn.Sequential(nn.SyncBatchNorm(3, process_group="own"), nn.BatchNorm2d(3))
     assert [(m.sync, m.process_group) for m in ddpnorm.convert(model)] == [
         (True, "own"),
@@ -173,5 +173,5 @@ def test_stocks_conversion_leaves_the_variants():
 
 
 def test_only_modules_are_accepted():
-    with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module, but got list"):
+    with pytest.raises(TypeError, match=r"expected model to be an nn\.Module, got list"):
         ddpnorm.convert([nn.BatchNorm1d(3)])

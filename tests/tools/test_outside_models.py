@@ -11,7 +11,7 @@ import ddpnorm
 
 from ..distributed.test_frameworks import describe_this_rank
 from ..ranks import run_ranks
-from ..support import assert_same, error, randomise
+from ..support import assert_same, error, randomize
 
 pytestmark = pytest.mark.outside_models
 
@@ -94,7 +94,7 @@ def test_a_resnet(float64, make):
 def test_timms_layer_is_fused_where_that_is_exact(float64, options, fused):
     from timm.layers import BatchNormAct2d
 
-    stock, input = randomise(BatchNormAct2d(3, **options)).eval(), torch.randn(4, 3, 2, 2)
+    stock, input = randomize(BatchNormAct2d(3, **options)).eval(), torch.randn(4, 3, 2, 2)
     layer = pickle.loads(pickle.dumps(ddpnorm.convert(copy.deepcopy(stock))))
     assert isinstance(layer, BatchNormAct2d) and isinstance(layer, ddpnorm.BatchNormAct2d) == fused
     assert_same((layer(input), layer.state_dict()), (stock(input), stock.state_dict()))
@@ -146,7 +146,7 @@ def _timm_families(rank):
         assert b"ddpnorm" not in pickle.dumps(model)
 
 
-def test_timms_families_synchronise_freeze_and_revert():
+def test_timms_families_synchronize_freeze_and_revert():
     run_ranks(2, _timm_families)
 
 
@@ -182,7 +182,7 @@ def test_a_dgmr_step_on_two_ranks():
 def test_frozen_batch_norm_is_torchvisions(float64):
     from torchvision.ops import FrozenBatchNorm2d
 
-    stock, layer = randomise(FrozenBatchNorm2d(3, 0.1)), ddpnorm.FrozenBatchNorm2d(3, 0.1)
+    stock, layer = randomize(FrozenBatchNorm2d(3, 0.1)), ddpnorm.FrozenBatchNorm2d(3, 0.1)
     layer.load_state_dict(stock.state_dict())
     input = torch.randn(2, 3, 4, 4)
     assert_same((layer(input), layer.state_dict()), (stock(input), stock.state_dict()))

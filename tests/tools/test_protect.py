@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ddpnorm
 
 from ..ranks import run_ranks
-from ..support import assert_identical, assert_same, gradients, randomise, snapshot
+from ..support import assert_identical, assert_same, gradients, randomize, snapshot
 from . import hand_written as hand
 
 
@@ -38,7 +38,7 @@ SUBCLASSES = [
     hand.ReadsWhatItWrote,
     hand.CallsTheFunction,
     hand.SyncedWithActivation,
-    hand.Renormalising,
+    hand.Renormalizing,
 ]
 CASES = {
     **{cls.__name__: (lambda cls=cls: cls(3), ddpnorm.convert) for cls in SUBCLASSES},
@@ -58,7 +58,7 @@ CHANGED_CLASSES = pytest.mark.parametrize("name", list(CASES)[:-1])
 def pair(name, **options):
     torch.manual_seed(0)
     make, change = CASES[name]
-    stock = randomise(make().double())
+    stock = randomize(make().double())
     return change(copy.deepcopy(stock), **options), stock
 
 
@@ -221,10 +221,10 @@ def test_a_lazy_subclass():
     assert isinstance(layer, hand.Marker) and isinstance(layer, ddpnorm.BatchNorm1d)
 
 
-def test_what_cannot_be_synchronised_is_named():
-    with pytest.warns(UserWarning, match=r"by hand.*: 1 \(Renormalising\)$"):
-        model = ddpnorm.convert(nn.Sequential(hand.OverTime(3), hand.Renormalising(3)), sync=True)
-    with pytest.warns(UserWarning, match=r"don't synchronise: 0 \(OverTime\)"):
+def test_what_cannot_be_synchronized_is_named():
+    with pytest.warns(UserWarning, match=r"by hand.*: 1 \(Renormalizing\)$"):
+        model = ddpnorm.convert(nn.Sequential(hand.OverTime(3), hand.Renormalizing(3)), sync=True)
+    with pytest.warns(UserWarning, match=r"don't synchronize: 0 \(OverTime\)"):
         ddpnorm.revert(model)
 
 
@@ -265,7 +265,7 @@ def _on_two_ranks(rank):
         ddpnorm.protect(Checkpointing(), sync=True)(batch())
 
 
-def test_they_synchronise_under_the_wrapper_with_uneven_inputs():
+def test_they_synchronize_under_the_wrapper_with_uneven_inputs():
     run_ranks(2, _on_two_ranks)
 
 

@@ -27,7 +27,7 @@ def network(cls=ddpnorm.BatchNorm1d):
 
 
 def assert_pooled(model, data):
-    """In the pass, each batch is normalised by itself, and dropout is off."""
+    """In the pass, each batch is normalized by itself, and dropout is off."""
     hidden = [nn.functional.softplus(textbook_batch_norm(batch)) for batch in data]
     for layer, inputs in ((model[0], data), (model[3], hidden)):
         expected = torch.var_mean(torch.cat(inputs), (0, 2))
@@ -73,6 +73,7 @@ def test_masks_variants_and_layers_that_are_not_reached():
 @pytest.mark.parametrize("damage", ["untrained", "averaged", "zero"])
 def test_spectral_norms_converge(apply, damage):
     model = apply(nn.Linear(60, 50))
+    model.load_state_dict(model.state_dict())  # or else our hook would make up for its vectors
     if damage == "averaged":
         ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)
         for _ in range(3):
@@ -188,7 +189,7 @@ def test_a_forward_for_batches_of_any_form():
 
 @pytest.mark.parametrize("change", [lambda layer: layer, ddpnorm.convert], ids=["stock", "ours"])
 @pytest.mark.parametrize("cls", [OverTime, CallsTheFunction])
-def test_a_subclass_gets_the_statistics_of_what_it_normalises(cls, change):
+def test_a_subclass_gets_the_statistics_of_what_it_normalizes(cls, change):
     layer, input = change(cls(3).double()), torch.randn(4, 5, 3, dtype=torch.float64)
     ddpnorm.recalibrate(layer, input.chunk(2))
     assert_same((layer.running_mean, layer.running_var), (input.mean((0, 1)), input.var((0, 1))))

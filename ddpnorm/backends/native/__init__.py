@@ -1,31 +1,19 @@
-"""The compiled kernels as a backend. They get bare addresses, and trust ops/checks.py."""
+"""The compiled kernels as a backend. They get bare addresses, and trust ops/validation.py."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._compat.tensors import allocator, current_stream
-from ..interface import (
-    BatchNormBackward,
-    BatchNormForward,
-    BatchOptions,
-    BatchTensors,
-    GradientTensors,
-    SpectralNormBackward,
-    SpectralNormForward,
-    SpectralNormsBackward,
-    SpectralNormsForward,
-    SpectralOptions,
-    Wanted,
-)
-from . import batch_norm, spectral_norm, spectral_norms
+from ..._compat.tensor import allocator, current_stream
+from .batch_norm import BatchNormKernels
+from .spectral_norm import SpectralNormKernels
 
 
-class Native:
+class Native(BatchNormKernels, SpectralNormKernels):
     """A compiled module on the CPU."""
 
     def __init__(self, module: ModuleType, instruction_set: int = 0) -> None:
@@ -33,43 +21,10 @@ class Native:
         self.instruction_set = instruction_set
 
     def prepare(self, kernel: str, *others: Any, **fields: Any) -> Callable[..., object]:
-        """A function that runs `kernel`. csrc/bindings.cpp explains the fields."""
+        """Return a function that runs `kernel`. csrc/bindings.cpp explains the fields."""
         return getattr(self.module, kernel)(
             *others, instruction_set=self.instruction_set, threads=torch.get_num_threads, **fields
         )
-
-    def batch_norm_forward(self, tensors: BatchTensors, options: BatchOptions) -> BatchNormForward:
-        return batch_norm.prepare_forward(self.prepare, tensors, options)
-
-    def batch_norm_backward(
-        self, tensors: GradientTensors, options: BatchOptions, wanted: Wanted
-    ) -> BatchNormBackward:
-        return batch_norm.prepare_backward(self.prepare, tensors, options, wanted)
-
-    def spectral_norm_forward(
-        self,
-        weight: Tensor,
-        u: Tensor,
-        v: Tensor,
-        options: SpectralOptions,
-        has_backward: bool = True,
-    ) -> SpectralNormForward:
-        return spectral_norm.prepare_forward(self.prepare, weight, u, v, options, has_backward)
-
-    def spectral_norm_backward(
-        self, weight: Tensor, options: SpectralOptions
-    ) -> SpectralNormBackward:
-        return spectral_norm.prepare_backward(self.prepare, weight, options)
-
-    def spectral_norms_forward(
-        self, tensors: Sequence[Tensor], options: Sequence[SpectralOptions], has_backward: bool
-    ) -> SpectralNormsForward:
-        return spectral_norms.prepare_forward(self.prepare, tensors, options, has_backward)
-
-    def spectral_norms_backward(
-        self, weights: Sequence[Tensor], options: Sequence[SpectralOptions]
-    ) -> SpectralNormsBackward:
-        return spectral_norms.prepare_backward(self.prepare, weights, options)
 
 
 class NativeCuda(Native):

@@ -61,13 +61,22 @@ class Convolution(NamedTuple):
         origins = origins.flatten().to(u.device, torch.int64)
         return u.new_zeros(shape[1], count).index_add(1, origins, padded[0].flatten(1)).flatten()
 
+    def weight_gradient(self, weight: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        output, input = u.reshape(self.output_shape(weight)), v.reshape(self._input_shape(weight))
+        none, transposed = (0,) * len(self.input_size), self.output_padding is not None
+        if transposed:
+            output = self._pad(output)
+        else:
+            input = self._pad(input, mode=self.padding_mode)
+        geometry = self.stride, none, self.dilation, transposed, self.output_padding or none
+        return torch.ops.aten.convolution_backward(
+            output, input, weight, None, *geometry, self.groups, (False, True, False)
+        )[1]
+
     def _input_shape(self, weight: Tensor) -> list[int]:
         transposed = self.output_padding is not None
-        return [
-            1,
-            weight.shape[0] if transposed else weight.shape[1] * self.groups,
-            *self.input_size,
-        ]
+        channels = weight.shape[0] if transposed else weight.shape[1] * self.groups
+        return [1, channels, *self.input_size]
 
     def _reach(self, weight: Tensor, i: int) -> int:
         return self.dilation[i] * (weight.shape[2 + i] - 1) + 1
@@ -80,14 +89,5 @@ class Convolution(NamedTuple):
         self, input: Tensor, weight: Tensor, transposed: bool = False, extra: tuple[int, ...] = ()
     ) -> Tensor:
         none = (0,) * len(self.input_size)
-        return torch.convolution(
-            input,
-            weight,
-            None,
-            self.stride,
-            none,
-            self.dilation,
-            transposed,
-            extra or none,
-            self.groups,
-        )
+        geometry = self.stride, none, self.dilation, transposed, extra or none
+        return torch.convolution(input, weight, None, *geometry, self.groups)

@@ -1,18 +1,127 @@
-"""Batch norm and its gradient, element by element."""
+"""Batch norm and its gradient as formulas, which a compiler or a tracer can take as they are.
+
+A backend passes per-channel vectors on as one record, made by `torch.cat`. These keep them apart,
+since a compiler would spend a launch on joining them.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..interface import Gradients, Maybe, Variant, Wanted, accumulation_dtype
-from .moments import Moments, Statistics, record_dtype
+from ..._compat.modes import overwrite
+from ..interface import (
+    BatchTensors,
+    Gradients,
+    GradientTensors,
+    Maybe,
+    Variant,
+    Wanted,
+    accumulation_dtype,
+)
+
+
+class Moments(NamedTuple):
+    mean: Tensor
+    squares: Tensor  # the sum of squared deviations
+    size: Tensor  # the count, as one element
+
+
+class Statistics(NamedTuple):
+    mean: Tensor
+    invstd: Tensor
+    size: Tensor
+
+
+class Running(NamedTuple):
+    mean: Tensor
+    var: Tensor
+    batches: Tensor | None
+    momentum: float | None
+
+
+def running_of(tensors: BatchTensors, momentum: float | None) -> Running | None:
+    mean, var, batches = tensors.running_mean, tensors.running_var, tensors.num_batches_tracked
+    return None if mean is None or var is None else Running(mean, var, batches, momentum)
+
+
+def record_dtype(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64  # Apple's GPUs have no float64
+
+
+def unpack(record: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the three parts of `moments` or `statistics`."""
+    channels = record.shape[-1] // 2
+    first, second, count = record.split([channels, channels, 1], dim=-1)
+    return first, second, count
+
+
+def merge(records: Tensor) -> Moments:
+    """Return the moments of several batches joined, from a row for each."""
+    means, squares, counts = unpack(records)
+    count = counts.sum(0)
+    mean = (means * counts).sum(0) / count.clamp(min=1)
+    deviations = torch.where(counts > 0, means - mean, 0.0)
+    return Moments(mean, (squares + counts * deviations.square()).sum(0), count)
+
+
+def batch_statistics(moments: Moments, eps: float, running: Running | None) -> Statistics:
+    """Return the statistics of `moments`, which are also published to `running`."""
+    mean, squares, count = moments
+    if running is not None:
+        publish(running, mean.detach(), squares.detach() / (count - 1), count)
+    return Statistics(mean, _inverse_std(squares / count.clamp(min=1), eps), count)
+
+
+def running_statistics(running: Running, eps: float) -> Statistics:
+    dtype = record_dtype(running.mean)
+    mean, var = running.mean.detach().to(dtype), running.var.detach().to(dtype)
+    return Statistics(mean, _inverse_std(var, eps), mean.new_zeros(1))
+
+
+def _inverse_std(var: Tensor, eps: float) -> Tensor:
+    return (var + eps).rsqrt() if eps > 0 else torch.where(var == 0, 0.0, var.rsqrt())
+
+
+def publish(running: Running, mean: Tensor, var: Tensor, count: Tensor) -> None:
+    """Move `running` toward a batch's mean and unbiased variance."""
+    counted = count[0] >= 2
+    factor: Any = running.momentum
+    batches = None
+    if running.batches is not None:
+        batches = running.batches + counted
+        overwrite(running.batches, batches)
+        factor = batches.to(mean.dtype).reciprocal() if factor is None else factor
+    mean, var = (
+        _moved(running.mean, mean, factor, batches),
+        _moved(running.var, var, factor, batches),
+    )
+    accepted = counted & (mean - mean == var - var)  # both are finite
+    overwrite(running.mean, torch.where(accepted, mean, running.mean))
+    overwrite(running.var, torch.where(accepted, var, running.var))
+
+
+def _moved(running: Tensor, target: Tensor, factor: Any, batches: Maybe) -> Tensor:
+    """Return the next value of a running statistic. csrc/dither.h explains the rule for 16 bits."""
+    if running.dtype not in (torch.bfloat16, torch.float16):
+        return torch.lerp(running.to(target.dtype), target, factor).to(running.dtype)
+    old, limits = running.to(record_dtype(running)), torch.finfo(running.dtype)
+    step = (target - old) * factor
+    magnitude = old.abs().clamp(min=limits.tiny) * 1.0001  # clear of the logarithm's rounding
+    spacing = limits.eps * magnitude.log2().floor().exp2()
+    share = step.abs() / spacing
+    turn = (share * 4096 if batches is None else batches.to(old.dtype)) * _GOLDEN_RATIO
+    dithered = torch.where(turn.frac() < share, spacing.copysign(step), 0.0)
+    return (old + torch.where(share < 0.5, dithered, step)).to(running.dtype)
+
+
+_GOLDEN_RATIO = 0.6180339887498949
 
 
 class Transform(NamedTuple):
-    """What follows the standardisation."""
+    """What follows the standardization."""
 
     weight: Maybe
     bias: Maybe
@@ -23,10 +132,8 @@ class Transform(NamedTuple):
     per_sample: bool
 
 
-def transform_of(tensors: tuple[Maybe, ...], variant: Variant) -> Transform:
-    weight, bias, residual, mask = tensors
-    activation, negative_slope, per_sample = variant
-    return Transform(weight, bias, residual, mask, activation, negative_slope, per_sample)
+def transform_of(tensors: BatchTensors | GradientTensors, variant: Variant) -> Transform:
+    return Transform(tensors.weight, tensors.bias, tensors.residual, tensors.mask, *variant)
 
 
 def batch_moments(input: Tensor, mask: Maybe) -> Moments:
@@ -39,10 +146,10 @@ def batch_moments(input: Tensor, mask: Maybe) -> Moments:
         mean, squares = mean.to(dtype), var * count
     else:  # two passes, the second corrected for the rounding of the first
         divisor = count.clamp(min=1)
-        centre = (values.detach().sum(dims) / divisor).to(values.dtype)
-        deviations = masked(values - spread(centre, values), mask)
+        center = (values.detach().sum(dims) / divisor).to(values.dtype)
+        deviations = masked(values - spread(center, values), mask)
         drift = deviations.sum(dims).to(dtype)
-        mean = centre + drift / divisor
+        mean = center + drift / divisor
         squares = (deviations * deviations).sum(dims) - drift * drift / divisor
     # An infinite variance would give a finite, wrong output.
     return Moments(mean, torch.where(squares.isinf(), torch.nan, squares), count)
@@ -55,23 +162,23 @@ def batch_count(input: Tensor, mask: Maybe) -> Tensor:
     return torch.ones(1, dtype=record_dtype(input), device=input.device) * input[:, :1].numel()
 
 
-def normalise(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
-    xhat = standardise(input, transform.mask, statistics)
+def normalize(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
+    xhat = standardize(input, transform.mask, statistics)
     return finish(affine(xhat, transform), transform).to(input.dtype)
 
 
-def normalise_for_autograd(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
-    """The same, arranged so that its derivative takes two sums over the batch, and not four."""
+def normalize_for_autograd(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
+    """Normalize by a formula whose derivative takes two sums over the batch, and not four."""
     values = masked(input, transform.mask).to(accumulation_dtype(input.dtype))
-    centre = statistics.mean.detach().to(values.dtype)
+    center = statistics.mean.detach().to(values.dtype)
     scale = statistics.invstd if transform.weight is None else statistics.invstd * transform.weight
-    shift = (centre - statistics.mean) * scale
+    shift = (center - statistics.mean) * scale
     shift = shift if transform.bias is None else shift + transform.bias
-    values = (values - spread(centre, values)) * spread(scale, values) + spread(shift, values)
+    values = (values - spread(center, values)) * spread(scale, values) + spread(shift, values)
     return finish(values, transform).to(input.dtype)
 
 
-def standardise(input: Tensor, mask: Maybe, statistics: Statistics) -> Tensor:
+def standardize(input: Tensor, mask: Maybe, statistics: Statistics) -> Tensor:
     values = masked(input, mask).to(accumulation_dtype(input.dtype))
     return (values - spread(statistics.mean, values)) * spread(statistics.invstd, values)
 
@@ -83,7 +190,7 @@ def affine(xhat: Tensor, transform: Transform) -> Tensor:
 
 
 def finish(values: Tensor, transform: Transform) -> Tensor:
-    """The residual, the activation and the mask."""
+    """Add the residual, and apply the activation and the mask."""
     values = _plus_residual(values, transform)
     if transform.activation == "relu":
         values = F.relu(values).clone()  # relu saves its result, which a caller may edit in place
@@ -103,24 +210,27 @@ def gradients(
     wanted: Wanted,
     sums: Sequence[Tensor] | None,
 ) -> Gradients:
-    """Given the two halves of all ranks' `sums`, it leaves out the weight's and the bias's."""
-    xhat = standardise(input, transform.mask, statistics)
+    """Return the gradients. Given all ranks' two `sums`, leave out the weight's and the bias's."""
+    xhat = standardize(input, transform.mask, statistics)
     grad = through_activation(grad, xhat, transform)
     grad_input = grad_weight = grad_bias = None
     if sums is None:
-        plain, tilted = gradient_sums(grad, xhat, transform)
-        grad_weight, grad_bias = tilted if wanted[1] else None, plain if wanted[2] else None
-        sums = weighted(plain, transform), weighted(tilted, transform)
-    if wanted[0]:
+        sum_dy, sum_dy_xhat = gradient_sums(grad, xhat, transform)
+        grad_weight, grad_bias = (
+            sum_dy_xhat if wanted.weight else None,
+            sum_dy if wanted.bias else None,
+        )
+        sums = weighted(sum_dy, transform), weighted(sum_dy_xhat, transform)
+    if wanted.input:
         scale = spread(statistics.invstd, xhat)
         if transform.weight is not None:
             scale = scale * spread(transform.weight, xhat)
         grad_input = grad * scale
         if training:
             share = statistics.invstd / statistics.size.clamp(min=1)
-            grad_input = grad_input + through_statistics(xhat, share, sums[0], sums[1])
+            grad_input = grad_input + through_statistics(xhat, share, *sums)
         grad_input = masked(grad_input, transform.mask).to(input.dtype)
-    return grad_input, grad_weight, grad_bias, grad.to(input.dtype) if wanted[3] else None
+    return grad_input, grad_weight, grad_bias, grad.to(input.dtype) if wanted.residual else None
 
 
 def through_activation(grad: Tensor, xhat: Tensor, transform: Transform) -> Tensor:
@@ -137,22 +247,22 @@ def through_activation(grad: Tensor, xhat: Tensor, transform: Transform) -> Tens
 
 
 def gradient_sums(grad: Tensor, xhat: Tensor, transform: Transform) -> tuple[Tensor, Tensor]:
-    """The gradients of the bias and the weight, from one that has passed the activation."""
+    """Return the gradients of the bias and weight, from one that has passed the activation."""
     shape = (len(xhat) if transform.per_sample else 1, xhat.shape[1], *[1] * (xhat.dim() - 2))
     groups = shape[:2] if transform.per_sample else shape[1:2]
     return grad.sum_to_size(shape).reshape(groups), (grad * xhat).sum_to_size(shape).reshape(groups)
 
 
 def weighted(sums: Tensor, transform: Transform) -> Tensor:
-    """One of gradient_sums(), as its half of the record `sums`."""
+    """Return a result of gradient_sums() as its half of the record `sums`."""
     sums = sums.to(record_dtype(sums))
     sums = sums if transform.weight is None else sums * transform.weight
     return sums.sum(0) if transform.per_sample else sums
 
 
-def through_statistics(xhat: Tensor, share: Tensor, plain: Tensor, tilted: Tensor) -> Tensor:
-    """The input's gradient through the batch's mean and variance. `share` is invstd / count."""
-    return xhat * spread(-tilted * share, xhat) - spread(plain * share, xhat)
+def through_statistics(xhat: Tensor, share: Tensor, sum_dy: Tensor, sum_dy_xhat: Tensor) -> Tensor:
+    """Return the input's gradient through the mean and variance. `share` is invstd / count."""
+    return xhat * spread(-sum_dy_xhat * share, xhat) - spread(sum_dy * share, xhat)
 
 
 def masked(values: Tensor, mask: Maybe) -> Tensor:
@@ -166,5 +276,5 @@ def _plus_residual(values: Tensor, transform: Transform) -> Tensor:
 
 
 def spread(vector: Tensor, like: Tensor) -> Tensor:
-    """A [channels] or [samples, channels] tensor, ready to broadcast against `like`."""
+    """Shape a [channels] or [samples, channels] tensor to broadcast against `like`."""
     return vector.to(like.dtype).reshape(*vector.shape, *[1] * (like.dim() - 2))

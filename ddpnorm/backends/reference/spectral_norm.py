@@ -1,64 +1,63 @@
-"""Spectral norm in plain torch."""
+"""Spectral norm in torch's operators."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._compat.tracers import overwrite
+from ..._compat.modes import overwrite
 from ..interface import (
+    Maybe,
     Operator,
     SpectralNormBackward,
     SpectralNormForward,
     SpectralNormsBackward,
     SpectralNormsForward,
     SpectralOptions,
+    SpectralTensors,
     accumulation_dtype,
     saved_size,
+    vector_sizes,
 )
 
 
-def prepare_forward(
-    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions, has_backward: bool = True
+def spectral_norm_forward(
+    tensors: SpectralTensors, options: SpectralOptions, has_backward: bool = True
 ) -> SpectralNormForward:
-    return functools.partial(spectral_norm, options=options)
+    return partial(normalized_and_saved, options=options)
 
 
-def prepare_backward(weight: Tensor, options: SpectralOptions) -> SpectralNormBackward:
-    return functools.partial(_backward, options=options)
+def spectral_norm_backward(weight: Tensor, options: SpectralOptions) -> SpectralNormBackward:
+    return partial(_backward, options=options)
 
 
 def spectral_norms_forward(
-    tensors: Sequence[Tensor], options: Sequence[SpectralOptions], has_backward: bool
+    layers: Sequence[SpectralTensors], options: Sequence[SpectralOptions], has_backward: bool
 ) -> SpectralNormsForward:
-    def forward(tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        results = list(map(spectral_norm, tensors[::3], tensors[1::3], tensors[2::3], options))
+    def forward(layers: Sequence[SpectralTensors]) -> tuple[list[Tensor], Tensor]:
+        results = [normalized_and_saved(*x, each) for x, each in zip(layers, options, strict=True)]
         return [output for output, _ in results], torch.cat([saved for _, saved in results])
 
     return forward
 
 
 def spectral_norms_backward(
-    weights: Sequence[Tensor], options: Sequence[SpectralOptions]
+    grads: Sequence[Maybe], weights: Sequence[Tensor], options: Sequence[SpectralOptions]
 ) -> SpectralNormsBackward:
-    sizes = [saved_size(weight, each.dim) for weight, each in zip(weights, options, strict=True)]
+    sizes = list(map(saved_size, weights, options))
 
-    def backward(
-        grads: Sequence[Any], weights: Sequence[Tensor], saved: Tensor, are_contiguous: bool
-    ) -> list[Any]:
+    def backward(grads: Sequence[Maybe], weights: Sequence[Tensor], saved: Tensor) -> list[Maybe]:
         layers = zip(grads, weights, saved.split(sizes), options, strict=True)
-        return [None if layer[0] is None else _backward(*layer) for layer in layers]
+        return [None if g is None else _backward(g, w, own, each) for g, w, own, each in layers]
 
     return backward
 
 
 class _Matrix(NamedTuple):
-    def vector_sizes(self, weight: Tensor) -> tuple[int, int]:
-        return weight.shape[0], weight.shape[1]
-
     def apply(self, weight: Tensor, v: Tensor) -> Tensor:
         return torch.mv(weight, v)
 
@@ -66,12 +65,12 @@ class _Matrix(NamedTuple):
         return torch.mv(weight.t().conj(), u)
 
 
-def spectral_norm(
+def normalized_and_saved(
     weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
 ) -> tuple[Tensor, Tensor]:
     wide = weight.to(accumulation_dtype(weight.dtype))
     operand = wide if options.operator is not None else _as_matrix(wide, options.dim)
-    operator: Operator = _Matrix() if options.operator is None else options.operator
+    operator = _Matrix() if options.operator is None else options.operator
     left, right = u.detach().to(wide.dtype, copy=True), v.detach().to(wide.dtype, copy=True)
 
     with _without_autocast(weight):
@@ -96,10 +95,13 @@ def spectral_norm(
 
 
 def _backward(grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions) -> Tensor:
-    rows = weight.shape[options.dim]
+    dim, wide = options.dim, weight.to(saved.dtype)
+    rows, _ = vector_sizes(weight, dim, options.operator)
     u, v, scale, coupling = saved[:rows], saved[rows:-2], saved[-2], saved[-1]
-    direction = torch.outer(u, v).view(weight.movedim(options.dim, 0).shape).movedim(0, options.dim)
-    wide = weight.to(saved.dtype)
+    if options.operator is None:
+        direction = torch.outer(u, v).view(weight.movedim(dim, 0).shape).movedim(0, dim)
+    else:
+        direction = options.operator.weight_gradient(wide.detach(), u, v)
     if torch.is_grad_enabled():
         # `saved` holds values. A further derivative needs them as functions of the weight.
         sigma = (wide * direction).sum()
@@ -111,9 +113,9 @@ def _backward(grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOpti
 
 
 def _iterate(
-    operator: Operator, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+    operator: Operator | _Matrix, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The next `u` and `v`, and 1; or the present ones, and 0 or NaN, if a product was."""
+    """Return the next `u` and `v`, and 1. After a product of 0 or NaN, the old ones and that."""
     left, right = u, v
     for _ in range(options.iterations):
         if options.u_first:
@@ -126,7 +128,7 @@ def _iterate(
 
 
 def _unit(vector: Tensor) -> tuple[Tensor, Tensor]:
-    """`vector` at length 1, and a number that is at least 1, or else 0 or NaN like its norm.
+    """Return `vector` at length 1, and a number that is at least 1, or 0 or NaN like its norm.
 
     Zero gives a fixed vector, from which the iteration can start again.
     """
@@ -143,7 +145,7 @@ def _as_matrix(weight: Tensor, dim: int) -> Tensor:
     return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
 
 
-def _without_autocast(weight: Tensor) -> contextlib.AbstractContextManager[object]:
+def _without_autocast(weight: Tensor) -> AbstractContextManager[object]:
     device = weight.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)

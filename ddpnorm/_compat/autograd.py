@@ -1,0 +1,229 @@
+"""The running backward and the nodes of its graph, which torch has no public way to ask about.
+
+The engine calls one backward a task. Reentrant checkpointing starts a task within another's node.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from . import find, find_or_warn, warn_missing
+
+TASK_ID = "torch._C._current_graph_task_id"
+ENGINE = "torch.autograd.Variable._execution_engine"
+# A caller must first see that those it needs were found.
+ENGINE_NAMES = (
+    TASK_ID,
+    ENGINE,
+    "torch._C._current_autograd_node",
+    "torch._C._will_engine_execute_node",
+    "torch.autograd._is_checkpoint_valid",
+)
+_task_id, _engine, _current_node, _will_execute, _is_plain_backward = map(find, ENGINE_NAMES)
+
+NO_TASK = -1
+current_task: Callable[[], int] = _task_id or (lambda: NO_TASK)
+
+
+def call_when_task_ends(callback: Callable[[], Any]) -> None:
+    """Queue a callback. They run in order, may queue more, and are dropped if the task raises."""
+    _engine.queue_callback(callback)
+
+
+def enclosing_node() -> Node | None:
+    """Return the node that started this task, if it is reentrant. Call this in a callback.
+
+    Callbacks run on the thread that ran the task's last node. If the task spans devices, the node
+    that started it may be waiting on another thread.
+    """
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    return next(filter(None, map(_node_that_started_this_task, stacks.values())), _current_node())
+
+
+def _node_that_started_this_task(frame: FrameType | None) -> Node | None:
+    """Look in a stack for the running task's `backward` call, within a Function's backward."""
+    call = None
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if module == "torch.autograd" and frame.f_code.co_name == "backward":
+            call = frame
+        elif call is not None and (node := running_function(frame)):
+            if _is_this_task(call.f_locals["tensors"]):
+                return node
+            call = None
+        frame = frame.f_back
+    return None
+
+
+def _is_this_task(outputs: Any) -> bool:
+    """Return whether the running task is the backward of these outputs.
+
+    The engine doesn't list a task's only root among its nodes, so this looks at the next ones.
+    """
+    outputs = outputs if isinstance(outputs, tuple) else ()  # or that call has yet to start a task
+    roots = filter(None, (getattr(output, "grad_fn", None) for output in outputs))
+    nodes = [node for root in roots for node, _ in root.next_functions if node is not None]
+    return bool(nodes) and _is_plain_backward() and all(map(_will_execute, nodes))
+
+
+def running_function(frame: FrameType) -> Any:
+    """Return the node of an autograd Function, if this is the frame that calls its backward."""
+    is_torchs = frame.f_globals.get("__name__") == "torch.autograd.function"
+    if not (is_torchs and frame.f_code.co_name in ("apply", "apply_boxed")):
+        return None
+    node = frame.f_locals.get(frame.f_code.co_varnames[0])
+    return node if isinstance(node, BackwardCFunction) else None
+
+
+def task_is_restricted() -> bool:
+    """Return whether this is `autograd.grad`, or a `backward` with `inputs=`."""
+    return not _is_plain_backward()
+
+
+def task_accumulates_into(accumulators: Iterable[Node]) -> bool:
+    """Return whether this is a plain `backward()`, or has one of these leaves in `inputs=`."""
+    if _is_plain_backward():
+        return True
+    try:
+        return any(map(_will_execute, accumulators))
+    except RuntimeError:  # How torch answers for a leaf that `autograd.grad` is capturing.
+        return False
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return node.name() == "CheckpointFunctionBackward"
+
+
+_ACCUMULATORS = 2**64 - 1  # the number that they all have
+
+_DISORDER = "on a GPU, synchronized layers may raise under a gradient penalty"
+_SET_NUMBER = "torch.autograd.function.BackwardCFunction._set_sequence_nr"
+_lost = [name for name in (TASK_ID, ENGINE, _SET_NUMBER) if find(name) is None]
+
+next_node_number = find_or_warn(
+    "torch.autograd._get_sequence_nr",
+    lambda: _ACCUMULATORS,
+    f"check can't find saved buffers, and {_DISORDER}",
+)
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def renumber_when_task_ends(nodes: Iterable[weakref.ref[Any]]) -> None:
+    """Give the nodes of these autograd Functions the sequence numbers 0, 1, 2 and so on."""
+
+    def renumber() -> None:
+        for number, reference in enumerate(list(nodes)):
+            if (node := reference()) is not None:
+                # A `ctx` can outlive its node. Then name() raises, where the setter would crash.
+                with contextlib.suppress(RuntimeError):
+                    node.name()
+                    node._set_sequence_nr(number)
+
+    if _lost:
+        warn_missing(_lost[0], _DISORDER)
+    else:
+        call_when_task_ends(renumber)
+
+
+def nodes_behind(outputs: Iterable[Tensor]) -> set[Node]:
+    """Return all the nodes of the graph that leads to `outputs`."""
+    waiting, seen = [output.grad_fn for output in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return seen
+
+
+def nodes_since(number: int, outputs: Iterable[Tensor], seen: set[Node]) -> Iterator[Node]:
+    """Yield the nodes behind `outputs`, from `number` on, that are new to `seen`, and add them."""
+    waiting, met = [output.grad_fn for output in outputs], set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in met or not number <= node._sequence_nr() < _ACCUMULATORS:
+            continue
+        met.add(node)
+        waiting += [following for following, _ in node.next_functions]
+        if node not in seen:
+            seen.add(node)
+            yield node
+
+
+class SavedTensors(threading.local):
+    """Reads a node's saved tensors, unless a hook packed them: unpacking runs the user's code.
+
+    Older torch can't say which those are, so this notes which nodes are made under such hooks.
+    """
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._spans: list[range] = []
+
+    @contextlib.contextmanager
+    def following_hooks(self) -> Iterator[None]:
+        enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
+
+        def note_and_enter(hooks: Any) -> None:
+            enter(hooks)
+            self._starts.append(next_node_number())
+
+        def note_and_leave(hooks: Any, *error: Any) -> None:
+            if self._starts:
+                self._spans.append(range(self._starts.pop(), next_node_number()))
+            leave(hooks, *error)
+
+        with mock.patch.multiple(
+            saved_tensors_hooks, __enter__=note_and_enter, __exit__=note_and_leave
+        ):
+            yield
+
+    def forget_earlier_nodes(self) -> None:
+        self._spans.clear()
+
+    def of(self, node: Node) -> Iterator[Tensor]:
+        number = node._sequence_nr()
+        if (self._starts and number >= self._starts[0]) or any(number in s for s in self._spans):
+            return
+        is_custom = isinstance(node, BackwardCFunction)
+        for name in ["saved_tensors"] if is_custom else _saved_names(type(node)):
+            with contextlib.suppress(RuntimeError):  # it has been freed, or written since
+                saved = getattr(node, name)
+                tensors = saved if isinstance(saved, tuple) else [saved]
+                yield from (tensor for tensor in tensors if tensor is not None)
+
+
+def may_ignore_statistics(node: Node) -> bool:
+    """In training, a batch norm saves its running statistics and never reads them."""
+    if isinstance(node, BackwardCFunction):
+        return True
+    return "BatchNorm" in node.name() and getattr(node, "_saved_training", True)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name[4:] for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """Return `function.apply` for plain tensors, without the Python that prepares torch.func.
+
+    Its nodes also stop choosing between `backward` and `vjp` in each backward.
+    """
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)

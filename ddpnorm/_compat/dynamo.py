@@ -1,0 +1,143 @@
+"""Questions for Dynamo about the graph that it is tracing, and ways to keep it out of code."""
+
+import contextlib
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from . import find, warn_missing
+from .checkpoint import is_in_checkpoint
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
+# The public decorator imports the compiler, which takes seconds.
+_disable = find("torch._disable_dynamo") or torch.compiler.disable
+
+
+# Dynamo guards on an attribute of a Python module by reading it before each call of the graph. So
+# as attributes of this module, these functions can tell a graph what it has no way to compute.
+guards: dict[str, Callable[[], bool]] = {"guard_in_checkpoint": is_in_checkpoint}
+
+
+def __getattr__(name: str) -> bool:
+    if not name.startswith("guard_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return guards.get(name, bool)()
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Keep Dynamo out of a function. Hooks need this, since a compiled step may call `backward`."""
+    return cast(_Function, _disable(function))
+
+
+def call_uncompiled(function: Callable[[], None]) -> None:
+    """Call a function with Dynamo kept out of it, without importing the compiler for that."""
+    is_possible = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
+    (_call_uncompiled if is_possible else _call)(function)
+
+
+def _call(function: Callable[[], None]) -> None:
+    function()
+
+
+_call_uncompiled = not_compiled(_call)
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Within this, compiled code runs as it was written."""
+    if "torch._dynamo" not in sys.modules:  # then nothing is compiled
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def _run_while_tracing(function: _Function) -> _Function:
+    """Do what torch.compiler.assume_constant_result() does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def left_in_graph(function: _Function) -> _Function:
+    """Do what torch.compiler.allow_in_graph() does, but import the compiler only once it runs."""
+
+    @_run_while_tracing
+    def allow() -> None:
+        torch.compiler.allow_in_graph(function)
+
+    holder = [function]  # torch 2.6 would classify a closure's function before allow() has run
+
+    def call(*args: Any) -> Any:
+        allow()
+        return holder[0](*args)
+
+    return cast(_Function, call)
+
+
+def is_compiling_to_run() -> bool:
+    """Return True under torch.compile, and False under export, whose graphs run without us."""
+    return torch.compiler.is_dynamo_compiling() and not _dynamo_is_exporting()
+
+
+@_run_while_tracing
+def warn_while_tracing(message: str) -> None:
+    """Warn as the graph is traced, since Dynamo can't trace `warnings.warn`."""
+    warnings.warn(message, stacklevel=2)
+
+
+@_run_while_tracing
+def _dynamo_is_exporting() -> bool:
+    # torch.compiler.is_exporting() is missing from 2.6.
+    try:
+        return bool(find(_TRANSLATOR)().export)
+    except (TypeError, AttributeError):
+        warn_missing(_TRANSLATOR, "export needs strict=False, and compiled layers are slower")
+        return False
+
+
+@_run_while_tracing
+def will_be_run_again() -> bool:
+    """Return whether the traced code is in a checkpoint that the backend will run as it stands.
+
+    A backend built on AOTAutograd puts the recomputation in the backward's graph instead, without
+    its side effects. But before torch 2.13 it may recompute what an inner checkpoint has saved.
+    """
+    try:
+        in_checkpoint = "checkpoint" in str(
+            find(_TRANSLATOR)().output.current_tracer.source_fn_stack
+        )
+    except (TypeError, AttributeError):
+        return True
+    is_rewritten = backend_name().startswith(("inductor", "aot_", "cudagraphs"))
+    return in_checkpoint and not (is_rewritten and torch.__version__ >= "2.13")
+
+
+@_run_while_tracing
+def is_compiling_only(function_name: str) -> bool:
+    """Return whether the traced graph starts in a function of this name, and so ends with it."""
+    try:
+        return bool(find(_TRANSLATOR)().f_code.co_name == function_name)
+    except (TypeError, AttributeError):
+        return True
+
+
+@_run_while_tracing
+def uses_cudnn() -> bool:
+    return torch.backends.cudnn.enabled
+
+
+@_run_while_tracing
+def backend_name() -> str:
+    """Return the name of the backend that will get the traced graph, or "" if it has none."""
+    try:
+        backend = find(_TRANSLATOR)().output.compiler_fn
+    except (TypeError, AttributeError):
+        return ""
+    # Under DDP, the backend belongs to an object that splits the graph first.
+    splitter = getattr(getattr(backend, "__wrapped__", backend), "__self__", None)
+    backend = getattr(splitter, "backend_compile_fn", backend)
+    innermost = inspect.unwrap(backend)  # with fullgraph=True, torch 2.6 wraps it twice
+    return getattr(backend, "_compiler_name", None) or getattr(innermost, "compiler_name", "")
