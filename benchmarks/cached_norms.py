@@ -1,4 +1,4 @@
-"""`ddpnorm.cached` beside stock torch's spectral norms, on the CPU.
+"""`ddpnorm.cached` beside torch's spectral norms, on the CPU.
 
     python benchmarks/cached_norms.py [--quick]
 
@@ -27,7 +27,7 @@ Loss = Callable[[nn.Module], Tensor]
 
 
 def forwards(stock: nn.Module, loss: Loss) -> list[Callable[[], tuple[Tensor, Any]]]:
-    """Ours and stock's. Each gives the loss and the parameters."""
+    """Ours and torch's. Each gives the loss and the parameters."""
 
     def forward(model: nn.Module, block: Any) -> Callable[[], tuple[Tensor, Any]]:
         parameters = list(model.parameters())
@@ -109,7 +109,7 @@ def main() -> None:
         suites.append((recurrent, 5, threads))
 
     torch.manual_seed(0)
-    print("| Model | Measure | Cached | Stock | Ratio |\n|---|---|--:|--:|--:|")
+    print("| Model | Measure | Cached | Torch | Ratio |\n|---|---|--:|--:|--:|")
     for suite, rounds, count in suites:
         torch.set_num_threads(count)
         with ddpnorm.use_backend("native"):

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 benchmarks/ddp_overhead.py
 
-Both wrap the same stock layers, so the wrapper is the only difference. The contenders take turns,
+Both wrap torch's own layers, so the wrapper is the only difference. The contenders take turns,
 and each round yields one ratio, so a machine whose speed drifts treats them alike. A second copy
 of torch's wrapper shows how much of a ratio is noise.
 """

@@ -1,4 +1,4 @@
-"""What one more tiny layer costs the host, beside stock torch. A GPU waits for this.
+"""What one more tiny layer costs the host, beside torch's. A GPU waits for this.
 
     python benchmarks/host_time.py [--quick] [--json FILE]
 
@@ -166,7 +166,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
-    print("| Layer | Work | ddpnorm, µs | Stock, µs | Ratio |\n|---|---|--:|--:|--:|")
+    print("| Layer | Work | ddpnorm, µs | Torch, µs | Ratio |\n|---|---|--:|--:|--:|")
     results = []
     with ddpnorm.use_backend("native"):
         for layer, work, ours, rival in rows(3 if arguments.quick else 101):

@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 HEADER = (
     "| Work | Case | ddpnorm, µs (10% to 90%) | Speed-up: eager | compiled | Times the floor "
-    "| Peak MB: ddpnorm | stock |\n|---|---|--:|--:|--:|--:|--:|--:|"
+    "| Peak MB: ddpnorm | torch |\n|---|---|--:|--:|--:|--:|--:|--:|"
 )
 
 

@@ -1,4 +1,4 @@
-"""ddpnorm beside stock torch, on this machine. docs/benchmarks.md explains the method.
+"""ddpnorm beside torch's layers, on this machine. docs/benchmarks.md explains the method.
 
 python benchmarks/run.py --quick
 """
@@ -39,7 +39,7 @@ SUITES = [*GPU_SUITES, *MODEL_SUITES, *LAYER_SUITES, "sync"]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Time ddpnorm beside stock torch.")
+    parser = argparse.ArgumentParser(description="Time ddpnorm beside torch's layers.")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--quick", action="store_true", help="a few shapes, and no compiling")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, take a GPU's steps")

@@ -86,6 +86,7 @@ def run(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_gan_learns_its_classes_on_two_ranks(tmp_path):
     output = run(*TORCHRUN, "examples/digits_gan.py", "--steps", 300, "--out", tmp_path)
     assert "backend: native" in output and "all 2 ranks agree" in output
@@ -94,6 +95,7 @@ def test_the_gan_learns_its_classes_on_two_ranks(tmp_path):
     assert (tmp_path / "samples.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_check_finds_nothing_in_the_examples(example):
     output = run(*TORCHRUN, "-m", "ddpnorm", "check", "--steps", 20, example)

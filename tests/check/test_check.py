@@ -145,12 +145,14 @@ def run(*arguments, cwd):
     return result.returncode, result.stdout
 
 
+@pytest.mark.slow
 def test_ranks_that_the_script_spawns(tmp_path):
     status, report = run(SCRIPTS, "spawning", cwd=tmp_path)
     assert status == 1
     assert_reported(report, "differ between ranks", "in 3 optimizer steps")
 
 
+@pytest.mark.slow
 def test_ranks_that_lightning_starts(tmp_path):
     status, report = run("--steps", "3", SCRIPTS, "under_lightning", cwd=tmp_path)
     assert status != 0

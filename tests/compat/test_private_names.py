@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from builder.ninja import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_without_each_name():

@@ -112,6 +112,7 @@ def several(rank, seeds):
         follow_one_process(rank, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "seeds"), [(2, range(8)), (3, range(8, 12))])
 def test_random_penalties_match_one_process(world_size, seeds):
     run_ranks(world_size, several, seeds)

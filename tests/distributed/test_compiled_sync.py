@@ -15,6 +15,8 @@ from ..support import assert_identical, snapshot
 from .oracle import WIDTH, assert_close, build, collectives_so_far, shard
 from .test_sync_batch_norm import OUT_OF_STEP, backwards_of_different_penalties, heads
 
+pytestmark = pytest.mark.compiler
+
 COMPILERS = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 SIZES = [5, 6]
 

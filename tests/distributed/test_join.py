@@ -147,5 +147,6 @@ def two_wrappers_in_subgroups_compiled(rank):
     assert_close(*results)
 
 
+@pytest.mark.compiler
 def test_two_wrappers_with_subgroups_and_compiled_modules():
     run_ranks(3, two_wrappers_in_subgroups_compiled)

@@ -9,6 +9,8 @@ from unittest import mock
 
 from ..ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

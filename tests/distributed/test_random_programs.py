@@ -18,6 +18,8 @@ from ..ranks import run_ranks
 from .oracle import WIDTH, assert_close, assert_same_gradients, build, descend, mlp, ranks, shard
 from .test_gradients import OPTIONS, loss
 
+pytestmark = pytest.mark.slow
+
 BRANCHES = 3
 
 

@@ -357,6 +357,7 @@ def nested_on_another_thread(rank):
     scenarios.follow_the_oracle(rank, scenario, SMALL_BUCKETS)
 
 
+@pytest.mark.slow
 def test_a_reentrant_backward_may_end_on_another_thread_than_it_started():
     """As one that spans two GPUs does. On the CPU, the engine changes threads at a depth of 60."""
     run_ranks(2, nested_on_another_thread)
@@ -492,6 +493,7 @@ def traced_code():
     return [code for ref in torch._dynamo.convert_frame.input_codes.seen if (code := ref())]
 
 
+@pytest.mark.compiler
 def test_compiling_the_module_the_wrapper_or_the_whole_step():
     run_ranks(2, compiled)
 
@@ -577,6 +579,7 @@ def lose_a_rank(rank, how, folder):
         dist.barrier()  # The missing rank is busy here, with its wrapper and group still alive.
 
 
+@pytest.mark.slow
 def test_a_missing_rank_ends_in_an_error(tmp_path):
     run_ranks(2, lose_a_rank, "missing", tmp_path)
     assert (tmp_path / "raised").exists()

@@ -288,6 +288,7 @@ def test_a_layer_is_recognized_after_its_memory_has_moved(reentrant):
     assert_same(gradients(model), gradients(stock))
 
 
+@pytest.mark.slow
 def test_the_first_checkpoint_may_come_after_the_main_thread_has_ended():
     code = """
 import threading, torch, torch._dynamo, ddpnorm

@@ -12,6 +12,8 @@ import ddpnorm
 from ..ranks import run_ranks
 from ..support import assert_same, gradients, images, randomize, small_network
 
+pytestmark = pytest.mark.compiler
+
 COMPILERS = pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 
 

@@ -15,6 +15,8 @@ from ..fake_gpu import GPU, compiled_graphs, fake_tensors, needs_cuda_build, tri
 from ..ranks import run_ranks
 from ..support import EVERY_LAYER
 
+pytestmark = pytest.mark.compiler
+
 LAYERS = pytest.mark.parametrize("name", EVERY_LAYER)
 MODES = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 

@@ -9,6 +9,8 @@ import ddpnorm
 
 from ..support import assert_same, images, randomize, small_network, snapshot, stock_network
 
+pytestmark = pytest.mark.compiler
+
 
 class Everything(nn.Module):
     def __init__(self):

@@ -228,6 +228,7 @@ def test_autocast():
     torch.testing.assert_close((actual, state(ours)), (expected, state(stock)))
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("where", ["outside", "inside", "broken", "checkpointed"])
 @pytest.mark.parametrize("hooked", [False, True])
 def test_compiled(where, hooked):

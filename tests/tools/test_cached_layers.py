@@ -244,6 +244,7 @@ def test_a_read_from_eager_code_in_a_compiled_model():
         assert_identical(outcome(ours, compiled), outcome(twin))
 
 
+@pytest.mark.compiler
 @KINDS
 @pytest.mark.parametrize("how", ["before", "within", "wrapped", "from eager code"])
 def test_a_layer_that_is_compiled_on_its_own(norm, how):

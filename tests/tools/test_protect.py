@@ -141,6 +141,7 @@ def test_the_class_stays_through_copies_and_comes_back(name):
     assert vars(ours).keys() == vars(stock).keys() and b"ddpnorm" not in pickle.dumps(ours)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("name", ["ReadsWhatItWrote", "CallsTheFunction", "model", "function"])
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_they_compile_whole(name, checkpointed):
@@ -154,6 +155,7 @@ def test_they_compile_whole(name, checkpointed):
     assert_same(ours.state_dict(), stock.state_dict())
 
 
+@pytest.mark.compiler
 def test_a_graph_break_in_a_protected_forward():
     class Printing(hand.BigGanLike):
         def forward(self, x):
