@@ -23,6 +23,7 @@ from .._compat.modes import (
 )
 from .._compat.tensor import suggest_memory_format
 from ..backends.interface import (
+    PLAIN,
     Backend,
     BatchNormBackward,
     BatchOptions,
@@ -70,7 +71,7 @@ class FrozenTensors(NamedTuple):
 
 def frozen_batch_norm(tensors: FrozenTensors, eps: float, key: Tensor) -> Tensor:
     """Normalize a batch in eval mode, where the weight and bias are buffers too."""
-    return dispatch(_FROZEN_OP, tensors, BatchNormOptions(False, 0.0, eps), key, False, 4)
+    return dispatch(_FROZEN_OP, tensors, BatchNormOptions(False, 0.0, eps, PLAIN), key, False, 4)
 
 
 def batch_moments_of(input: Tensor, mask: Maybe) -> Tensor:

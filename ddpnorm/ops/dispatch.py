@@ -40,7 +40,8 @@ def dispatch(op: Op, tensors: Any, options: Any, key: Maybe, training: bool, nee
     `key` is the layer's, from new_key(). With None, the buffers are no layer's state.
     """
     mode, watched = settings.mode, is_watched()
-    arguments, buffers = tensors[: op.arguments], tensors[op.arguments :]
+    fields = (*tensors,)  # torch 2.6's Dynamo can't slice a named tuple
+    arguments, buffers = fields[: op.arguments], fields[op.arguments :]
     if watched and is_compiling():
         if key is None or not is_compiling_to_run():
             return op.traced(tensors, options, mode)

@@ -12,7 +12,7 @@ from .._compat.distributed import group_named
 from .._compat.dynamo import backend_name, is_compiling_to_run, left_in_graph, warn_while_tracing
 from .._compat.modes import is_exporting, is_jit_tracing, is_transforming
 from .._compat.tensor import has_values
-from ..backends.interface import PLAIN, BatchTensors, Variant, accumulation_dtype
+from ..backends.interface import BatchTensors, Variant, accumulation_dtype
 from ..backends.reference import formulas
 from ..backends.reference.batch_norm import compiled_training, torch_batch_norm
 from ..backends.reference.formulas import Running, Statistics
@@ -29,7 +29,7 @@ class BatchNormOptions(NamedTuple):
     training: bool
     momentum: float | None
     eps: float
-    variant: Variant = PLAIN
+    variant: Variant
     group: SyncGroup | None = None  # the ranks that share the batch
 
 
@@ -168,9 +168,8 @@ class _StatisticsOf(torch.autograd.Function):
         input, mask, mean, invstd, count = ctx.saved_tensors
         sum_dy, sum_dy_xhat = sums_from(grad_mean, grad_invstd, invstd)
         if ctx.call is not None:
-            sum_dy, sum_dy_xhat = ctx.call.sum_over_ranks(torch.cat([sum_dy, sum_dy_xhat])).view(
-                2, -1
-            )
+            sums = ctx.call.sum_over_ranks(torch.cat([sum_dy, sum_dy_xhat]))
+            sum_dy, sum_dy_xhat = sums.view(2, -1)
         share = invstd / count.clamp(min=1)
         xhat = formulas.standardize(input, mask, Statistics(mean, invstd, count))
         grad_input = formulas.through_statistics(xhat, share, sum_dy, sum_dy_xhat)

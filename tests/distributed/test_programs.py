@@ -7,6 +7,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from ..ranks import run_ranks
 
 pytestmark = pytest.mark.slow
