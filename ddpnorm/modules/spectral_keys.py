@@ -81,24 +81,20 @@ class UntrainedVectors:
     ) -> tuple[SpectralTensors, Tensor]:
         weight, u, v = tensors.weight.detach(), tensors.u, tensors.v
         converged = SpectralTensors(weight, u.clone(), v.clone())
-        given, exact = (
-            spectral_norm(
-                each,
-                SpectralOptions(
-                    steps, options.dim, False, options.eps, 1.0, False, options.operator
-                ),
-                None,
-            )
-            for each, steps in ((SpectralTensors(weight, u, v), 0), (converged, _ITERATIONS))
-        )
+
+        def normalized(tensors: SpectralTensors, iterations: int) -> Tensor:
+            dim, eps, operator = options.dim, options.eps, options.operator
+            to_norm_1 = SpectralOptions(iterations, dim, False, eps, 1.0, False, operator)
+            return spectral_norm(tensors, to_norm_1, None)
+
+        given = normalized(SpectralTensors(weight, u, v), 0)
+        exact = normalized(converged, _ITERATIONS)
         # DDP's broadcast also writes the vectors, but with another rank's draws. Those estimate
         # well under half of the norm.
         is_near = (exact * given.conj()).sum().real > given.abs().square().sum() / 2
         were_copied_in = is_near & (u != self._first_u.to(u)).any()
-        u, v = (
-            torch.where(were_copied_in, u, converged.u),
-            torch.where(were_copied_in, v, converged.v),
-        )
+        u = torch.where(were_copied_in, u, converged.u)
+        v = torch.where(were_copied_in, v, converged.v)
         return SpectralTensors(tensors.weight, u, v), were_copied_in
 
 

@@ -111,10 +111,8 @@ class SpectralNormKernels:
             grads: Sequence[Maybe], weights: Sequence[Maybe], saved: Tensor
         ) -> list[Maybe]:
             if not are_dense:
-                grads, weights = (
-                    list(map(dense, grads, layouts)),
-                    list(map(dense, weights, layouts)),
-                )
+                grads = list(map(dense, grads, layouts))
+                weights = list(map(dense, weights, layouts))
             results = [
                 None if grad is None else part.new_weight()
                 for grad, part in zip(grads, parts, strict=True)

@@ -88,11 +88,8 @@ def _normalize(
 def _sums(
     options: BatchOptions, wanted: Wanted, tensors: GradientTensors, tag: Tag
 ) -> tuple[Tensor, Maybe, Maybe]:
-    grad, input, statistics = (
-        tensors.grad_output,
-        tensors.input,
-        Statistics(*unpack(tensors.statistics)),
-    )
+    grad, input = tensors.grad_output, tensors.input
+    statistics = Statistics(*unpack(tensors.statistics))
     transform = transform_of(tensors, options.variant)
     xhat = formulas.standardize(input, transform.mask, statistics)
     grad = formulas.through_activation(grad, xhat, transform)
@@ -105,11 +102,8 @@ def _sums(
 def _gradients(
     options: BatchOptions, wanted: Wanted, tensors: GradientTensors, sums: Gathered | None
 ) -> Gradients:
-    grad, input, statistics = (
-        tensors.grad_output,
-        tensors.input,
-        Statistics(*unpack(tensors.statistics)),
-    )
+    grad, input = tensors.grad_output, tensors.input
+    statistics = Statistics(*unpack(tensors.statistics))
     transform, training = transform_of(tensors, options.variant), options.training
     if sums is None and not wanted.residual and _can_fuse(input, transform):
         return *_fused_gradients(grad, input, transform, statistics, training, wanted), None

@@ -94,10 +94,8 @@ def publish(running: Running, mean: Tensor, var: Tensor, count: Tensor) -> None:
         batches = running.batches + counted
         overwrite(running.batches, batches)
         factor = batches.to(mean.dtype).reciprocal() if factor is None else factor
-    mean, var = (
-        _moved(running.mean, mean, factor, batches),
-        _moved(running.var, var, factor, batches),
-    )
+    mean = _moved(running.mean, mean, factor, batches)
+    var = _moved(running.var, var, factor, batches)
     accepted = counted & (mean - mean == var - var)  # both are finite
     overwrite(running.mean, torch.where(accepted, mean, running.mean))
     overwrite(running.var, torch.where(accepted, var, running.var))
@@ -216,10 +214,8 @@ def gradients(
     grad_input = grad_weight = grad_bias = None
     if sums is None:
         sum_dy, sum_dy_xhat = gradient_sums(grad, xhat, transform)
-        grad_weight, grad_bias = (
-            sum_dy_xhat if wanted.weight else None,
-            sum_dy if wanted.bias else None,
-        )
+        grad_weight = sum_dy_xhat if wanted.weight else None
+        grad_bias = sum_dy if wanted.bias else None
         sums = weighted(sum_dy, transform), weighted(sum_dy_xhat, transform)
     if wanted.input:
         scale = spread(statistics.invstd, xhat)
