@@ -41,7 +41,8 @@ def dispatch(op: Op, tensors: Any, options: Any, key: Maybe, training: bool, nee
     """
     mode, watched = settings.mode, is_watched()
     fields = (*tensors,)  # torch 2.6's Dynamo can't slice a named tuple
-    arguments, buffers = fields[: op.arguments], fields[op.arguments :]
+    arguments = fields[: op.arguments]
+    buffers: Buffers = fields[op.arguments :]
     if watched and is_compiling():
         if key is None or not is_compiling_to_run():
             return op.traced(tensors, options, mode)
