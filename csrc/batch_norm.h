@@ -5,9 +5,9 @@
 //   g = grad_output * activation'(...), and 0 where masked out
 //
 // Three float64 records pass between the primitives, and between ranks:
-//   moments     [mean (C), sum of squared deviations (C), count, Tag]; a count of 0 has zero
-//   moments statistics  [mean (C), invstd (C), count] sums        [sum of weight * g (C), sum of
-//   weight * g * xhat (C), 0, Tag]
+//   moments     [mean (C), sum of squared deviations (C), count, Tag]; all but Tag are 0 if empty
+//   statistics  [mean (C), invstd (C), count]
+//   sums        [sum of weight * g (C), sum of weight * g * xhat (C), 0, Tag]
 //
 // A primitive that is given the records of several ranks compares their tags, and writes a verdict:
 //   verdict     [for each field of the Tag, 1 if it differs and 0 if not; the call's number]
