@@ -13,7 +13,8 @@ from .modules.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatch
 from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
 from .tools.cached import cached
-from .tools.convert import convert, protect, revert
+from .tools.convert import convert, revert
+from .tools.protect import protect
 from .tools.recalibrate import recalibrate
 
 __version__ = "0.2.0.dev0"

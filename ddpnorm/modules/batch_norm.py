@@ -14,7 +14,8 @@ from .._compat.modes import is_jit_tracing
 from .._compat.module import TorchBatchNorm
 from ..backends.interface import PLAIN
 from ..ops.validation import checked_mask
-from .derived import become, convert_batch_norms, describe_layer, warn_about
+from .conversion import convert_batch_norms, describe_layer, warn_about
+from .derived import become
 from .norm_base import NormBase, record_call
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)

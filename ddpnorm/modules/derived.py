@@ -9,22 +9,17 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import inspect
-import warnings
 from typing import Any, Literal
 
-from torch import Tensor, nn
-from torch.distributed import ProcessGroup
-from torch.fx import Proxy
+from torch import nn
 from torch.nn.utils import parametrize
 
-from .._compat.module import TorchBatchNorm, children_of, has_forward_hooks, is_instance_norm
-from ..backends.interface import PLAIN, Variant
-from ..distributed.replicas import require_module
-from ..distributed.sync_layers import GUARD, identify_layers
+from .._compat.module import is_instance_norm
+from ..distributed.sync_layers import GUARD
 from .guard import Guard
-from .norm_base import NormBase, record_call
-from .variants import BatchNormAct2d, check_activation, normalize_and_activate
+from .norm_base import NormBase
+from .timm import FUSED_ATTRIBUTES, timm_forward
+from .variants import BatchNormAct2d
 
 # Whose forward it has: ours, ours for timm's layer, or its own under a Guard. Pickles hold these.
 ForwardKind = Literal["ours", "timm", "guarded"]
@@ -94,62 +89,8 @@ def recipe_of(module: nn.Module) -> tuple[Any, Any, Any]:
     return getattr(cls, "_ddpnorm_recipe", (None, None, None))
 
 
-Twins = dict[type, type]  # our class for each of torch's
-
-# A subclass that has one of these means something else by it.
-_OUR_NAMES = ("sync", "_key", "_identity", "_set_up", "_take_down", "_tensors", "_normalize")
-
-
-def convert_batch_norms(
-    model: nn.Module, twins: Twins, sync: bool, group: ProcessGroup | None
-) -> None:
-    stay_local = []
-    for path, module in checked_modules(model):
-        if isinstance(module, TorchBatchNorm) and not is_ours(module):
-            _convert_batch_norm(module, twins)
-        if isinstance(module, NormBase) and (sync or module.sync):
-            module.sync = True
-            module.process_group = module.process_group if group is None else group
-            if _finds_its_own_statistics(module):
-                stay_local.append(describe_layer(path, module))
-    identify_layers(model)
-    message = "these seem to compute their statistics by hand, which can't be synchronized"
-    warn_about(message, stay_local, stacklevel=4)
-
-
 def is_ours(module: nn.Module) -> bool:
     return isinstance(module, NormBase) or GUARD in vars(module)
-
-
-def _convert_batch_norm(module: Any, twins: Twins) -> None:
-    cls = parametrize.type_before_parametrizations(module)
-    was_synchronized = isinstance(module, nn.SyncBatchNorm)
-    names = _OUR_NAMES if was_synchronized else (*_OUR_NAMES, "process_group")
-    if not can_change_forward(module) or any(hasattr(module, name) for name in names):
-        return
-    torchs: Any = nearest_torch_class(cls)
-    ours, kind = twins[torchs if torchs in twins else TorchBatchNorm], _kind(cls, torchs)
-    if kind == "timm" and can_fuse_activation(module):
-        ours = BatchNormAct2d
-    become(module, ours if cls is torchs else derive(cls, ours, kind))
-    module._set_up(was_synchronized, module.process_group if was_synchronized else None)
-    equip(module)
-
-
-def _kind(cls: Any, torchs: Any) -> ForwardKind:
-    if cls.forward is torchs.forward:
-        return "ours"
-    return "timm" if has_timms_forward(cls) else "guarded"
-
-
-def _finds_its_own_statistics(module: nn.Module) -> bool:
-    original, _, kind = recipe_of(module)
-    if kind != "guarded":
-        return False
-    classes = original.__mro__[: original.__mro__.index(nearest_torch_class(original))]
-    functions = [inspect.unwrap(f) for cls in classes for f in vars(cls).values() if callable(f)]
-    names = {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
-    return names.isdisjoint(("forward", "batch_norm"))
 
 
 def can_change_forward(module: nn.Module) -> bool:
@@ -168,64 +109,3 @@ def become(module: nn.Module, cls: type) -> None:
     if parametrize.is_parametrized(module):  # torch has put a class of its own on top
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
     module.__class__ = cls
-
-
-def checked_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    require_module(model)
-    return list(model.named_modules())
-
-
-def describe_layer(path: str, layer: object) -> str:
-    return f"{path or 'the model itself'} ({type(layer).__name__})"
-
-
-def warn_about(message: str, names: list[str], stacklevel: int = 3) -> None:
-    if names:
-        warnings.warn(f"{message}: {', '.join(names)}", stacklevel=stacklevel)
-
-
-# timm's BatchNormAct2d is a batch norm, then `drop` and `act`. What follows replaces its forward.
-
-_CLASSES = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "silu": nn.SiLU, "identity": nn.Identity}
-_NAMES: dict[type, str] = {cls: name for name, cls in _CLASSES.items()}
-
-
-def has_timms_forward(cls: type) -> bool:
-    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    return owner.__module__.startswith("timm.") and owner.__name__ == "BatchNormAct2d"
-
-
-def can_fuse_activation(layer: nn.Module) -> bool:
-    own = children_of(layer)
-    drop, act = own["drop"], own["act"]
-    is_known = type(drop) is nn.Identity and type(act) in _NAMES
-    return is_known and not (has_forward_hooks(drop) or has_forward_hooks(act))
-
-
-def timm_forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
-    """Run timm's layer. Its children may be replaced or hooked at any time, so each call looks."""
-    if isinstance(input, Proxy):
-        return record_call(self, input, residual)
-    act = children_of(self)["act"]
-    if not can_fuse_activation(self):
-        return act(self.drop(normalize_and_activate(self, input, residual, PLAIN)))
-    name = _NAMES[type(act)]
-    variant = Variant(name, act.negative_slope if name == "leaky_relu" else 0.0)
-    return normalize_and_activate(self, input, residual, variant)
-
-
-def _set_activation(self: Any, name: str) -> None:
-    check_activation(name)
-    self.act = _CLASSES[name]()
-
-
-def _set_slope(self: Any, slope: float) -> None:
-    if isinstance(self.act, nn.LeakyReLU):
-        self.act.negative_slope = slope
-
-
-# The attributes of our BatchNormAct2d, as views of `act`.
-FUSED_ATTRIBUTES = {
-    "activation": property(lambda self: _NAMES.get(type(self.act)), _set_activation),
-    "negative_slope": property(lambda self: getattr(self.act, "negative_slope", 0.01), _set_slope),
-}

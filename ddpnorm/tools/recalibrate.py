@@ -32,7 +32,7 @@ from ..distributed.comm import gather
 from ..distributed.reducer.state import reducers_of
 from ..distributed.replicas import replica_group, require_module
 from ..distributed.sync_layers import GUARD
-from ..modules.derived import describe_layer, warn_about
+from ..modules.conversion import describe_layer, warn_about
 from ..modules.norm_base import NormBase
 from ..modules.spectral_base import FoundNorm, find_spectral_norms
 from ..ops.batch_norm import batch_moments_of, batch_norm
