@@ -1,26 +1,38 @@
-"""Sorts a model's buffers by how they are synced, packs them to travel together, and averages."""
+"""Sorts a model's buffers by how they are synced, and packs them to travel together."""
 
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from .._compat.module import TorchParametrization, own_buffers, own_parameters, spectral_hooks
-from . import comm
+from .buffer_rules import ruled_buffers
 
 # A frozen batch norm's weight and bias are buffers too.
 _STATE_NAMES = ("running_mean", "running_var", "num_batches_tracked", "weight", "bias", "_u", "_v")
 
 
 class Role(enum.IntEnum):
-    COPIED = 0  # From the first rank.
+    COPIED = 0  # A frozen norm's, from the first rank.
     AVERAGED = 1  # Over the ranks that ran the layer.
     FOLLOWED = 2  # From the first rank if it ran the layer, or else like AVERAGED.
+    OTHER = 3  # Not a norm's, and without a rule. From the first rank, but on torch's schedule.
+    # The rules of `register_buffer_sync`.
+    MEAN = 4
+    MIN = 5
+    MAX = 6
+    SUM = 7
+    MOMENTS = 8
+
+
+MIXED = frozenset({Role.AVERAGED, Role.FOLLOWED})
+RULED = frozenset({Role.MEAN, Role.MIN, Role.MAX, Role.SUM, Role.MOMENTS})
+CUMULATIVE = frozenset({Role.SUM, Role.MOMENTS})  # These need their values at the last sync.
+EVERY_ROLE = frozenset(Role)
 
 
 @dataclass
@@ -47,6 +59,11 @@ class Pack:
         pieces = zip(flat.split([s.numel() for s in self.shapes]), self.shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """Return a view for each buffer, of a tensor whose last dimension is the flat pack."""
+        pieces = zip(rows.split([s.numel() for s in self.shapes], -1), self.shapes, strict=True)
+        return [piece.view((*rows.shape[:-1], *shape)) for piece, shape in pieces]
+
 
 # For each pack: its dtype, its role, and its buffers' shapes.
 Layout = list[tuple[torch.dtype, Role, list[torch.Size]]]
@@ -66,23 +83,33 @@ def is_our_state(module: nn.Module, name: str) -> bool:
     return any(name in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks)
 
 
-def find_packs(modules: list[nn.Module], ignored: Container[int]) -> list[Pack]:
+def find_packs(
+    modules: list[nn.Module], ignored: Container[int], roles: Container[Role]
+) -> list[Pack]:
     packs: dict[tuple[torch.dtype, torch.device, Role], Pack] = {}
     seen = set()
-    for module in modules:
-        for name, buffer in own_buffers(module).items():
-            if buffer is None or id(buffer) in seen or id(buffer) in ignored:
-                continue
-            seen.add(id(buffer))
-            _require_dense(module, name, buffer)
-            if 0 in (shape := buffer.shape):
-                continue
-            role = _role(module, name, buffer)
+
+    def add(module: nn.Module, name: str, buffer: Tensor, role: Role | None) -> None:
+        seen.add(id(buffer))
+        if role is None or role not in roles or id(buffer) in ignored:
+            return
+        _require_dense(module, name, buffer)
+        if 0 not in (shape := buffer.shape):
             key = (buffer.dtype, buffer.device, role)
             pack = packs.get(key) or packs.setdefault(key, Pack(buffer.dtype, role))
             pack.buffers.append(buffer)
             pack.places.append((module, name))
             pack.shapes.append(shape)
+
+    owners = list(filter(own_buffers, modules))
+    # Rules come first, since a tensor may also be registered under a name that has none.
+    for module, name, ruled, rule in ruled_buffers(owners):
+        if id(ruled) not in seen:
+            add(module, name, ruled, None if rule == "local" else Role[rule.upper()])
+    for module in owners:
+        for name, buffer in own_buffers(module).items():
+            if buffer is not None and id(buffer) not in seen:
+                add(module, name, buffer, role_of(module, name, buffer))
     # Widest first, so that each pack is aligned within one message of bytes.
     return sorted(packs.values(), key=lambda pack: -pack.dtype.itemsize)
 
@@ -94,21 +121,27 @@ def layout_of(packs: list[Pack]) -> Layout:
 def describe_buffers(model: nn.Module, packs: list[Pack]) -> dict[str, str]:
     """Return each buffer's type and shape, by its name."""
     names = {id(buffer): name for name, buffer in model.named_buffers()}
-    return {names[id(b)]: f"{b.dtype} {list(b.shape)}" for pack in packs for b in pack.buffers}
+    entries = ((pack.dtype, pack.role, buffer) for pack in packs for buffer in pack.buffers)
+    return {names[id(b)]: describe(dtype, role, b.shape) for dtype, role, b in entries}
 
 
-def _role(module: nn.Module, name: str, buffer: Tensor) -> Role:
+def describe(dtype: torch.dtype, role: Role, shape: torch.Size) -> str:
+    return f"{dtype} {list(shape)}" + f" with the rule {role.name.lower()}" * (role in RULED)
+
+
+def role_of(module: nn.Module, name: str, buffer: Tensor) -> Role:
+    """Return the role of a buffer that has no rule."""
     if name == "num_batches_tracked":
         return Role.FOLLOWED
     if not buffer.is_floating_point():
-        return Role.COPIED
+        return Role.OTHER
     if is_running_statistic(module, name):
         return Role.AVERAGED
     is_hooks = f"{name[:-2]}_orig" in own_parameters(module)
-    is_vector = name.endswith(("_u", "_v")) and (
-        is_hooks or isinstance(module, TorchParametrization)
-    )
-    return Role.FOLLOWED if is_vector else Role.COPIED
+    if name.endswith(("_u", "_v")) and (is_hooks or isinstance(module, TorchParametrization)):
+        return Role.FOLLOWED
+    is_frozen_norms = name in _STATE_NAMES and "running_var" in own_buffers(module)
+    return Role.COPIED if is_frozen_norms else Role.OTHER
 
 
 def _require_dense(module: nn.Module, name: str, buffer: Tensor) -> None:
@@ -121,50 +154,3 @@ def _require_dense(module: nn.Module, name: str, buffer: Tensor) -> None:
     else:
         return
     raise ValueError(f"expected {type(module).__name__}.{name} to be a dense buffer, got {found}")
-
-
-class WeightedMean:
-    """A mean over ranks, of offsets from the first rank's values, so that equal ones stay exact.
-
-    `owns` and `firsts` are this rank's flat buffers and the first's. An element counts only if its
-    partner is finite too. Sum `shares` over the ranks, in place, and then ask for the results.
-    """
-
-    def __init__(
-        self, owns: list[Tensor], firsts: list[Tensor], weights: Tensor, partners: Tensor
-    ) -> None:
-        both = torch.cat([flat.double() for flat in (*owns, *firsts)]).view(2, -1)
-        (own, self._first), self._firsts = both.unbind(), firsts
-        self._base, self._first_is_sound = self._first, None
-        if comm.is_free_to_read(both.device) and math.isfinite(both.sum()):
-            self.shares = [(own - self._base) * weights, weights.clone()]  # the same, but sooner
-            return
-        finite = both.abs() < math.inf
-        is_sound, self._first_is_sound = (finite & finite.index_select(1, partners)).unbind()
-        self._base = torch.where(self._first_is_sound, self._first, 0.0)
-        weights = weights * is_sound
-        self.shares = [torch.where(is_sound, own - self._base, 0.0) * weights, weights]
-
-    def results(self) -> Iterator[Tensor]:
-        offsets, weights = self.shares
-        stays = offsets == 0
-        if self._first_is_sound is not None:
-            stays = (weights == 0) | (self._first_is_sound & stays)
-        means = torch.where(stays, self._first, self._base + offsets / weights)
-        pieces = means.split([len(first) for first in self._firsts])
-        for first, mean in zip(self._firsts, pieces, strict=True):
-            if first.is_floating_point():  # A cast may change a NaN's bits.
-                yield torch.where(mean.isnan(), first, mean.to(first.dtype))
-            else:
-                yield mean.round().to(first.dtype)
-
-
-def partners_of(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor:
-    """Return the index of each mean's variance, and the reverse. Other elements get their own."""
-    spans = dict(zip(places, torch.arange(sum(sizes), device="cpu").split(sizes), strict=True))
-    swap = {"running_mean": "running_var", "running_var": "running_mean"}
-    pairs = [
-        (own, spans.get((module, swap.get(name, name)), own))
-        for (module, name), own in spans.items()
-    ]
-    return torch.cat([other if len(other) == len(own) else own for own, other in pairs])

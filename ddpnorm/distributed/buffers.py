@@ -16,17 +16,22 @@ from torch.nn.parameter import is_lazy
 from .._compat.dynamo import not_compiled
 from .._compat.module import all_modules, own_buffers
 from .._compat.tensor import copy_all, may_be_saved, may_be_saved_itself, version
+from . import held_buffers
 from .buffer_packs import (
+    CUMULATIVE,
+    EVERY_ROLE,
+    MIXED,
+    RULED,
     Layout,
     Pack,
     Role,
-    WeightedMean,
+    describe,
     describe_buffers,
     find_packs,
     is_our_state,
     layout_of,
-    partners_of,
 )
+from .buffer_pooling import Pool, WeightedMean, partners_of
 from .comm import gather, gather_json, message_device
 from .replicas import rank_local_ids, replica_group
 from .step_flags import StepFlags, checksum
@@ -44,12 +49,12 @@ _synced: weakref.WeakKeyDictionary[nn.Module, list[object]] = weakref.WeakKeyDic
 
 @not_compiled
 def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
-    """Make every rank's buffers equal, in at most three collectives.
+    """Make every rank's buffers equal, in at most four collectives.
 
     Running means and variances become the mean over the ranks that have run their layer since it
-    was last synced, and whose values are finite. Every other buffer comes from the group's first
-    rank. Values that already agree keep their bits, and buffers keep their identity. Without a
-    process group this does nothing.
+    was last synced, and whose values are finite. A buffer with a rule from `register_buffer_sync`
+    follows that. Every other buffer comes from the group's first rank. Values that already agree
+    keep their bits, and buffers keep their identity. Without a process group this does nothing.
 
     Args:
         model: The module to sync, wrapped in DDP or not.
@@ -82,20 +87,30 @@ class BufferSync:
     So a buffer that changes size on one rank gives an error, and not an abort or a hang.
     """
 
-    def __init__(self, just_broadcast: nn.Module | None = None) -> None:
+    def __init__(self, just_broadcast: nn.Module | None = None, *, holds: bool = False) -> None:
+        """With `holds`, buffers of `Role.OTHER` get their values later, from `held_buffers`."""
+        self._holds = holds
         self._agreed: Layout = []
         self._weightings: dict[object, Weighting] = {}  # Kept on the device, for CUDA graphs.
         self._partners: Tensor | None = None
         count_as_idle(() if just_broadcast is None else all_modules(just_broadcast))
 
     def collect(
-        self, modules: list[nn.Module], ignored: Container[int], were_in_eval: Container[int] = ()
+        self,
+        modules: list[nn.Module],
+        ignored: Container[int],
+        roles: Container[Role] = EVERY_ROLE,
+        were_in_eval: Container[int] = (),
+        has_joined: bool = False,
     ) -> None:
         """Find the buffers of `modules`, root first. `were_in_eval` has `id`s of modules."""
-        self._model = weakref.ref(modules[0]) if modules else lambda: None
-        self._packs = find_packs(modules, ignored)
+        self._model = weakref.ref(modules[0])
+        self._packs = find_packs(modules, ignored, roles)
         self._layout = layout_of(self._packs)
-        self._in_eval = were_in_eval
+        self._in_eval, self._has_joined = were_in_eval, has_joined
+
+    def has_agreed_on(self, role: Role) -> bool:
+        return any(role is agreed for _, agreed, _ in self._agreed)
 
     def new_layout(self) -> Layout | None:
         return None if self._layout == self._agreed else self._layout
@@ -108,13 +123,15 @@ class BufferSync:
             self._raise_mismatch(group, device, can_talk=flags.totals.new_layout == group.size())
         self._agree()
 
-    def sync_after_checking(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def sync_after_checking(
+        self, group: dist.ProcessGroup, device: torch.device, source: int = 0
+    ) -> None:
         layouts = gather(torch.tensor([checksum(self._layout)], device=device), group)
         if (layouts != layouts[0]).any():
             self._raise_mismatch(group, device, can_talk=True)
         if self.new_layout() is not None:
             self._agree()
-        self.sync(group, device)
+        self.sync(group, device, source)
 
     def sync(self, group: dist.ProcessGroup, device: torch.device, source: int = 0) -> None:
         for _ in self.sync_with_a_pause(group, device, source):
@@ -127,9 +144,9 @@ class BufferSync:
         source: int,
         flags: StepFlags | None = None,
     ) -> Iterator[None]:
-        """Sync by a broadcast from `source` and an all-reduce, which sums `flags` too.
+        """Sync by a broadcast from `source`, an all-gather for rules, and an all-reduce.
 
-        It yields once, while the all-reduce is under way.
+        That sums `flags` too. It yields once, while the all-reduce is under way.
         """
         with _outside_autograd():
             riders = [] if flags is None else [flags.place_on(device)]
@@ -140,11 +157,18 @@ class BufferSync:
 
         packs = self._packs
         held = [list(map(_may_be_saved, pack.buffers, pack.places)) for pack in packs]
-        saved = [_may_be_read(*both, self._in_eval) for both in zip(packs, held, strict=True)]
-        mixed = [index for index, pack in enumerate(packs) if pack.role is not Role.COPIED]
+        saved = [self._may_be_read(*both) for both in zip(packs, held, strict=True)]
+        mixed = [index for index, pack in enumerate(packs) if pack.role in MIXED]
+        ruled = [index for index, pack in enumerate(packs) if pack.role in RULED]
         with _outside_autograd():
             owns = [pack.flatten().to(device) for pack in packs]
-            values = _from_source(owns, group, source)
+            values = _from_source(
+                [own for i, own in enumerate(owns) if i not in ruled], group, source
+            )
+            pool = Pool([packs[i] for i in ruled], device)
+            pooled = pool.results([owns[i] for i in ruled], group, source, self._has_joined)
+            for index, value in zip(ruled, pooled, strict=True):
+                values.insert(index, value)
             votes = _votes(packs, values, saved, device)
             shares = []
             if mixed:
@@ -160,10 +184,35 @@ class BufferSync:
             finish_summing()
             for index, value in zip(mixed, mean.results() if mixed else (), strict=True):
                 values[index] = value
+            is_valid = None
             if flags is not None and packs:  # Another rank may have sent nothing.
                 is_valid = flags.ranks_with_new_layout() == 0
                 values = [torch.where(is_valid, *pair) for pair in zip(values, owns, strict=True)]
+            pool.note_sync(pooled, is_valid)
+            self._hold_back(owns, values, is_source=group.rank() == source)
         self._write(values, held, saved, votes)
+
+    def _is_held_back(self, pack: Pack) -> bool:
+        return self._holds and pack.role is Role.OTHER
+
+    def _hold_back(self, owns: list[Tensor], values: list[Tensor], is_source: bool) -> None:
+        model = self._model()
+        if model is not None and self.has_agreed_on(Role.OTHER):
+            held_buffers.drop(all_modules(model))
+            for pack, own, first in zip(self._packs, owns, values, strict=True):
+                if self._is_held_back(pack) and not is_source:
+                    held_buffers.hold(model, pack, own, first)
+
+    def _may_be_read(self, pack: Pack, held: list[bool]) -> list[bool]:
+        """Return which buffers a pending backward may read, of those that are to be written."""
+        if self._is_held_back(pack):
+            return [False] * len(held)
+        if pack.role is not Role.AVERAGED:
+            return held
+        return [  # Torch's batch norm reads its statistics only in eval mode.
+            is_held and (not module.training or id(module) in self._in_eval)
+            for is_held, (module, _) in zip(held, pack.places, strict=True)
+        ]
 
     def _agree(self) -> None:
         self._agreed, self._weightings, self._partners = self._layout, {}, None
@@ -173,10 +222,12 @@ class BufferSync:
         self, group: dist.ProcessGroup, device: torch.device, source: int, riders: list[Tensor]
     ) -> None:
         sizes = [(dtype, role, sum(map(math.prod, shapes))) for dtype, role, shapes in self._agreed]
-        _from_source(
-            [torch.zeros(n, dtype=dtype, device=device) for dtype, _, n in sizes], group, source
-        )
-        size = 2 * sum(n for _, role, n in sizes if role is not Role.COPIED)
+        copied = [(dtype, n) for dtype, role, n in sizes if role not in RULED]
+        _from_source([torch.zeros(n, dtype=t, device=device) for t, n in copied], group, source)
+        pooled = [t.itemsize * n * (1 + (r in CUMULATIVE)) for t, r, n in sizes if r in RULED]
+        if pooled:
+            gather(torch.zeros(sum(pooled) + 1, dtype=torch.uint8, device=device), group)
+        size = 2 * sum(n for _, role, n in sizes if role in MIXED)
         size += sum(len(shapes) for _, _, shapes in self._agreed)
         _start_summing([torch.zeros(size, dtype=torch.float64, device=device), *riders], group)()
 
@@ -217,15 +268,19 @@ class BufferSync:
         """
         changed = iter(votes.tolist() if any(map(any, saved)) else [0] * len(votes))
         for pack, flat, *both in zip(self._packs, values, held, saved, strict=True):
+            own_votes = list(itertools.islice(changed, len(pack.buffers)))
+            if self._is_held_back(pack):
+                continue
             targets, sources = [], []
-            pieces = pack.unflatten(flat)
-            for buffer, value, is_held, is_read in zip(pack.buffers, pieces, *both, strict=True):
-                if not next(changed) and is_read and torch.equal(buffer, value):
+            rows = zip(pack.buffers, pack.unflatten(flat), own_votes, *both, strict=True)
+            for buffer, value, has_changed, is_held, is_read in rows:
+                if not has_changed and is_read and torch.equal(buffer, value):
                     continue
                 targets.append(buffer.data if is_held and not is_read else buffer)
                 sources.append(value)
             copy_all(targets, sources)
-        count_as_idle({module for pack in self._packs for module, _ in pack.places})
+        norms = (pack for pack in self._packs if pack.role in MIXED)
+        count_as_idle({module for pack in norms for module, _ in pack.places})
         self._packs = []
 
     def _raise_mismatch(
@@ -240,15 +295,17 @@ class BufferSync:
             details = [f"{name} is {kinds}" for name, kinds in found.items() if len(set(kinds)) > 1]
         else:
             known = {
-                f"{dtype} {list(shape)}" for dtype, _, shapes in self._agreed for shape in shapes
+                describe(dtype, role, shape)
+                for dtype, role, shapes in self._agreed
+                for shape in shapes
             }
             details = [
                 f"{name} has become {kind}" for name, kind in own.items() if kind not in known
             ]
         raise RuntimeError(
             "expected buffers of the same number, shapes and dtypes on every rank, but "
-            f"{'; '.join(details) or 'they have changed on some'}. Tell DDP to ignore a buffer "
-            "that each rank keeps for itself."
+            f"{'; '.join(details) or 'they have changed on some'}. If each rank keeps a buffer "
+            'for itself, call ddpnorm.register_buffer_sync(module, name, "local").'
         )
 
 
@@ -267,15 +324,6 @@ def _writes(module: nn.Module) -> list[object]:
 def _may_be_saved(buffer: Tensor, place: tuple[nn.Module, str]) -> bool:
     """Return whether a graph may hold a buffer. An alias of ours is taken for a `state_dict`'s."""
     return may_be_saved(buffer) and (may_be_saved_itself(buffer) or not is_our_state(*place))
-
-
-def _may_be_read(pack: Pack, held: list[bool], were_in_eval: Container[int]) -> list[bool]:
-    """Return which buffers a pending backward may read. Torch's batch norm does only in eval."""
-    return [
-        is_held
-        and not (pack.role is Role.AVERAGED and module.training and id(module) not in were_in_eval)
-        for is_held, (module, _) in zip(held, pack.places, strict=True)
-    ]
 
 
 def _votes(

@@ -40,6 +40,13 @@ def gather(record: Tensor, group: dist.ProcessGroup) -> Tensor:
     return all_gather_flat(record, ranks, group).view(ranks, -1)
 
 
+def gather_all(flats: list[Tensor], group: dist.ProcessGroup) -> list[Tensor]:
+    """Return what gather() would for each of these, whatever their dtypes, in one collective."""
+    rows = gather(torch.cat([flat.view(torch.uint8) for flat in flats]), group)
+    pieces = zip(rows.split([flat.nbytes for flat in flats], dim=1), flats, strict=True)
+    return [piece.contiguous().view(flat.dtype) for piece, flat in pieces]
+
+
 def message_device(tensors: Iterable[Tensor], group: dist.ProcessGroup) -> torch.device:
     """Return a device from which `group` can send messages about these tensors."""
     # Such as "cpu:gloo,cuda:nccl". get_backend() only repeats what init_process_group was given.

@@ -16,7 +16,9 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from .._compat.distributed import Buckets, ignored_names, set_ignored_names
 from .._compat.dynamo import not_compiled
+from .._compat.module import all_modules
 from . import join
+from .buffer_rules import hiding, reset_baselines, rules_of
 from .reducer import JoiningWrapper, Reducer, refusals
 from .reducer.state import Options
 from .sync_layers import identify_layers
@@ -63,7 +65,11 @@ class DistributedDataParallel(TorchDDP):
         # To torch's reducer these only say which hooks to wait for, and it has none.
         options.update(find_unused_parameters=False, static_graph=False)
         options["module"] = _with_something_to_train(module, options.get("device_ids"))
-        super().__init__(**options)
+        modules = all_modules(module)
+        with hiding(modules, ["local"]):
+            super().__init__(**options)
+        for each in modules:
+            reset_baselines(each, rules_of(each))
         if self.module is not module:  # take the placeholder out again
             self.module, self._module_parameters = module, self._module_parameters[1:]
             self.parameters_to_ignore = set(ignored_names(module))

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from .._compat.distributed import ignored_names
 from .._compat.dynamo import not_compiled
 from . import join
+from .buffer_rules import ruled_buffers
 from .comm import gather_json, group_to_sync, message_device
 
 
@@ -42,10 +43,16 @@ def replica_group(
 
 
 def rank_local_ids(model: nn.Module) -> set[int]:
+    """Return the `id`s of the tensors that each rank keeps for itself."""
+    ruled = ruled_buffers(model.modules())
+    return _ignored_ids(model) | {id(buffer) for *_, buffer, rule in ruled if rule == "local"}
+
+
+def _ignored_ids(model: nn.Module) -> set[int]:
     """Return the `id`s of the tensors that DDP leaves alone, or would as their wrapper."""
     if isinstance(model, TorchDDP):  # It reads only the list of what it wraps.
         return ids_of(model.module, model.parameters_to_ignore)
-    return ids_of(model, set(ignored_names(model))).union(*map(rank_local_ids, model.children()))
+    return ids_of(model, set(ignored_names(model))).union(*map(_ignored_ids, model.children()))
 
 
 def ids_of(module: nn.Module, names: set[str]) -> set[int]:

@@ -103,7 +103,7 @@ class BackwardState(Job):
             source = join_state.announce() if self._first_active is None else self._first_active
             join_state.prepare(state.parameters, list(unfrozen.values()), joined)
 
-        state.collect_buffers(modules)
+        state.collect_buffers(modules, has_joined=self._first_active is not None)
         flags = self._own_flags(unfrozen)
         self._send_the_rest()
         # A hook may chain further collectives from other threads, so let those finish first.

@@ -18,6 +18,8 @@ from ..._compat.distributed import Buckets, broadcast_from_last, new_buckets
 from ..._compat.module import all_modules, own_buffers
 from ..._compat.tensor import version
 from .. import sync_layers
+from ..buffer_packs import EVERY_ROLE, RULED
+from ..buffer_rules import hiding, note_zeroing, rules_of
 from ..buffers import BufferSync
 from ..replicas import ids_of
 from ..sync_layers import group_of, is_synchronized
@@ -124,6 +126,8 @@ class WrapperState:
             self.hooks.require_known(modules)
             self.hooks.attach(self._hook_for)
             self.status = Status.ACTIVE
+            if not self.has_averaged or any(map(self.buffers.has_agreed_on, RULED)):
+                note_zeroing(modules)
             # Read it now: Lightning changes it while the module runs.
             self.forwards.add(modules, inputs, self.wrapper.require_backward_grad_sync)
 
@@ -146,15 +150,18 @@ class WrapperState:
             return False
         return not any(other._has_sync_layer() for other in others)
 
-    def collect_buffers(self, modules: list[nn.Module]) -> None:
+    def collect_buffers(self, modules: list[nn.Module], has_joined: bool = False) -> None:
         ignored = ids_of(self.wrapper.module, self.wrapper.parameters_to_ignore)
         in_eval, self.forwards.modules_in_eval = self.forwards.modules_in_eval, set()
-        self.buffers.collect(modules if self._syncs_buffers() else [], ignored, in_eval)
+        roles = EVERY_ROLE if self.wrapper.broadcast_buffers else RULED
+        is_alone = self.wrapper.process_group.size() == 1
+        self.buffers.collect(modules, ignored, () if is_alone else roles, in_eval, has_joined)
 
     def sync_buffers_alone(self) -> None:
         """Sync the buffers outside any backward."""
-        if self._syncs_buffers():
-            self.collect_buffers(all_modules(self.wrapper.module))
+        modules = all_modules(self.wrapper.module)
+        if self.wrapper.broadcast_buffers or any(map(rules_of, modules)):
+            self.collect_buffers(modules)
             self.buffers.sync_after_checking(self.wrapper.process_group, self.wrapper.device)
 
     def take_in_unfrozen(self) -> None:
@@ -172,9 +179,6 @@ class WrapperState:
     def retire(self) -> None:
         self.status = Status.RETIRED
         self.hooks.detach()
-
-    def _syncs_buffers(self) -> bool:
-        return self.wrapper.broadcast_buffers and self.wrapper.process_group.size() > 1
 
     def _has_sync_layer(self) -> bool:
         if self.forwards.count:  # looking again in the backward, with cold caches, is slow
@@ -235,7 +239,13 @@ class JoinState:
         if joined:
             self._drop(parameters, kept)
         wrapper, group = self._wrapper, self._wrapper.process_group
-        last = broadcast_from_last(wrapper, is_candidate=not joined)
+        modules = all_modules(wrapper.module)
+        with hiding(modules):
+            last = broadcast_from_last(wrapper, is_candidate=not joined)
+        if any(map(rules_of, modules)):  # Any rank may have added to these since the last average.
+            ruled, ignored = BufferSync(), ids_of(wrapper.module, wrapper.parameters_to_ignore)
+            ruled.collect(modules, ignored, RULED, has_joined=joined)
+            ruled.sync_after_checking(group, wrapper.device, last)
         for layer in () if wrapper.broadcast_buffers else wrapper.modules():
             if group_of(layer) is group and is_synchronized(layer):
                 for buffer in own_buffers(layer).values():

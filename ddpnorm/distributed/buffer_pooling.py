@@ -1,0 +1,178 @@
+"""Combines all ranks' values of a buffer: a norm's by a weighted mean, and others by rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .._compat.tensor import copy_all
+from . import comm
+from .buffer_packs import CUMULATIVE, Pack, Role
+from .buffer_rules import baseline, baselines_of, moments_of
+
+
+class WeightedMean:
+    """A mean over ranks, of offsets from the first rank's values, so that equal ones stay exact.
+
+    `owns` and `firsts` are this rank's flat buffers and the first's. An element counts only if its
+    partner is finite too. Sum `shares` over the ranks, in place, and then ask for the results.
+    """
+
+    def __init__(
+        self, owns: list[Tensor], firsts: list[Tensor], weights: Tensor, partners: Tensor
+    ) -> None:
+        both = torch.cat([flat.double() for flat in (*owns, *firsts)]).view(2, -1)
+        (own, self._first), self._firsts = both.unbind(), firsts
+        self._base, self._first_is_sound = self._first, None
+        if comm.is_free_to_read(both.device) and math.isfinite(both.sum()):
+            self.shares = [(own - self._base) * weights, weights.clone()]  # the same, but sooner
+            return
+        finite = both.abs() < math.inf
+        is_sound, self._first_is_sound = (finite & finite.index_select(1, partners)).unbind()
+        self._base = torch.where(self._first_is_sound, self._first, 0.0)
+        weights = weights * is_sound
+        self.shares = [torch.where(is_sound, own - self._base, 0.0) * weights, weights]
+
+    def results(self) -> Iterator[Tensor]:
+        offsets, weights = self.shares
+        stays = offsets == 0
+        if self._first_is_sound is not None:
+            stays = (weights == 0) | (self._first_is_sound & stays)
+        means = torch.where(stays, self._first, self._base + offsets / weights)
+        pieces = means.split([len(first) for first in self._firsts])
+        for first, mean in zip(self._firsts, pieces, strict=True):
+            if first.is_floating_point():  # A cast may change a NaN's bits.
+                yield torch.where(mean.isnan(), first, mean.to(first.dtype))
+            else:
+                yield mean.round().to(first.dtype)
+
+
+def partners_of(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor:
+    """Return the index of each mean's variance, and the reverse. Other elements get their own."""
+    spans = dict(zip(places, torch.arange(sum(sizes), device="cpu").split(sizes), strict=True))
+    swap = {"running_mean": "running_var", "running_var": "running_mean"}
+    pairs = [
+        (own, spans.get((module, swap.get(name, name)), own))
+        for (module, name), own in spans.items()
+    ]
+    return torch.cat([other if len(other) == len(own) else own for own, other in pairs])
+
+
+class Pool:
+    """The packs that have rules. One all-gather brings every rank's, so all get the same bits."""
+
+    def __init__(self, packs: list[Pack], device: torch.device) -> None:
+        self._packs = packs
+        self._baselines = {
+            index: torch.cat(
+                [
+                    baseline(*place, buffer).flatten()
+                    for place, buffer in zip(pack.places, pack.buffers, strict=True)
+                ]
+            ).to(device)
+            for index, pack in enumerate(packs)
+            if pack.role in CUMULATIVE
+        }
+
+    def results(
+        self, owns: list[Tensor], group: dist.ProcessGroup, source: int, has_joined: bool
+    ) -> list[Tensor]:
+        """Return each pack's flat pooled values, given this rank's."""
+        if not owns:
+            return []
+        is_active = owns[0].new_full((1,), not has_joined, dtype=torch.bool)
+        *rows, are_active = comm.gather_all([*owns, *self._baselines.values(), is_active], group)
+        baselines = dict(zip(self._baselines, rows[len(owns) :], strict=True))
+        results, moments = [], {}
+        for index, (pack, values) in enumerate(zip(self._packs, rows, strict=False)):
+            if pack.role is Role.MEAN:
+                results.append(_mean(values, are_active[:, 0], source))
+            elif pack.role is Role.SUM:
+                results.append(_sum(values, baselines[index], source))
+            elif pack.role is Role.MOMENTS:
+                results.append(values[source].clone())
+                parts = (pack.split(each) for each in (values, baselines[index], results[-1]))
+                moments.update(zip(pack.places, zip(*parts, strict=True), strict=True))
+            else:
+                results.append(values.amin(0) if pack.role is Role.MIN else values.amax(0))
+        _pool_each_three(moments, source)
+        return results
+
+    def note_sync(self, results: list[Tensor], is_valid: Tensor | None) -> None:
+        for index, before in self._baselines.items():
+            pack, flat = self._packs[index], results[index]
+            flat = flat if is_valid is None else torch.where(is_valid, flat, before)
+            for (module, name), value in zip(pack.places, pack.unflatten(flat), strict=True):
+                baselines_of(module)[name] = value
+
+
+def _pool_each_three(parts: dict[tuple[nn.Module, str], Sequence[Tensor]], source: int) -> None:
+    """For each buffer, `parts` has the ranks' values, their baselines, and a place to write."""
+    for module in {module for module, _ in parts}:
+        for names in moments_of(module):
+            found = [parts[module, name] for name in names if (module, name) in parts]
+            if not found:
+                continue
+            shapes = [result.shape for *_, result in found]
+            if len(found) < 3 or shapes[0] != shapes[1] or not _fits(shapes[2], shapes[0]):
+                raise ValueError(
+                    f"expected {type(module).__name__}'s {list(names)} to be a mean and a variance "
+                    f"of one shape, and a count that fits it, got {list(map(list, shapes))}"
+                )
+            values, baselines, results = map(list, zip(*found, strict=True))
+            copy_all(results, _moments(values, baselines, source))
+
+
+def _fits(count: torch.Size, mean: torch.Size) -> bool:
+    return all(n in (1, m) for n, m in zip_longest(count[::-1], mean[::-1], fillvalue=1))
+
+
+# These take tensors with a row for each rank. Where the others bring nothing new, the result has
+# the bits of the row of `source`.
+
+
+def _mean(values: Tensor, is_active: Tensor, source: int) -> Tensor:
+    first, counts = values[source], is_active[:, None]
+    mean = torch.where(counts, _widened(values), 0).sum(0) / is_active.sum()
+    return torch.where((counts & (values != first)).any(0), mean.to(values.dtype), first)
+
+
+def _sum(values: Tensor, baselines: Tensor, source: int) -> Tensor:
+    added = torch.where(values == baselines, 0, _widened(values) - _widened(baselines))
+    added[source] = 0
+    return (_widened(values[source]) + added.sum(0)).to(values.dtype)
+
+
+def _moments(values: list[Tensor], baselines: list[Tensor], source: int) -> list[Tensor]:
+    """Return the mean, variance and count, given the rows of each."""
+    # A baseline is a batch of negative size, which takes out the data that all ranks know of.
+    means, variances, counts = (
+        torch.cat([now, before]).double().movedim(0, -1)
+        for now, before in zip(values, baselines, strict=True)
+    )
+    ranks = len(values[0])
+    counts[..., ranks:].neg_()
+    counts[..., ranks + source] = 0
+    total = counts.sum(-1, keepdim=True)
+
+    def weighted(rows: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
+        first = rows[..., source, None]
+        terms = torch.where(counts == 0, 0, counts * (rows - first + offsets))
+        change = (terms[..., :ranks] + terms[..., ranks:]).sum(-1, keepdim=True)
+        return torch.where(total == 0, first, first + change / total)
+
+    mean = weighted(means)
+    variance = weighted(variances, (means - mean).square()).clamp(min=0)
+    pairs = zip((mean, variance), values, strict=False)
+    pooled = [result.reshape(rows.shape[1:]).to(rows.dtype) for result, rows in pairs]
+    return [*pooled, _sum(values[2], baselines[2], source)]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    widest = torch.float64 if tensor.is_floating_point() else torch.int64
+    return tensor.to(torch.complex128 if tensor.is_complex() else widest)
