@@ -5,6 +5,7 @@ from types import ModuleType
 
 from . import functional, parametrizations
 from .backends.selection import use_backend
+from .distributed.buffer_rules import register_buffer_sync
 from .distributed.buffers import sync_buffers
 from .distributed.multitask import multitask_backward, pcgrad
 from .distributed.parallel import DistributedDataParallel
@@ -14,6 +15,7 @@ from .modules.spectral_hook import remove_spectral_norm, spectral_norm
 from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatchNorm2d
 from .tools.cached import cached
 from .tools.convert import convert, revert
+from .tools.fork_state import fork_state
 from .tools.protect import protect
 from .tools.recalibrate import recalibrate
 
@@ -31,12 +33,14 @@ __all__ = [
     "cached",
     "check_replicas",
     "convert",
+    "fork_state",
     "functional",
     "multitask_backward",
     "parametrizations",
     "pcgrad",
     "protect",
     "recalibrate",
+    "register_buffer_sync",
     "remove_spectral_norm",
     "revert",
     "spectral_norm",

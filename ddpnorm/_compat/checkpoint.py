@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from . import find, found
-from .autograd import NO_TASK, TASK_ID, current_task, running_function
+from .autograd import NO_TASK, TASK_ID, current_task, next_node_number, running_function
 
 _forward_grad_enabled = find("torch._C._is_fwd_grad_enabled")
 _top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # 2.6 has only these:
@@ -46,12 +46,34 @@ def may_be_in_checkpoint() -> bool:
     return _top_hooks(True) is not None if _top_hooks else _hooks_are_installed()
 
 
+def checkpoint_marker() -> object:
+    """Return a value that changes whenever a checkpoint starts, far faster than find_regions()."""
+    if not _can_rule_out:
+        return object()
+    hooks = _top_hooks(True) if _top_hooks else _hooks_are_installed() and object()
+    return hooks, None if _forward_grad_enabled() else next_node_number(), current_task()
+
+
+def has_saved_tensor_hooks() -> bool:
+    if not _can_rule_out:
+        return True
+    return _top_hooks(True) is not None if _top_hooks else _hooks_are_installed()
+
+
 def is_in_checkpoint() -> bool:
     """Return whether this code is in a checkpoint's first run, or in its recomputation."""
     if not may_be_in_checkpoint():
         return False
     regions = find_regions()
     return bool(regions.recording) or regions.replaying is not None
+
+
+def is_in_opaque_checkpoint() -> bool:
+    """Return whether this code is in a Function that doesn't say what it will recompute."""
+    if not may_be_in_checkpoint():
+        return False
+    recording, replaying, _ = find_regions()
+    return any(r is not None and not recomputed_function(r) for r in (*recording, replaying))
 
 
 def find_regions() -> Regions:
@@ -96,6 +118,36 @@ def is_torch_checkpoint(region: Any) -> bool:
     return getattr(region, "_forward_cls", CheckpointFunction) is CheckpointFunction
 
 
+def recomputed_function(region: Any) -> str | None:
+    """Return the name of the region's attribute that holds what it recomputes, if it has one.
+
+    Hand-written checkpoints usually follow torch's reentrant one in calling it `run_function`.
+    """
+    return next((name for name in ("recompute_fn", "run_function") if name in vars(region)), None)
+
+
+def saved_by(region: Any) -> list[tuple[Any, Tensor]]:
+    """Return what a Function saved, or a checkpoint's inputs, each as a SavedTensor and unpacked.
+
+    No saved-tensor hooks may have been installed at the time, since this would run them.
+    """
+    with contextlib.suppress(RuntimeError):  # they have been freed, or written since
+        if hasattr(region, "saved_args"):
+            saved = [each for each in region.saved_args if type(each).__name__ == "SavedTensor"]
+            return [(each, each.unpack()) for each in saved]
+        node = region.input_saver.grad_fn if hasattr(region, "input_saver") else region
+        pairs = zip(node._raw_saved_tensors, node.saved_tensors, strict=True)
+        return [pair for pair in pairs if pair[1] is not None]
+    return []
+
+
+def replace_recomputed(region: Any, replace: Callable[[Tensor], Tensor]) -> None:
+    """Apply `replace` to what a non-reentrant checkpoint's recomputation has saved so far."""
+    for tensors in getattr(region, "recomputed", {}).values():
+        for handle, tensor in list(tensors.items()):
+            tensors[handle] = replace(tensor)
+
+
 def _hooks_are_installed() -> bool:
     """Return whether saved-tensor hooks are installed. Older torch then refuses to forbid them."""
     if not _hooks_allowed():
@@ -138,7 +190,8 @@ def _first_argument(frame: FrameType) -> Any:
 
 def _non_reentrant_forward(frame: FrameType) -> tuple[Any, object]:
     generator = frame.f_locals.get("gen")  # unbound when use_reentrant=True
-    return generator and generator.gi_frame.f_locals["new_frame"], None
+    frame_of_generator = generator and generator.gi_frame  # None once it has finished
+    return frame_of_generator and frame_of_generator.f_locals.get("new_frame"), None
 
 
 def _non_reentrant_backward(frame: FrameType) -> tuple[Any, object]:

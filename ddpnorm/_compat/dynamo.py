@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from . import find, warn_missing
-from .checkpoint import is_in_checkpoint
+from .checkpoint import is_in_checkpoint, is_in_opaque_checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,7 +21,10 @@ _disable = find("torch._disable_dynamo") or torch.compiler.disable
 
 # Dynamo guards on an attribute of a Python module by reading it before each call of the graph. So
 # as attributes of this module, these functions can tell a graph what it has no way to compute.
-guards: dict[str, Callable[[], bool]] = {"guard_in_checkpoint": is_in_checkpoint}
+guards: dict[str, Callable[[], bool]] = {
+    "guard_in_checkpoint": is_in_checkpoint,
+    "guard_in_opaque_checkpoint": is_in_opaque_checkpoint,
+}
 
 
 def __getattr__(name: str) -> bool:
@@ -35,14 +38,14 @@ def not_compiled(function: _Function) -> _Function:
     return cast(_Function, _disable(function))
 
 
-def call_uncompiled(function: Callable[[], None]) -> None:
+def call_uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function with Dynamo kept out of it, without importing the compiler for that."""
     is_possible = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
-    (_call_uncompiled if is_possible else _call)(function)
+    return (_call_uncompiled if is_possible else _call)(function, args, kwargs)
 
 
-def _call(function: Callable[[], None]) -> None:
-    function()
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 _call_uncompiled = not_compiled(_call)

@@ -42,6 +42,8 @@ else:
 
 _TorchInstanceNorm = next(c for c in nn.InstanceNorm1d.__mro__ if issubclass(nn.InstanceNorm2d, c))
 _MODULE_SETATTR = nn.Module.__setattr__
+# What torch keeps in every module for its own use.
+MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 MODULE_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces
 
 
@@ -72,12 +74,25 @@ def is_sharded(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in module.__dict__
 
 
+def awaits_initialization(module: nn.Module) -> bool:
+    """Return whether this is a lazy module that has yet to make and fill its tensors."""
+    return "_initialize_hook" in module.__dict__
+
+
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def set_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
-    vars(module)["_buffers"] = buffers
+def structure_of(module: nn.Module) -> tuple[Any, ...]:
+    """Return the containers that a call may change, beside those of buffers and parameters."""
+    return (
+        module._modules,
+        module._non_persistent_buffers_set,
+        module._forward_pre_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks,
+        module._forward_hooks_with_kwargs,
+    )
 
 
 def stored_buffers(module: nn.Module) -> list[Tensor]:
@@ -89,6 +104,10 @@ def stored_buffers(module: nn.Module) -> list[Tensor]:
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     """Return a module's forward pre-hooks, which torch has no way to list."""
     return module._forward_pre_hooks
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
 
 
 def spectral_hooks(module: nn.Module) -> list[Any]:

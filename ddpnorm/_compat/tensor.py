@@ -195,6 +195,18 @@ def has_optimizer_in_backward(parameter: Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
+def is_partitioned(parameter: Tensor | None) -> bool:
+    """Return whether DeepSpeed's ZeRO-3 gathers and frees this parameter's values."""
+    return hasattr(parameter, "ds_id")
+
+
+def from_weak_reference(tensor: Tensor | None) -> Tensor | None:
+    """Take back a tensor that only C++ has been holding. Older torch must be told."""
+    if tensor is not None and hasattr(tensor, "_fix_weakref"):
+        tensor._fix_weakref()
+    return tensor
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -7,8 +7,11 @@ and its `super().forward` is our forward.
 
 from __future__ import annotations
 
+import abc
+import copy
 import copyreg
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import nn
@@ -17,6 +20,8 @@ from torch.nn.utils import parametrize
 from .._compat.module import is_instance_norm
 from ..distributed.sync_layers import GUARD
 from .guard import Guard
+from .guard.compiled import instances
+from .guard.methods import guarded_methods
 from .norm_base import NormBase
 from .timm import FUSED_ATTRIBUTES, timm_forward
 from .variants import BatchNormAct2d
@@ -43,21 +48,27 @@ def derive(original: Any, ours: Any, kind: ForwardKind) -> type:
         make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))
         if make is copyreg.__newobj__ and arguments == (derived,):  # type: ignore[attr-defined]
             return blank, (original, ours, kind), *state
+        if ours is None:
+            return guard_again, (make, arguments, vars(self)[GUARD]), *state
         return make, arguments, *state
 
-    @functools.wraps(original.forward, updated=())
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._ddpnorm_guard.run(self, original.forward, args, kwargs)
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        guard = copy.deepcopy(vars(self)[GUARD], memo)
+        return guard_again(original.__deepcopy__, (self, memo), guard)
 
+    is_torchs = original.__module__.startswith("torch.")  # tools take such a class for torch's own
     members: dict[str, Any] = {
         "__init__": functools.wraps(original.__init__)(__init__),
         "__reduce_ex__": __reduce_ex__,
-        "__module__": __name__,
+        "__module__": __name__ if is_torchs or ours is not None else original.__module__,
+        "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
         "_ddpnorm_recipe": (original, ours, kind),
     }
-    if kind != "ours":
-        members["forward"] = timm_forward if kind == "timm" else guarded
+    if kind == "timm":
+        members["forward"] = timm_forward
+    if ours is None and hasattr(original, "__deepcopy__"):
+        members["__deepcopy__"] = __deepcopy__
     if ours is BatchNormAct2d:
         members |= FUSED_ATTRIBUTES
     if (later := getattr(original, "cls_to_become", None)) is not None:  # it is lazy
@@ -66,8 +77,32 @@ def derive(original: Any, ours: Any, kind: ForwardKind) -> type:
         members["cls_to_become"] = later_ours if is_twin else derive(later, later_ours, kind)
     between = [cls for cls in getattr(ours, "__mro__", ()) if issubclass(cls, NormBase)]
     bases = (original, *between, nearest_torch_class(original)) if between else (original,)
-    derived = type(original)(original.__name__, bases, members)
+    derived = _unannounced_class(original, bases, members)
+    for name, method in guarded_methods(derived, original).items() if kind == "guarded" else ():
+        setattr(derived, name, method)
     return derived
+
+
+def _unannounced_class(original: Any, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+    """Make a class without calling `__init_subclass__` or its metaclass, which may keep lists."""
+    layout = original  # an object can only change to a class with the same layout
+    while layout.__dictoffset__:
+        layout = layout.__base__
+    silent = type(layout)("Silent", (layout,), {"__init_subclass__": lambda cls: None})
+    make: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type
+    cls = make.__new__(type(original), original.__name__, (silent, *bases), members)
+    cls.__bases__ = bases
+    return cls
+
+
+def guard_again(make: Callable[..., Any], arguments: Any, guard: Guard) -> Any:
+    """Return `make(*arguments)`, a copy of a protected module whose class has its own way."""
+    module = make(*arguments)
+    vars(module)[GUARD] = guard
+    if recipe_of(module)[0] is None:
+        become(module, derive(parametrize.type_before_parametrizations(module), None, "guarded"))
+        equip(module)
+    return module
 
 
 def blank(original: type, ours: type | None, kind: ForwardKind) -> Any:
@@ -78,9 +113,10 @@ def blank(original: type, ours: type | None, kind: ForwardKind) -> Any:
 
 def equip(module: nn.Module) -> None:
     """Give an instance of a derived class the Guard that its forward needs."""
-    if recipe_of(module)[2] == "guarded" and GUARD not in vars(module):
+    if recipe_of(module)[2] == "guarded":
+        instances.add(module)
         # An instance norm may call F.batch_norm on a reshaped batch, which is no batch to share.
-        vars(module)[GUARD] = Guard(redirects=not is_instance_norm(module))
+        vars(module).setdefault(GUARD, Guard(redirects=not is_instance_norm(module)))
 
 
 def recipe_of(module: nn.Module) -> tuple[Any, Any, Any]:

@@ -31,6 +31,7 @@ from .._compat.tensor import version, view_base
 from ..backends.interface import Maybe
 from ..distributed import backward_order
 from ..distributed.sync_batch_norm import SyncGroup
+from .memory import unseen
 from .plan_cache import TRACED
 
 Buffers = Sequence[Tensor | None]
@@ -100,6 +101,7 @@ def record_or_replay(key: Tensor, present: TapeEntry, needed: int) -> TapeEntry 
     if replaying is not None:
         own = _key_in(replaying, key, present.first_buffer)
         entry = _adapted(_recall(replaying, run, own, present, needed), present)
+        _load_into_replayed(present.buffers, entry.buffers)
     elif recording:
         entry = _with_copies(present, needed)
     else:
@@ -114,6 +116,12 @@ def record(regions: Iterable[Any], key: Tensor, entry: TapeEntry, buffer: Maybe 
         tape, own = _tape(region), _key_in(region, key, buffer)
         tape.keys.append(own)
         tape.entries[id(own)].append(entry)
+
+
+def has_next_entry(regions: Regions, key: Tensor) -> bool:
+    """In a recomputation, return whether the tape has another call of this layer."""
+    tape = _tape(regions.replaying)
+    return tape.positions[regions.run, id(key)] < len(tape.entries[id(key)])
 
 
 def replay_if_cached(regions: Regions, key: Tensor) -> bool:
@@ -159,6 +167,14 @@ def mark_replayed(copies: Iterable[Tensor | None]) -> None:
     for buffer in copies:
         if buffer is not None:
             vars(buffer)["_ddpnorm_replayed"] = True
+
+
+def _load_into_replayed(buffers: Buffers, values: Buffers) -> None:
+    """Give such copies the values on the tape. Their snapshot may be from after the call."""
+    for buffer, value in zip(buffers, values, strict=False):
+        if buffer is not None and value is not None and is_replayed(buffer):
+            with unseen():
+                buffer.copy_(value)
 
 
 def is_replayed(buffer: Tensor | None) -> bool:

@@ -37,11 +37,17 @@ def run_on_copies(
     if not sources:
         return run(buffers)
 
-    copies = copies_of(to_copy, key, needed, training, replayable)
+    if replayable:  # the tape lists them as eager code does
+        copies = list(_never_recomputed(_traced_read, key, needed, training, *to_copy))
+    else:
+        copies = opaque_copies(sources)
     unused = list(copies)
     output = run([unused.pop(0) if unused and b is not None else b for b in buffers])
     for index in range(len(sources) if training else 0):
-        publish_copy(sources[index], copies[index], replayable)
+        if replayable:
+            _never_recomputed(_traced_write, sources[index], copies[index])
+        else:
+            sources[index].copy_(copies[index])
     return output
 
 
@@ -49,13 +55,9 @@ def is_replayable() -> bool:
     return dynamo.guard_in_checkpoint or will_be_run_again()
 
 
-def copies_of(
-    buffers: Buffers, key: Tensor, needed: int, training: bool, replayable: bool
-) -> list[Tensor]:
-    """Return a copy of each buffer that isn't None. The tape lists them as eager code does."""
-    if replayable:
-        return list(_never_recomputed(_traced_read, key, needed, training, *buffers))
-    return list(_never_recomputed(_copy, *[buffer for buffer in buffers if buffer is not None]))
+def opaque_copies(buffers: list[Tensor]) -> list[Tensor]:
+    """Return copies that the backward can't make again from the buffers."""
+    return list(_never_recomputed(_copy, *buffers))
 
 
 def gather_in_graph(group: SyncGroup, record: Tensor) -> Tensor:
@@ -68,11 +70,13 @@ def gather_in_graph(group: SyncGroup, record: Tensor) -> Tensor:
     )
 
 
-def publish_copy(buffer: Tensor, value: Tensor, replayable: bool) -> None:
-    if replayable:
-        _never_recomputed(_traced_write, buffer, value)
-    else:
-        buffer.copy_(value)
+def define_in_order(name: str, arguments: str, function: Callable[..., None]) -> Any:
+    """Return a traceable function that has the graph call `function`, for its side effects."""
+    _library.define(f"{name}(Tensor(a!) turn, {arguments}) -> ()", tags=_TAGS)
+    _library.impl(name, lambda turn, *args: function(*args), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ddpnorm::{name}", lambda *_: None, lib=_library)
+    operator = getattr(torch.ops.ddpnorm, name)
+    return lambda *args: operator(_TURN, *args)
 
 
 def _copy(*buffers: Tensor) -> tuple[Tensor, ...]:

@@ -1,35 +1,42 @@
 """Gives hand-written state the guarantees of our layers."""
 
-from collections.abc import Iterator
-
+import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from .._compat.module import TorchNormBase, own_buffers, spectral_hooks
+from .._compat.module import (
+    forward_hooks,
+    forward_pre_hooks,
+    is_compile_wrapper,
+    own_buffers,
+    spectral_hooks,
+)
+from ..distributed.buffer_rules import register_buffer_sync, rules_of
 from ..distributed.sync_layers import GUARD, identify_layers
 from ..modules.batch_norm import ModuleT
 from ..modules.conversion import describe_layer, warn_about
 from ..modules.derived import add_guard, can_change_forward
-from ..modules.norm_base import NormBase
+from ..modules.guard.replay import note_hooked_call
 from ..modules.spectral_base import PowerIteration
 from ..modules.variants import FrozenBatchNorm2d
 from .convert import convert_layers
+
+_OBSERVERS = ("MinMaxObserver", "PerChannelMinMaxObserver")
 
 
 def protect(
     module: ModuleT, *, sync: bool = False, process_group: ProcessGroup | None = None
 ) -> ModuleT:
-    """Give the buffers of `module`, and of each module in it, our guarantees. Returns `module`.
+    """Give the hand-written state of `module`, and of all modules in it, our guarantees.
 
-    A forward may update its module's own buffers in any way, in place or by assignment. A
-    checkpoint then updates them once and gives the exact gradient, and no later write reaches a
-    pending backward. `F.batch_norm` runs on our kernels. Layers that `convert` knows are converted.
-
-    Each call with grad enabled copies the module's buffers twice.
+    State is whatever their calls change: buffers, frozen parameters and plain attributes. With a
+    checkpoint, results and state are then those of a run without it. No later write or broadcast
+    reaches a pending backward, and nothing else changes. Layers that `convert` knows are converted.
 
     Args:
-        module: Any module. It keeps its keys, and stays an instance of its class.
-        sync: Make every batch norm in it train on the joined batch of all ranks.
+        module: Any module. It is returned, keeps its keys, and stays an instance of its class.
+        sync: Make every batch norm in it train on the joined batch of all ranks, and pool torch's
+            min-max observers. A warning names other state that each rank changes by itself.
         process_group: Those ranks. Defaults to all.
 
     Example:
@@ -47,44 +54,65 @@ def protect(
         (tensor(1.), tensor([1.]))
     """
     left = convert_layers(module, sync, process_group)
-    outermost = set(_outermost(module))
+    outermost = _outermost(module)
     for path, each in list(module.named_modules()):
-        if isinstance(each, NormBase | FrozenBatchNorm2d | PowerIteration):
+        if isinstance(each, FrozenBatchNorm2d | PowerIteration) or _is_wrapper(each):
             continue
-        has_state = _has_state(each)
-        if _can_guard(each) and (has_state or each in outermost):
+        has_buffers = _has_buffers(each)
+        if can_change_forward(each) and (has_buffers or each in outermost or not _is_torchs(each)):
             add_guard(each)
-        elif has_state:
+        elif has_buffers:
             left.append(describe_layer(path, each))
+        elif _may_change_state(each) and note_hooked_call not in forward_pre_hooks(each).values():
+            each.register_forward_pre_hook(note_hooked_call, prepend=True)
         settings = vars(each).get(GUARD)
         if settings is not None and settings.redirects and (sync or settings.sync):
             settings.sync = True
             settings.process_group = process_group or settings.process_group
+            _pool_if_observer(each)
     identify_layers(module)
     warn_about("protect can't reach the code that updates the buffers of these", left)
     return module
 
 
-def _can_guard(module: nn.Module) -> bool:
-    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-    return can_change_forward(module) and not (
-        is_wrapper or type(module).forward is nn.Module.forward
-    )
+def _is_wrapper(module: nn.Module) -> bool:
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return is_parallel or is_compile_wrapper(module)
 
 
-def _outermost(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost modules that can be guarded. Any F.batch_norm runs within one."""
-    if _can_guard(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost(child)
+def _is_torchs(module: nn.Module) -> bool:
+    """Return whether a module's class is torch's, whose tools look for that exact class."""
+    cls = nn.utils.parametrize.type_before_parametrizations(module)
+    return cls.__module__.startswith("torch.") and not isinstance(module, torch.fx.GraphModule)
 
 
-def _has_state(module: nn.Module) -> bool:
+def _outermost(module: nn.Module) -> list[nn.Module]:
+    """Return the outermost modules that can be guarded. Every call of the rest is within one."""
+    has_forward = type(module).forward is not nn.Module.forward
+    if has_forward and can_change_forward(module) and not _is_wrapper(module):
+        return [module]
+    return [each for child in module.children() for each in _outermost(child)]
+
+
+def _has_buffers(module: nn.Module) -> bool:
     """Return whether a module has buffers beside those of our spectral norms."""
     vectors = {hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")}
-    buffers = own_buffers(module)
-    if isinstance(module, TorchNormBase):  # which lists them even if it tracks nothing
-        return any(buffer is not None for buffer in buffers.values())
-    return any(name not in vectors for name in buffers)
+    return any(b is not None and name not in vectors for name, b in own_buffers(module).items())
+
+
+def _may_change_state(module: nn.Module) -> bool:
+    """Return whether an unguarded module runs code that may read or write another's state."""
+    if hasattr(module, "original_name"):  # it is scripted, and takes no hook
+        return False
+    hooks = [*forward_pre_hooks(module).values(), *forward_hooks(module).values()]
+    has_other_hooks = any(not isinstance(hook, PowerIteration) for hook in hooks)
+    is_folded = hasattr(module, "bn")  # a convolution for quantization, which reads the statistics
+    return has_other_hooks or "forward" in vars(module) or is_folded
+
+
+def _pool_if_observer(module: nn.Module) -> None:
+    # By name, since torchao has the same classes.
+    if any(cls.__name__ in _OBSERVERS for cls in type(module).__mro__):
+        for rule in ("min", "max"):
+            if f"{rule}_val" not in rules_of(module):
+                register_buffer_sync(module, f"{rule}_val", rule)

@@ -58,7 +58,7 @@ def test_the_public_names_are_these():
         *("BatchNormAct2d", "ConditionalBatchNorm2d", "FrozenBatchNorm2d"),
         *("spectral_norm", "remove_spectral_norm", "parametrizations"),
         *("convert", "revert", "recalibrate", "use_backend"),
-        *("protect", "cached", "functional"),
+        *("protect", "cached", "functional", "fork_state", "register_buffer_sync"),
         *("DistributedDataParallel", "sync_buffers", "check_replicas"),
         *("multitask_backward", "pcgrad"),
     }

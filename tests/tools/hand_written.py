@@ -83,3 +83,19 @@ class Renormalizing(nn.BatchNorm1d):
         ratio = (var / self.running_var).sqrt().detach()
         self.running_var.lerp_(var.detach(), self.momentum)
         return (x - mean) * var.rsqrt() * ratio * self.weight
+
+
+class Opaque(torch.autograd.Function):
+    """A hand-written checkpoint, which keeps its function under a name of its own."""
+
+    @staticmethod
+    def forward(ctx, function, input):
+        ctx.function, ctx.input = function, input.detach()
+        return function(input)
+
+    @staticmethod
+    def backward(ctx, grad):
+        input = ctx.input.detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(input).backward(grad)
+        return None, input.grad

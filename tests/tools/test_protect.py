@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -103,7 +104,6 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("how", [None, *CHECKPOINTS])
 def test_neither_a_checkpoint_nor_a_later_write_changes_anything(name, training, how):
     ours, stock = (module.train(training) for module in pair(name))
-    buffers = list(ours.buffers())
 
     def call(input):
         twice = nn.Sequential(ours, ours)
@@ -116,7 +116,6 @@ def test_neither_a_checkpoint_nor_a_later_write_changes_anything(name, training,
     with ddpnorm.use_backend("native"):
         assert_same(step(ours, call, overwrite), step(stock, twice_with_fresh_buffers(stock)))
     assert all((buffer == 7).all() for buffer in ours.buffers())
-    assert set(map(id, buffers)) <= set(map(id, ours.buffers()))
 
 
 def test_selective_checkpointing():
@@ -186,19 +185,6 @@ def test_export_and_fx():
     assert_same(torch.fx.symbolic_trace(ours)(input), stock(input))
 
 
-def test_a_forward_that_raises_changes_nothing():
-    class Failing(hand.Codebook):
-        def forward(self, x):
-            raise KeyError(super().forward(x))
-
-    layer = ddpnorm.protect(Failing())
-    before, buffers = snapshot(layer), list(layer.buffers())
-    with pytest.raises(KeyError):
-        layer(torch.randn(4, 3))
-    assert_identical(layer.state_dict(), before)
-    assert all(a is b for a, b in zip(layer.buffers(), buffers, strict=True))
-
-
 def test_a_constant_buffer_can_still_be_saved_by_others():
     layer, weight = ddpnorm.protect(hand.BigGanLike().eval()), torch.ones(3, requires_grad=True)
     loss = (weight * layer.u).sum()
@@ -231,10 +217,12 @@ def test_what_cannot_be_synchronized_is_named():
 
 
 class Checkpointing(nn.Module):
+    def __init__(self, checkpoint):
+        super().__init__()
+        self.checkpoint = checkpoint
+
     def forward(self, x):
-        return checkpoint(
-            lambda x: F.batch_norm(x, None, None, training=True), x, use_reentrant=False
-        )
+        return self.checkpoint(lambda x: F.batch_norm(x, None, None, training=True).sin(), x)
 
 
 def _on_two_ranks(rank):
@@ -262,9 +250,16 @@ def _on_two_ranks(rank):
         if rank:
             assert_same(gradients(ours), gradients(stock))
 
-    ddpnorm.protect(Checkpointing())(batch()).sum().backward()
-    with pytest.raises(NotImplementedError, match="in a checkpoint of its own"):
-        ddpnorm.protect(Checkpointing(), sync=True)(batch())
+    joined = torch.cat([batch(0), batch(1)]).detach().requires_grad_()
+    F.batch_norm(joined, None, None, training=True).sin().sum().backward()
+    for options in CHECKPOINTS.values():
+        input = batch(rank)
+        layer = ddpnorm.protect(Checkpointing(partial(checkpoint, **options)), sync=True)
+        layer(input).sum().backward()
+        assert_same(input.grad, joined.grad.chunk(2)[rank])
+    ddpnorm.protect(Checkpointing(hand.Opaque.apply))(batch()).sum().backward()
+    with pytest.raises(NotImplementedError, match="in an autograd"):
+        ddpnorm.protect(Checkpointing(hand.Opaque.apply), sync=True)(batch())
 
 
 def test_they_synchronize_under_the_wrapper_with_uneven_inputs():

@@ -1,0 +1,56 @@
+"""What a TorchFunctionMode needs to know: which modes are on, and what a function writes."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import find_or_warn
+
+function_modes: Callable[[], list[Any]] = find_or_warn(
+    "torch.overrides._get_current_function_mode_stack",
+    list,
+    "protect misses a checkpoint of a function that isn't a module's method",
+)
+
+_IS_IN_PLACE = re.compile(
+    r".*[^_]_|__(set|setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__"
+).fullmatch
+# These write to arguments without saying so in their names.
+_UPDATES_STATISTICS = re.compile("batch_norm|instance_norm|moving_avg_obs|rrelu_with_noise").search
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", "call").partition(".")[0]
+
+
+def written_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments that one of torch's functions may write."""
+    name = name_of(function)
+    if _IS_IN_PLACE(name) or kwargs.get("inplace"):
+        return tensors_among(args[:1] or list(kwargs.values())[:1])
+    if "out" in kwargs:
+        return tensors_among([kwargs["out"]])
+    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        return tensors_among(args[1:2])
+    if function is F.batch_norm:  # which passes only these two and the input by position
+        return tensors_among(args[1:3] if kwargs.get("training") else ())
+    return tensors_among([*args[1:], *kwargs.values()]) if _UPDATES_STATISTICS(name) else []
+
+
+def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
+    tensors = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+        elif isinstance(argument, (list, tuple)):
+            tensors += tensors_among(argument)
+    return tensors
+
+
+def is_torchs_function(function: Any) -> bool:
+    """Return False for an operator or another library's function, which may write anything."""
+    module = getattr(function, "__module__", None) or "torch"  # a tensor's methods have none
+    return module.partition(".")[0] == "torch" and not module.startswith("torch._ops")

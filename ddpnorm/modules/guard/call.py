@@ -1,0 +1,110 @@
+"""One running method of a protected module, and what its end must put right."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, nn
+from torch.autograd.function import BackwardCFunction
+
+from ..._compat.checkpoint import (
+    Regions,
+    checkpoint_marker,
+    find_regions,
+    has_saved_tensor_hooks,
+    may_be_in_checkpoint,
+    saved_by,
+)
+from ..._compat.module import all_modules, own_buffers
+from ..._compat.tensor import may_be_saved, version
+from ...ops.memory import shared_copy, storage_address, watch
+from ..state import state_tensors, tensors_in
+from .lost_gradients import is_from_a_first_run
+
+_OUTSIDE = Regions([], None, None)
+
+
+class Call:
+    """A region here is any autograd Function's forward, as well as any checkpoint's."""
+
+    stays_uncompiled = False
+    awaits_snapshot = False  # its own code may be about to use state in a region that it started
+
+    def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
+        self.module, self.arguments = module, arguments
+        self.output: Any = None
+        self.regions = find_regions() if may_be_in_checkpoint() else _OUTSIDE
+        self.marker = self._first_marker = checkpoint_marker()
+        self._buffers = dict(own_buffers(module))
+        self._has_hooks = self.regions is not _OUTSIDE and has_saved_tensor_hooks()
+        # The running regions that it has started, and whether each saves tensors without hooks.
+        self._started: dict[Any, bool] = {}
+
+    def began_in(self, region: Any) -> bool:
+        return region is self.regions.replaying or region in self.regions.recording
+
+    def is_in_no_new_region(self) -> bool:
+        """A False is not certain."""
+        return checkpoint_marker() == self._first_marker
+
+    def follow_regions(self, is_state: Callable[[Tensor], bool]) -> None:
+        """Finish with the regions that have ended, and note those that have started."""
+        self.marker = checkpoint_marker()
+        recording = find_regions().recording if may_be_in_checkpoint() else []
+        running = [region for region in recording if not self.began_in(region)]
+        for region in [region for region in self._started if region not in running]:
+            _end_first_run(region)
+            for saved, tensor in saved_by(region) if self._started.pop(region) else ():
+                if is_state(tensor):
+                    _keep_saved(saved, tensor)
+        for region in running:
+            # A non-reentrant checkpoint saves its inputs before it installs its own hooks.
+            has_hooks = isinstance(region, BackwardCFunction) and has_saved_tensor_hooks()
+            is_outermost = region is running[-1]
+            self._started.setdefault(region, is_outermost and not (self._has_hooks or has_hooks))
+        self.awaits_snapshot = bool(running)
+
+    def end(self, is_state: Callable[[Tensor], bool], is_outermost: bool) -> None:
+        if self._started:
+            self.follow_regions(is_state)
+        for region in self.regions.recording if is_outermost else ():
+            _end_first_run(region)
+        if is_grad_enabled() and (new := self._new_buffers()):
+            self._unshare(new)
+
+    def _new_buffers(self) -> dict[str, Tensor]:
+        return {
+            name: buffer
+            for name, buffer in own_buffers(self.module).items()
+            if buffer is not None and buffer is not self._buffers.get(name)
+            if not (buffer.requires_grad or is_from_a_first_run(buffer))
+            if storage_address(buffer) and may_be_saved(buffer)
+        }
+
+    def _unshare(self, buffers: dict[str, Tensor]) -> None:
+        """Copy the buffers that only autograd shares. It saved them before they were assigned."""
+        others = state_tensors(all_modules(self.module))
+        others.update(tensors_in((self.arguments, self.output, self._buffers)))
+        addresses = list(map(storage_address, others.values()))
+        for name, buffer in buffers.items():
+            if addresses.count(storage_address(buffer)) == 1 and buffer.grad is None:
+                own_buffers(self.module)[name] = buffer.clone()
+
+
+def _end_first_run(region: Any) -> None:
+    replay = vars(region).get("_ddpnorm_replay")
+    if replay is not None and isinstance(region, BackwardCFunction):
+        replay.gradient_check.end_first_run()
+
+
+def _keep_saved(saved: Any, tensor: Tensor) -> None:
+    """Make a SavedTensor unpack as it is now. While unchanged, it is the tensor itself."""
+    memory, copy, old_version = watch(tensor), shared_copy(tensor), version(tensor)
+
+    def unpack(kept: tuple[Tensor, Tensor]) -> Tensor:
+        return kept[memory.copy is not None or version(tensor) != old_version]
+
+    with contextlib.suppress(RuntimeError):  # the Function has registered hooks itself
+        saved.register_hooks(lambda _: (tensor, copy), unpack)

@@ -1,0 +1,67 @@
+"""Warns of state that each rank changes by itself, in a module protected with `sync=True`."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+
+from torch import nn
+
+from ..._compat.module import TorchNormBase, all_modules, spectral_hooks
+from ...distributed.buffer_rules import rules_of
+from ...distributed.comm import group_to_sync
+from ...distributed.sync_layers import GUARD, settings_of
+from ...ops.memory import storage_address
+from ..spectral_base import PowerIteration
+from ..state import Place, StateVersions
+from .mode import StateMode
+
+
+def watch_for_local_state(mode: StateMode, stack: contextlib.ExitStack) -> None:
+    """If the innermost call is the first that should synchronize, look at what it changes."""
+    *outer, call = mode.calls
+    root, settings = call.module, settings_of(call.module)
+    if not settings.sync or any(getattr(settings_of(c.module), "sync", False) for c in outer):
+        return
+    if not root.training or group_to_sync(settings.process_group) is None:
+        return
+    versions = StateVersions()
+    versions.add(all_modules(root))
+
+    def warn() -> None:
+        changed = versions.changed(mode.written)
+        local = {
+            place[:2]
+            for place, tensor in changed.items()
+            if not (tensor.requires_grad or _is_pooled(place))
+            if storage_address(tensor) not in mode.running_statistics
+        }
+        if local:
+            _warn_once(root, local)
+
+    stack.callback(warn)
+
+
+def _is_pooled(place: Place) -> bool:
+    module, name, *_ = place
+    vectors = [hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")]
+    is_statistic = name in ("running_mean", "running_var", "num_batches_tracked")
+    is_a_norms = isinstance(module, PowerIteration) or name in vectors
+    return (
+        is_a_norms
+        or name in rules_of(module)
+        or (is_statistic and isinstance(module, TorchNormBase))
+    )
+
+
+def _warn_once(root: nn.Module, places: set[Place]) -> None:
+    guard, paths = vars(root)[GUARD], {module: path for path, module in root.named_modules()}
+    names = {".".join(filter(None, (paths.get(module), name))) for module, name in places}
+    if new := names - guard.warned_of:
+        guard.warned_of |= new
+        warnings.warn(
+            f"{type(root).__name__} is protected with sync=True, but each rank updates this state "
+            f"from its own data: {', '.join(sorted(new))}. Give each buffer a rule with "
+            'ddpnorm.register_buffer_sync. The rule "local" says that this is meant.',
+            stacklevel=2,
+        )

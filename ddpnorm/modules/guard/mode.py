@@ -1,0 +1,149 @@
+"""Watches the operators of a protected call, so that no later write reaches what autograd saves."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ..._compat.checkpoint import (
+    checkpoint_marker,
+    find_regions,
+    recomputed_function,
+    replace_recomputed,
+)
+from ..._compat.function_modes import (
+    function_modes,
+    is_torchs_function,
+    name_of,
+    tensors_among,
+    written_tensors,
+)
+from ...distributed.sync_layers import GUARD
+from ...ops.functional import BatchNormArguments, instance_norm
+from ...ops.memory import SMALL, keep_before_write, shared_copy, storage_address, unseen
+from . import lost_gradients
+from .batch_norm import redirected_batch_norm
+from .call import Call
+
+_CHECKPOINTING = "torch.utils.checkpoint"
+# Frozen parameters that a call has written. Most are never written, and are too large to copy.
+_changing_parameters = WeakTensorKeyDictionary()
+
+
+class StateMode(TorchFunctionMode):
+    """The mode of the outermost protected call on a thread, which those inside it share."""
+
+    def __init__(self, on_own_operator: Callable[[StateMode], None]) -> None:
+        """`on_own_operator` hears of the first that a call runs in a region that it has started."""
+        super().__init__()
+        self.calls: list[Call] = []
+        self.written: set[int] = set()  # the addresses of the state that has been written
+        self.running_statistics: set[int] = set()  # those that F.batch_norm has been given
+        self._state: dict[int, Tensor] = {}
+        self._on_own_operator = on_own_operator
+
+    def follow_regions(self) -> None:
+        """Let the innermost call see the regions that have started or ended since it last did."""
+        if checkpoint_marker() != self.calls[-1].marker:
+            with unseen():
+                self.calls[-1].follow_regions(self.is_state)
+
+    def end_call(self) -> None:
+        with unseen():
+            self.calls.pop().end(self.is_state, is_outermost=not self.calls)
+
+    def is_running(self, module: nn.Module) -> bool:
+        """Return whether the innermost call is this module's, in the same regions as now."""
+        return self.calls[-1].module is module and self.calls[-1].is_in_no_new_region()
+
+    def add_state(self, tensors: Iterable[Tensor]) -> None:
+        self._state.update((storage_address(tensor), tensor) for tensor in tensors)
+        self._state.pop(0, None)
+
+    def is_state(self, tensor: Tensor) -> bool:
+        owner = None if tensor.requires_grad else self._state.get(storage_address(tensor))
+        if isinstance(owner, nn.Parameter):
+            return owner.nbytes <= SMALL or owner in _changing_parameters
+        return owner is not None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling():
+            return self._run(func, args, kwargs) if func is F.batch_norm else func(*args, **kwargs)
+        name = name_of(func)
+        if name == "__get__" or sys._getframe(1).f_globals.get("__name__") == _CHECKPOINTING:
+            return func(*args, **kwargs)
+
+        self.follow_regions()
+        if self.calls[-1].awaits_snapshot:
+            self.calls[-1].awaits_snapshot = False
+            self._on_own_operator(self)
+        written = written_tensors(func, args, kwargs)
+        for tensor in written:
+            self._before_write(tensor)
+        if func is F.batch_norm:
+            self.running_statistics.update(map(storage_address, written))
+        if not is_grad_enabled():
+            return self._run(func, args, kwargs)
+
+        tensors = tensors_among([*args, *kwargs.values()])
+        lost_gradients.note_use(name, tensors)
+        if not (any(tensor.requires_grad for tensor in tensors) and is_torchs_function(func)):
+            return self._run(func, args, kwargs)
+        unwritten = {id(t): t for t in tensors if not any(t is each for each in written)}
+        if not (read := {key: t for key, t in unwritten.items() if self.is_state(t)}):
+            return self._run(func, args, kwargs)
+        return self._run_on_copies(func, args, kwargs, read)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is F.batch_norm and GUARD in vars(self.calls[-1].module):
+            arguments = BatchNormArguments(*args, **kwargs)
+            return redirected_batch_norm(self.calls[-1].module, arguments, self._is_repeatable())
+        return (instance_norm if func is F.instance_norm else func)(*args, **kwargs)
+
+    def _is_repeatable(self) -> bool:
+        """Return whether any recomputation of the running code will have this mode on too."""
+        call = self.calls[-1]
+        if is_compiling() or call.is_in_no_new_region():
+            return True
+        return all(call.began_in(r) or recomputed_function(r) for r in find_regions().recording)
+
+    def _run_on_copies(self, func: Any, args: Any, kwargs: Any, read: dict[int, Tensor]) -> Any:
+        with unseen():
+            copies = {key: shared_copy(tensor) for key, tensor in read.items()}
+
+        def replaced(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(replaced, value))
+            return copies.get(id(value), value)
+
+        result = self._run(func, replaced(args), {k: replaced(v) for k, v in kwargs.items()})
+        addresses = set(map(storage_address, copies.values()))
+        if addresses.isdisjoint(map(storage_address, tensors_among([result]))):
+            return result
+        return self._run(func, args, kwargs)  # it makes a view, as `buffer.to(input)` may
+
+    def _before_write(self, tensor: Tensor) -> None:
+        address = storage_address(tensor)
+        keep_before_write(tensor)
+        if (owner := self._state.get(address)) is None:
+            return
+        self.written.add(address)
+        if isinstance(owner, nn.Parameter):
+            _changing_parameters[owner] = True
+        if (region := self.calls[-1].regions.replaying) is not None:  # it may have saved this state
+            with unseen():
+                replace_recomputed(
+                    region, lambda t: t.clone() if storage_address(t) == address else t
+                )
+
+
+def active_mode() -> StateMode | None:
+    return next((mode for mode in reversed(function_modes()) if type(mode) is StateMode), None)

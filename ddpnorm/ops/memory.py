@@ -1,0 +1,103 @@
+"""Keeps the values that a tensor has now, with as few copies as will do."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._compat.checkpoint import is_in_checkpoint
+from .._compat.modes import is_watched, without_dispatch_modes, without_function_modes
+from .._compat.tensor import from_weak_reference, has_values
+
+# Up to this many bytes, a new copy is cheaper than a comparison, for which a GPU's host must wait.
+SMALL = 16 * 1024
+
+_copies: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+# By address: memory that is to be copied before a protected call writes to it.
+watched: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hide work from modes. Selective checkpointing expects the same operators in both runs."""
+    with (
+        without_function_modes(),
+        without_dispatch_modes() if is_watched() else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Return the address that a tensor shares with its views, or 0 if it has no plain memory."""
+    if has_values(tensor):
+        with contextlib.suppress(RuntimeError):  # it is sparse, or a transform's stand-in
+            return tensor.untyped_storage().data_ptr()
+    return 0
+
+
+def view_like(memory: Tensor, example: Tensor) -> Tensor:
+    """Return the part of `memory` that `example` is of its own storage."""
+    view = torch.empty(0, dtype=example.dtype, device=example.device)
+    place = example.storage_offset(), example.shape, example.stride()
+    return view.set_(memory.untyped_storage(), *place)
+
+
+def shared_copy(tensor: Tensor) -> Tensor:
+    """Return a copy that nothing may write. All who ask for the same large value get one copy."""
+    if 0 in tensor.stride():  # it is expanded, so a clone would be larger than its memory
+        for dim, stride in enumerate(tensor.stride()):
+            if stride == 0 and tensor.shape[dim] > 1:
+                return shared_copy(tensor.narrow(dim, 0, 1)).expand_as(tensor)
+    if tensor.nbytes <= SMALL or _is_capturing(tensor):
+        return tensor.clone()
+    key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    copy = from_weak_reference(_copies.get(key))
+    # No version counter sees a write through `.data`, or one by a kernel.
+    if copy is None or not torch.equal(copy, tensor):
+        copy = _copies[key] = tensor.clone()
+    return copy
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+class Memory:
+    """A tensor's whole storage as bytes: `live`, and once it has been kept, its old `copy`."""
+
+    def __init__(self, tensor: Tensor, is_trainable: bool = False) -> None:
+        self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        self.live.set_(tensor.untyped_storage())
+        self.copy: Tensor | None = None
+        self.is_trainable = is_trainable
+
+    def keep(self) -> None:
+        if self.copy is None:
+            self.copy = shared_copy(self.live)
+            if watched.get(self.live.data_ptr()) is self:
+                del watched[self.live.data_ptr()]
+
+    def restore(self) -> bool:
+        """Write the old bytes back if they differ, and return whether they did."""
+        if self.copy is None or torch.equal(self.live, self.copy):
+            return False
+        self.live.copy_(self.copy)
+        return True
+
+
+def keep_before_write(tensor: Tensor) -> None:
+    memory = watched.get(storage_address(tensor))
+    # Outside a checkpoint, a write to a trained parameter is an optimizer's step.
+    if memory is not None and (not memory.is_trainable or is_in_checkpoint()):
+        with unseen():
+            memory.keep()
+
+
+def watch(tensor: Tensor) -> Memory:
+    """Return the tensor's memory, which is kept only if a protected call is about to write it."""
+    address = storage_address(tensor)
+    return watched.get(address) or watched.setdefault(address, Memory(tensor, tensor.requires_grad))
