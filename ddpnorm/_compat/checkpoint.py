@@ -136,8 +136,9 @@ def saved_by(region: Any) -> list[tuple[Any, Tensor]]:
             saved = [each for each in region.saved_args if type(each).__name__ == "SavedTensor"]
             return [(each, each.unpack()) for each in saved]
         node = region.input_saver.grad_fn if hasattr(region, "input_saver") else region
-        pairs = zip(node._raw_saved_tensors, node.saved_tensors, strict=True)
-        return [pair for pair in pairs if pair[1] is not None]
+        if node is not None:  # or else grad was disabled
+            pairs = zip(node._raw_saved_tensors, node.saved_tensors, strict=True)
+            return [pair for pair in pairs if pair[1] is not None]
     return []
 
 

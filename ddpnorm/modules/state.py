@@ -320,8 +320,12 @@ class Copies:
         return view_like(self._memories[kept.memory], kept.alias)
 
     def _copy(self, kept: _KeptTensor) -> Tensor:
-        copy = self._values(kept)
-        if isinstance(kept.tensor, nn.Parameter):
+        copy, base = self._values(kept), view_base(kept.tensor)
+        is_view = base is not None and base.dtype == copy.dtype
+        if is_view and storage_address(self.of(base)) == storage_address(copy) != 0:
+            place = copy.shape, copy.stride(), copy.storage_offset()
+            copy = self.of(base).as_strided(*place)  # a compiler must know that it is a view
+        elif isinstance(kept.tensor, nn.Parameter):
             copy = nn.Parameter(copy, requires_grad=False)
         elif kept.required_grad:
             with torch.enable_grad():  # a leaf couldn't be written in place

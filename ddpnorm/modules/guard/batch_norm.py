@@ -6,15 +6,17 @@ from torch.compiler import is_compiling
 
 from ..._compat.module import own_buffers
 from ...distributed.sync_batch_norm import sync_group_of
-from ...distributed.sync_layers import GUARD, settings_of
+from ...distributed.sync_layers import GUARD
 from ...ops.functional import BatchNormArguments, functional_batch_norm
+from ..norm_base import NormBase
 
 
 def redirected_batch_norm(
     module: nn.Module, arguments: BatchNormArguments, is_repeatable: bool = True
 ) -> Tensor:
     """`is_repeatable` is False if a recomputation of this call would go to torch's function."""
-    guard, settings = vars(module)[GUARD], settings_of(module)
+    guard = getattr(module, GUARD)
+    settings = module if isinstance(module, NormBase) else guard
     if not guard.redirects:
         return F.batch_norm(*arguments)
     group = None

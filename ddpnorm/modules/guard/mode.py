@@ -25,7 +25,6 @@ from ..._compat.function_modes import (
     tensors_among,
     written_tensors,
 )
-from ...distributed.sync_layers import GUARD
 from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, shared_copy, storage_address, unseen
 from . import lost_gradients
@@ -103,7 +102,7 @@ class StateMode(TorchFunctionMode):
         return self._run_on_copies(func, args, kwargs, read)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is F.batch_norm and GUARD in vars(self.calls[-1].module):
+        if func is F.batch_norm:
             arguments = BatchNormArguments(*args, **kwargs)
             return redirected_batch_norm(self.calls[-1].module, arguments, self._is_repeatable())
         return (instance_norm if func is F.instance_norm else func)(*args, **kwargs)
