@@ -17,6 +17,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 # The public decorator imports the compiler, which takes seconds.
 _disable = find("torch._disable_dynamo") or torch.compiler.disable
+_is_intercepting_frames = find("torch._C._dynamo.eval_frame.get_eval_frame_callback") or (
+    lambda: "torch._dynamo" in sys.modules
+)
 
 
 # Dynamo guards on an attribute of a Python module by reading it before each call of the graph. So
@@ -40,8 +43,9 @@ def not_compiled(function: _Function) -> _Function:
 
 def call_uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function with Dynamo kept out of it, without importing the compiler for that."""
-    is_possible = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
-    return (_call_uncompiled if is_possible else _call)(function, args, kwargs)
+    if torch.compiler.is_dynamo_compiling() or _is_intercepting_frames():
+        return _call_uncompiled(function, args, kwargs)
+    return function(*args, **kwargs)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a TorchFunctionMode needs to know: which modes are on, and what a function writes."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,11 +16,12 @@ function_modes: Callable[[], list[Any]] = find_or_warn(
     "protect misses a checkpoint of a function that isn't a module's method",
 )
 
-_IS_IN_PLACE = re.compile(
-    r".*[^_]_|__(set|setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__"
-).fullmatch
+_OPERATORS = "add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift"
+_is_in_place = functools.cache(re.compile(f".*[^_]_|__(set|setitem|i({_OPERATORS}))__").fullmatch)
 # These write to arguments without saying so in their names.
-_UPDATES_STATISTICS = re.compile("batch_norm|instance_norm|moving_avg_obs|rrelu_with_noise").search
+_updates_statistics = functools.cache(
+    re.compile("batch_norm|instance_norm|moving_avg_obs|rrelu_with_noise").search
+)
 
 
 def name_of(function: Any) -> str:
@@ -29,7 +31,7 @@ def name_of(function: Any) -> str:
 def written_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """Return the arguments that one of torch's functions may write."""
     name = name_of(function)
-    if _IS_IN_PLACE(name) or kwargs.get("inplace"):
+    if _is_in_place(name) or kwargs.get("inplace"):
         return tensors_among(args[:1] or list(kwargs.values())[:1])
     if "out" in kwargs:
         return tensors_among([kwargs["out"]])
@@ -37,7 +39,7 @@ def written_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Te
         return tensors_among(args[1:2])
     if function is F.batch_norm:  # which passes only these two and the input by position
         return tensors_among(args[1:3] if kwargs.get("training") else ())
-    return tensors_among([*args[1:], *kwargs.values()]) if _UPDATES_STATISTICS(name) else []
+    return tensors_among([*args[1:], *kwargs.values()]) if _updates_statistics(name) else []
 
 
 def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:

@@ -32,7 +32,8 @@ from ..distributed.sync_layers import GUARD
 from ..ops.checkpoint import mark_replayed
 from ..ops.memory import Memory, storage_address, unseen, view_like, watch
 
-_NOT_STATE = MODULE_ATTRIBUTES | {GUARD, "_key", "_identity_tensor", "_ddpnorm_rules"}
+_NOT_STATE = MODULE_ATTRIBUTES | {GUARD, "_key", "_identity", "_identity_tensor", "_ddpnorm_rules"}
+_NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, set, collections.deque)
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
@@ -46,10 +47,10 @@ class _Table(NamedTuple):
 
     container: Any
     contents: dict[Any, Any]  # a collection's are by position
-    ignored: frozenset[str] = frozenset()
+    ignored: frozenset[str] = _NONE
 
     @classmethod
-    def read(cls, container: Any, ignored: frozenset[str] = frozenset()) -> _Table:
+    def read(cls, container: Any, ignored: frozenset[str] = _NONE) -> _Table:
         items = container.items() if isinstance(container, dict) else enumerate(container)
         return cls(container, {key: value for key, value in items if key not in ignored}, ignored)
 
@@ -67,21 +68,19 @@ class _Table(NamedTuple):
             (container.update if type(container) is set else container.extend)(contents.values())
 
 
-def _tables_of(module: nn.Module) -> list[_Table]:
-    """Return the tables that hold a module's own state, by name."""
-    ignored = _NOT_STATE
+def _tables_of(module: nn.Module) -> list[tuple[dict[str, Any], frozenset[str]]]:
+    """Return the dicts that hold a module's own state, each with the names in it to ignore."""
+    ignored, parameters = _NOT_STATE, own_parameters(module)
     if hooks := spectral_hooks(module):  # each call makes their weights anew
         ignored = ignored.union(hook.name for hook in hooks)
-    tables = [_Table.read(own_buffers(module)), _Table.read(vars(module), ignored)]
-    parameters = own_parameters(module)
     if is_sharded(module) or any(map(is_partitioned, parameters.values())):
         # FSDP and ZeRO gather and free parameters as they need. FSDP1 makes them attributes.
-        tensors = (name for name, value in tables[1].contents.items() if _is_shard(value))
-        return [tables[0], _Table.read(vars(module), ignored.union(tensors))]
-    return [*tables, _Table.read(parameters)]
+        views = (name for name, value in vars(module).items() if _is_view(value))
+        return [(own_buffers(module), _NONE), (vars(module), ignored.union(views))]
+    return [(own_buffers(module), _NONE), (vars(module), ignored), (parameters, _NONE)]
 
 
-def _is_shard(value: Any) -> bool:
+def _is_view(value: Any) -> bool:
     return isinstance(value, Tensor) and view_base(value) is not None
 
 
@@ -116,12 +115,14 @@ def state_tensors(modules: Iterable[nn.Module]) -> dict[Place, Tensor]:
     """Return every tensor in the modules' own tables, but for the parameters that train."""
     found: dict[Place, Tensor] = {}
     for module in modules:
-        for table in _tables_of(module):
-            for name, value in table.contents.items():
+        for table, ignored in _tables_of(module):
+            for name, value in list(table.items()):
+                if name in ignored or type(value) in _ATOMS:
+                    continue
                 if isinstance(value, Tensor):
-                    if not is_lazy(value) and not _trains(value):
+                    if not _trains(value) and not is_lazy(value):
                         found[module, name] = value
-                elif type(value) not in _ATOMS:
+                else:
                     found.update(tensors_in(value, (module, name)))
     return found
 
@@ -189,7 +190,7 @@ class Snapshot:
 
     def _add_module(self, module: nn.Module) -> None:
         self._modules.add(module)
-        tables = _tables_of(module)
+        tables = [_Table.read(*table) for table in _tables_of(module)]
         untrained = filter(None, (vars(hook).get("_untrained") for hook in spectral_hooks(module)))
         others = *structure_of(module), baselines_of(module), *map(vars, untrained)
         for table in (*tables, *map(_Table.read, others)):

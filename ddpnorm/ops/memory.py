@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._compat.checkpoint import is_in_checkpoint
 from .._compat.modes import is_watched, without_dispatch_modes, without_function_modes
-from .._compat.tensor import from_weak_reference, has_values
+from .._compat.tensor import are_plain, from_weak_reference
 
 # Up to this many bytes, a new copy is cheaper than a comparison, for which a GPU's host must wait.
 SMALL = 16 * 1024
@@ -33,10 +33,10 @@ def unseen() -> Iterator[None]:
 
 def storage_address(tensor: Tensor) -> int:
     """Return the address that a tensor shares with its views, or 0 if it has no plain memory."""
-    if has_values(tensor):
-        with contextlib.suppress(RuntimeError):  # it is sparse, or a transform's stand-in
-            return tensor.untyped_storage().data_ptr()
-    return 0
+    try:
+        return tensor.untyped_storage().data_ptr() if are_plain((tensor,)) else 0
+    except RuntimeError:  # it is sparse, or a transform's stand-in
+        return 0
 
 
 def view_like(memory: Tensor, example: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ..._compat.checkpoint import (
 )
 from ..._compat.module import all_modules, own_buffers
 from ..._compat.tensor import may_be_saved, version
-from ...ops.memory import shared_copy, storage_address, watch
+from ...ops.memory import shared_copy, storage_address, unseen, watch
 from ..state import state_tensors, tensors_in
 from .lost_gradients import is_from_a_first_run
 
@@ -83,6 +83,7 @@ class Call:
             if storage_address(buffer) and may_be_saved(buffer)
         }
 
+    @unseen()
     def _unshare(self, buffers: dict[str, Tensor]) -> None:
         """Copy the buffers that only autograd shares. It saved them before they were assigned."""
         others = state_tensors(all_modules(self.module))
@@ -99,6 +100,7 @@ def _end_first_run(region: Any) -> None:
         replay.gradient_check.end_first_run()
 
 
+@unseen()
 def _keep_saved(saved: Any, tensor: Tensor) -> None:
     """Make a SavedTensor unpack as it is now. While unchanged, it is the tensor itself."""
     memory, copy, old_version = watch(tensor), shared_copy(tensor), version(tensor)

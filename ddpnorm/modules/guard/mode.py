@@ -25,12 +25,14 @@ from ..._compat.function_modes import (
     tensors_among,
     written_tensors,
 )
+from ..._compat.modes import without_function_modes
 from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, shared_copy, storage_address, unseen
 from . import lost_gradients
 from .batch_norm import redirected_batch_norm
 from .call import Call
 
+_METADATA = frozenset({"__get__", "dim", "size", "numel", "is_contiguous"})
 _CHECKPOINTING = "torch.utils.checkpoint"
 # Frozen parameters that a call has written. Most are never written, and are too large to copy.
 _changing_parameters = WeakTensorKeyDictionary()
@@ -51,11 +53,11 @@ class StateMode(TorchFunctionMode):
     def follow_regions(self) -> None:
         """Let the innermost call see the regions that have started or ended since it last did."""
         if checkpoint_marker() != self.calls[-1].marker:
-            with unseen():
+            with without_function_modes():
                 self.calls[-1].follow_regions(self.is_state)
 
     def end_call(self) -> None:
-        with unseen():
+        with without_function_modes():
             self.calls.pop().end(self.is_state, is_outermost=not self.calls)
 
     def is_running(self, module: nn.Module) -> bool:
@@ -77,7 +79,7 @@ class StateMode(TorchFunctionMode):
         if is_compiling():
             return self._run(func, args, kwargs) if func is F.batch_norm else func(*args, **kwargs)
         name = name_of(func)
-        if name == "__get__" or sys._getframe(1).f_globals.get("__name__") == _CHECKPOINTING:
+        if name in _METADATA or sys._getframe(1).f_globals.get("__name__") == _CHECKPOINTING:
             return func(*args, **kwargs)
 
         self.follow_regions()
@@ -94,12 +96,14 @@ class StateMode(TorchFunctionMode):
 
         tensors = tensors_among([*args, *kwargs.values()])
         lost_gradients.note_use(name, tensors)
-        if not (any(tensor.requires_grad for tensor in tensors) and is_torchs_function(func)):
-            return self._run(func, args, kwargs)
-        unwritten = {id(t): t for t in tensors if not any(t is each for each in written)}
-        if not (read := {key: t for key, t in unwritten.items() if self.is_state(t)}):
-            return self._run(func, args, kwargs)
-        return self._run_on_copies(func, args, kwargs, read)
+        constants = [tensor for tensor in tensors if not tensor.requires_grad]
+        if 0 < len(constants) < len(tensors) and is_torchs_function(func):
+            read = {id(tensor): tensor for tensor in constants if self.is_state(tensor)}
+            for tensor in written:
+                read.pop(id(tensor), None)
+            if read:
+                return self._run_on_copies(func, args, kwargs, read)
+        return self._run(func, args, kwargs)
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is F.batch_norm:
@@ -145,4 +149,7 @@ class StateMode(TorchFunctionMode):
 
 
 def active_mode() -> StateMode | None:
-    return next((mode for mode in reversed(function_modes()) if type(mode) is StateMode), None)
+    for mode in reversed(function_modes()):
+        if type(mode) is StateMode:
+            return mode
+    return None

@@ -21,7 +21,7 @@ from ..norm_base import record_call
 from .call import Call
 from .compiled import run_traced
 from .local_state import watch_for_local_state
-from .mode import active_mode
+from .mode import StateMode, active_mode
 from .replay import begin_in_checkpoints, enter
 
 
@@ -40,9 +40,13 @@ def run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
     ):
         return method(*args, **kwargs)
 
+    mode = active_mode()
+    if mode is not None and mode.is_running(module):
+        return method(*args, **kwargs)
+
     stack = contextlib.ExitStack()
     try:
-        call = call_uncompiled(_begin, module, (args, kwargs), stack)
+        call = call_uncompiled(_begin, module, (args, kwargs), mode, stack)
         if call is None:
             return method(*args, **kwargs)
         if call.stays_uncompiled:
@@ -54,13 +58,13 @@ def run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
         call_uncompiled(stack.close)
 
 
-def _begin(module: nn.Module, arguments: Any, stack: contextlib.ExitStack) -> Call | None:
+def _begin(
+    module: nn.Module, arguments: Any, mode: StateMode | None, stack: contextlib.ExitStack
+) -> Call | None:
     """Begin a call, which `stack` ends. Return None if there is nothing to do."""
-    guard, mode = vars(module).get(GUARD), active_mode()
-    if guard is None or (mode is not None and mode.is_running(module)):  # None in __init__
+    guard = vars(module).get(GUARD)
+    if guard is None or awaits_initialization(module):  # it is still being made
         return None
-    if awaits_initialization(module):
-        return None  # its forward will begin one
     with without_function_modes():
         if is_transforming() or is_jit_tracing(guard._calls_key):  # these keep track of writes
             return None
