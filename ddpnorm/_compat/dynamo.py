@@ -14,6 +14,8 @@ from .checkpoint import is_in_checkpoint, is_in_opaque_checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+INDUCTOR_KEEPS_ASSERTIONS = torch.__version__ >= "2.13"
+
 _TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 # The public decorator imports the compiler, which takes seconds.
 _disable = find("torch._disable_dynamo") or torch.compiler.disable

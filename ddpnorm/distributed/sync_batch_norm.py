@@ -45,8 +45,7 @@ class SyncGroup(NamedTuple):
     # These two tell the layer from others in a checkpoint. See ops/checkpoint.py.
     key: Tensor | None = None
     running_mean: Tensor | None = None
-    # For Inductor on the CPU, where an assertion that fails on several threads ends the process.
-    checks_by_operator: bool = False
+    checks_by_operator: bool = False  # in a graph whose compiler can't be given an assertion
 
     def forward_tag(self, input: Tensor, proposal: Tensor | None = None) -> Tag:
         requires_grad = 1 + int(input.requires_grad) if torch.is_grad_enabled() else 0
@@ -74,6 +73,11 @@ class SyncGroup(NamedTuple):
         else:
             assert_on_device(verdict[:TAG_SIZE].sum() == 0, _COMPILED_MISMATCH)
         return values, verdict
+
+
+def renumbered(record: Tensor) -> Tensor:
+    """Return a forward's record with this rank's next proposal for the call's number."""
+    return F.pad(record[:-1], (0, 1), value=next(_proposals))
 
 
 def sync_group_of(settings: Any, key: Tensor) -> SyncGroup | None:
@@ -128,14 +132,16 @@ class _GatherSums(torch.autograd.Function):
 
 
 def _checked(values: Tensor, verdict: Tensor) -> Tensor:
-    if verdict[:TAG_SIZE].any():
+    if not verdict.is_cpu:
+        assert_on_device(verdict[:TAG_SIZE].sum() == 0, _COMPILED_MISMATCH)
+    elif verdict[:TAG_SIZE].any():
         raise RuntimeError(_COMPILED_MISMATCH)
     return values.clone(memory_format=torch.contiguous_format)
 
 
 _library = torch.library.Library("ddpnorm", "FRAGMENT")
 _library.define("checked(Tensor values, Tensor verdict) -> Tensor")
-_library.impl("checked", _checked, "CPU")
+_library.impl("checked", _checked, "CompositeExplicitAutograd")
 _library.impl("checked", lambda values, verdict: values.new_empty(values.shape), "Meta")
 
 

@@ -31,8 +31,13 @@ from ..distributed.buffer_rules import baselines_of
 from ..distributed.sync_layers import GUARD
 from ..ops.checkpoint import mark_replayed
 from ..ops.memory import Memory, storage_address, unseen, view_like, watch
+from .norm_base import NormBase
+from .spectral_base import PowerIteration
+from .variants import FrozenBatchNorm2d
 
-_NOT_STATE = MODULE_ATTRIBUTES | {GUARD, "_key", "_identity", "_identity_tensor", "_ddpnorm_rules"}
+_NOT_STATE = MODULE_ATTRIBUTES | {GUARD, "_ddpnorm_rules"}
+_NOT_OUR_LAYERS_STATE = _NOT_STATE | {"_key", "_identity", "_identity_tensor", "_cached"}
+_OUR_LAYERS = (NormBase, FrozenBatchNorm2d, PowerIteration)
 _NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, set, collections.deque)
@@ -70,7 +75,8 @@ class _Table(NamedTuple):
 
 def _tables_of(module: nn.Module) -> list[tuple[dict[str, Any], frozenset[str]]]:
     """Return the dicts that hold a module's own state, each with the names in it to ignore."""
-    ignored, parameters = _NOT_STATE, own_parameters(module)
+    ignored = _NOT_OUR_LAYERS_STATE if isinstance(module, _OUR_LAYERS) else _NOT_STATE
+    parameters = own_parameters(module)
     if hooks := spectral_hooks(module):  # each call makes their weights anew
         ignored = ignored.union(hook.name for hook in hooks)
     if is_sharded(module) or any(map(is_partitioned, parameters.values())):
@@ -241,9 +247,11 @@ class Snapshot:
         with unseen(), torch.no_grad():
             kept = [each for each in self._tensors.values() if not _trains(each.tensor)]
             written = {m for m in {each.memory for each in kept} if m is not None and m.restore()}
-            for tensor, alias, memory, _, _, grad in kept:
-                if memory is None or not tensor.is_set_to(alias):
+            for tensor, alias, memory, old_version, _, grad in kept:
+                if tensor.shape != alias.shape or (memory and not tensor.is_set_to(alias)):
                     tensor.data = alias
+                elif memory is None and version(tensor) != old_version:
+                    tensor.copy_(alias)
                 if memory in written and not tensor.is_inference():
                     torch.autograd.graph.increment_version(tensor)
                 if not tensor.requires_grad and tensor.grad is not grad:

@@ -23,7 +23,7 @@ from .._compat import dynamo
 from .._compat.distributed import group_named
 from .._compat.dynamo import will_be_run_again
 from ..distributed.records import TAG_SIZE
-from ..distributed.sync_batch_norm import SyncGroup
+from ..distributed.sync_batch_norm import SyncGroup, renumbered
 from .checkpoint import Buffers, TapeEntry, gather_once, is_recomputing, record_or_replay
 
 
@@ -60,9 +60,12 @@ def opaque_copies(buffers: list[Tensor]) -> list[Tensor]:
     return list(_never_recomputed(_copy, *buffers))
 
 
-def gather_in_graph(group: SyncGroup, record: Tensor) -> Tensor:
-    """Return every rank's `record`, by a collective that no recomputation repeats."""
-    if not is_replayable():
+def gather_in_graph(group: SyncGroup, record: Tensor, is_numbered: bool) -> Tensor:
+    """Return every rank's `record`, by a collective that no recomputation repeats.
+
+    Unless the record's own number tells this call from others, an operator gives it one.
+    """
+    if is_numbered and not is_replayable():
         return _never_recomputed(lambda record: group.gather(record), record)
     ranks = group.process_group
     return _never_recomputed(
@@ -99,7 +102,7 @@ def _read(key: Tensor, buffers: Buffers, needed: int, training: bool) -> list[Te
 
 def _gather(turn: Tensor, key: Tensor, record: Tensor, ranks: int, group_name: str) -> Tensor:
     group = SyncGroup(group_named(group_name), key=key)
-    return gather_once(group, (len(record) - TAG_SIZE) // 2, record.contiguous).clone()
+    return gather_once(group, (len(record) - TAG_SIZE) // 2, lambda: renumbered(record)).clone()
 
 
 def _write(buffer: Tensor, value: Tensor) -> None:

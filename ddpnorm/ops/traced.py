@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._compat.distributed import group_named
-from .._compat.dynamo import backend_name, is_compiling_to_run, left_in_graph, warn_while_tracing
+from .._compat.dynamo import (
+    INDUCTOR_KEEPS_ASSERTIONS,
+    backend_name,
+    is_compiling_to_run,
+    left_in_graph,
+    warn_while_tracing,
+)
 from .._compat.modes import is_exporting, is_jit_tracing, is_transforming
 from .._compat.tensor import has_values
 from ..backends.interface import BatchTensors, Variant, accumulation_dtype
@@ -83,11 +89,14 @@ def _statistics_of_all_ranks(
     if has_values(moments):
         record = tagged(moments, group.forward_tag(input))
         records = gather_once(group, input.shape[1], lambda: record)
-    else:  # a graph can't count its calls, so it tells them apart by their data
-        proposal = 1 + (moments.sum().abs().log1p() * 2**30).nan_to_num(0.0, 0.0).floor()
-        record = tagged(moments, group.forward_tag(input, proposal))
-        records = gather_in_graph(group, record) if is_compiling_to_run() else group.gather(record)
-    if is_compiling_to_run() and input.is_cpu and backend_name() == "inductor":
+    else:
+        batches = None if running is None else running.batches
+        record = tagged(moments, group.forward_tag(input, _proposal(moments, batches)))
+        if is_compiling_to_run():
+            records = gather_in_graph(group, record, is_numbered=batches is not None)
+        else:
+            records = group.gather(record)
+    if is_compiling_to_run() and backend_name() == "inductor" and not _can_assert(input):
         group = SyncGroup(group.process_group, group.layer, checks_by_operator=True)
     values, verdict = group.compare_and_check(records, is_forward=True)
 
@@ -98,6 +107,17 @@ def _statistics_of_all_ranks(
     else:  # torch can't differentiate the collective
         mean, invstd = _StatisticsOf.apply(input, mask, *statistics, SyncCall(group, verdict))
     return Statistics(mean, invstd, statistics.size)
+
+
+def _proposal(moments: Tensor, batches: Tensor | None) -> Tensor:
+    """Return a number for a call in a graph, from its data and the layer's count of batches."""
+    of_data = (moments.sum().abs().log1p() * 2**30).nan_to_num(0.0, 0.0).floor()
+    return 1 + of_data if batches is None else 1 + of_data + batches
+
+
+def _can_assert(input: Tensor) -> bool:
+    """Inductor's assertions end the process on several CPU threads, and older ones are dropped."""
+    return not input.is_cpu and INDUCTOR_KEEPS_ASSERTIONS
 
 
 @left_in_graph  # Dynamo's trace of a Function has a wrong second derivative

@@ -95,6 +95,11 @@ def out_of_step(rank, compiler):
                 scenario(compiled, x, rank)
             with pytest.raises(RuntimeError, match="in the same order"):
                 scenario(compiled if rank else model, x, rank)
+    for is_tracking in (True, False):
+        model["left"].track_running_stats = is_tracking
+        outputs = [compiled["left"](x) for _ in range(2)]  # on the same data
+        with pytest.raises(RuntimeError, match="in the same order"):
+            outputs[rank].square().sum().backward()
     assert x.grad is None
 
 
