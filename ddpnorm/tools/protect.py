@@ -82,8 +82,9 @@ def _is_wrapper(module: nn.Module) -> bool:
 
 def _is_torchs(module: nn.Module) -> bool:
     """Return whether a module's class is torch's, whose tools look for that exact class."""
-    cls = nn.utils.parametrize.type_before_parametrizations(module)
-    return cls.__module__.startswith("torch.") and not isinstance(module, torch.fx.GraphModule)
+    classes = (cls for cls in type(module).__mro__ if issubclass(cls, nn.Module))
+    is_layer = all(cls.__module__.startswith("torch.") for cls in classes)
+    return is_layer and not isinstance(module, torch.fx.GraphModule)
 
 
 def _outermost(module: nn.Module) -> list[nn.Module]:

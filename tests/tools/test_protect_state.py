@@ -338,6 +338,21 @@ def test_lazy_modules(through):
     assert_as_unprotected(make, through)
 
 
+def test_a_sparse_buffer():
+    def forward(self, x):
+        return torch.sparse.mm(self.adjacency.mul_(2).clone(), x).sin()
+
+    def run(model, through):
+        with ddpnorm.fork_state(model):
+            model(batch())
+        return trained(model, through)[0], model.adjacency.to_dense()
+
+    make = partial(module, forward)
+    results = run(ddpnorm.protect(make(adjacency=ones(6).diag().to_sparse())), kept)
+    assert_same(results[0], trained(make(adjacency=ones(6).diag().to_sparse()), plainly)[0])
+    assert_same(results[1], 8 * ones(6).diag())
+
+
 def test_a_reentrant_checkpoint_raises_if_it_cuts_a_gradient_through_state():
     def forward(self, x):
         self.hidden = (self.linear(x) + self.link(self.hidden)).tanh()

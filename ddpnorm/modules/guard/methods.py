@@ -53,7 +53,7 @@ def guarded_methods(derived: Any, original: Any) -> dict[str, Callable[..., Any]
 
 def _entry_points(cls: type) -> set[str]:
     """Return the names of the methods through which a call can reach the module's state."""
-    written = [b for b in cls.__mro__ if not b.__module__.startswith(("torch.nn.", "torch.fx."))]
+    written = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
     names = {name for base in written for name in vars(base) if not hasattr(nn.Module, name)}
     methods = {name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))}
     return {"__call__", "forward"} | {name for name in methods if not name.startswith("__")}

@@ -69,7 +69,7 @@ def _install(snapshot: Snapshot, stack: contextlib.ExitStack) -> Copies:
 
 def _refuse_later_writes(copies: Copies) -> None:
     """A hook or a Function may keep a copy in order to write to it, and that would be lost."""
-    small = [copy for copy in copies.by_id.values() if copy.nbytes <= SMALL]
+    small = [copy for copy in copies.by_id.values() if copy.numel() <= SMALL]
     versions = list(map(version, small))
 
     def check() -> None:
