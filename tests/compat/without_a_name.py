@@ -88,6 +88,19 @@ def synchronization():
         return step(ours, penalty(ours))[0], step(stock, penalty(stock))[0]
 
 
+def protection():
+    import ddpnorm
+
+    from ..tools.hand_written import Codebook
+
+    plain = Codebook().double()
+    ours = ddpnorm.protect(copy.deepcopy(plain))
+    return (
+        step(ours, lambda x: checkpoint(ours, x.transpose(1, 3), use_reentrant=False)),
+        step(plain, lambda x: plain(x.transpose(1, 3))),
+    )
+
+
 def compilation():
     import ddpnorm
 
@@ -96,7 +109,7 @@ def compilation():
 
 
 FEATURES = [training, evaluation, checkpointing, conversion, transforms, wrapping, compilation]
-FEATURES.append(synchronization)
+FEATURES += [synchronization, protection]
 
 
 @contextlib.contextmanager

@@ -373,6 +373,23 @@ def test_a_reentrant_checkpoint_raises_if_it_cuts_a_gradient_through_state():
         sum(reentrant(model, batch(step)) for step in range(3)).sum().backward()
 
 
+def test_an_opaque_checkpoint_of_code_that_is_no_method_is_exact_or_raises():
+    def forward(self, x):
+        self.calls += 1
+        return self.through(lambda x: self.code(self, self.inner(x)), x)
+
+    def make(code):
+        return module(forward, scale=ones(), inner=drifting(), calls=0, code=code)
+
+    def run(model, through):
+        model.through = through
+        return trained(model, plainly)
+
+    assert_as_unprotected(partial(make, lambda self, x: x * self.scale), Opaque.apply, run)
+    with pytest.raises(RuntimeError, match=r"uses Layer\.scale, which has changed"):
+        run(ddpnorm.protect(make(drift)), Opaque.apply)
+
+
 def test_a_backward_that_repeats_nothing_may_call_a_module_without_buffers():
     class Adjoint(Opaque):
         @staticmethod

@@ -31,6 +31,6 @@ def redirected_batch_norm(
         raise NotImplementedError(
             f"{type(module).__name__} calls F.batch_norm in an autograd.Function, where it can't "
             "be synchronized. Call ddpnorm.functional.batch_norm there, or move the call into a "
-            "module."
+            "method of the module."
         )
     return F.batch_norm(*arguments)

@@ -31,12 +31,12 @@ def guarded_methods(derived: Any, original: Any) -> dict[str, Callable[..., Any]
     def __getattr__(self: Any, name: str) -> Any:
         value = original.__getattr__(self, name)
         if not is_compiling() and may_be_in_checkpoint():
-            call_uncompiled(note_access, self, value)
+            call_uncompiled(note_access, self, name, value)
         return value
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if not is_compiling():
-            call_uncompiled(note_access, self, value)
+            call_uncompiled(note_access, self, name, value)
         super(derived, self).__setattr__(name, value)
 
     def recompile(self: Any) -> Any:

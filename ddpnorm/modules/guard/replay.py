@@ -2,7 +2,6 @@
 
 When a first run first touches a module, the module goes into that checkpoint's snapshot, and the
 function that the checkpoint will recompute is wrapped so that it runs with the snapshot installed.
-An opaque checkpoint doesn't say what that function is. There each call has a snapshot of its own.
 """
 
 from __future__ import annotations
@@ -14,8 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ..._compat import found
-from ..._compat.autograd import ENGINE, NO_TASK, call_when_task_ends, current_task
 from ..._compat.checkpoint import (
     find_regions,
     may_be_in_checkpoint,
@@ -24,12 +21,11 @@ from ..._compat.checkpoint import (
 )
 from ..._compat.modes import without_function_modes
 from ..._compat.module import all_modules, children_of, has_forward_hooks, own_buffers
-from ..._compat.tensor import version
 from ...distributed.sync_layers import GUARD
-from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay
-from ...ops.memory import SMALL
-from ..state import Copies, Snapshot, state_tensors
+from ..state import Snapshot, state_tensors
+from . import opaque
 from .call import Call
+from .late_writes import install
 from .lost_gradients import GradientCheck
 from .mode import StateMode, active_mode
 
@@ -51,36 +47,13 @@ class _Replay:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             with without_function_modes():
-                copies = _install(self.snapshot, stack)
+                copies = install(self.snapshot, stack)
                 stack.enter_context(self.gradient_check.recomputing(copies))
                 if self.caller is not None:
                     mode = stack.enter_context(StateMode(_on_own_operator))
                     mode.add_state(copies.by_id.values())
                     enter(Call(self.caller), mode, stack)
             return self.function(*args, **kwargs)
-
-
-def _install(snapshot: Snapshot, stack: contextlib.ExitStack) -> Copies:
-    copies = stack.enter_context(snapshot.installed())
-    if current_task() != NO_TASK and found[ENGINE]:
-        stack.callback(_refuse_later_writes, copies)
-    return copies
-
-
-def _refuse_later_writes(copies: Copies) -> None:
-    """A hook or a Function may keep a copy in order to write to it, and that would be lost."""
-    small = [copy for copy in copies.by_id.values() if copy.numel() <= SMALL]
-    versions = list(map(version, small))
-
-    def check() -> None:
-        if list(map(version, small)) != versions:
-            raise RuntimeError(
-                "a backward wrote to a protected module's tensor that it had kept from a "
-                "checkpoint's recomputation, which runs on copies. Keep the module instead, and "
-                "look the tensor up in the backward."
-            )
-
-    call_when_task_ends(check)
 
 
 def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
@@ -113,34 +86,9 @@ def enter(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> St
 
 def begin_in_checkpoints(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
     """Put the call's module in the snapshots of the checkpoints around it."""
-    recording, replaying, _ = call.regions
-    if not (recording or replaying):
-        return
-    outer, modules = mode.calls[-1] if mode else None, all_modules(call.module)
-    opaque = [
-        region
-        for region in (*recording, replaying)
-        if region is not None and not recomputed_function(region)
-        if outer is None or not outer.began_in(region)
-    ]
-    if replaying in opaque:
-        _replay_call(call, stack)
-    elif opaque:
-        record(opaque, vars(call.module)[GUARD]._buffers_key, _entry(call, Snapshot(modules)))
-    add_to_snapshots(modules, mode)
-
-
-def _entry(call: Call, snapshot: Snapshot) -> TapeEntry:
-    buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
-    return TapeEntry(call.module.training, buffers, snapshot)
-
-
-def _replay_call(call: Call, stack: contextlib.ExitStack) -> None:
-    key, present = vars(call.module)[GUARD]._buffers_key, _entry(call, Snapshot())
-    # A backward may also call a module without repeating anything, as an adjoint method's does.
-    if present.buffers or has_next_entry(call.regions, key):
-        first = record_or_replay(key, present, len(present.buffers))
-        _install((first or present).options, stack)
+    if call.regions.recording or call.regions.replaying is not None:
+        opaque.record_or_replay_call(call, mode, stack)
+        add_to_snapshots(all_modules(call.module), mode)
 
 
 def _on_own_operator(mode: StateMode) -> None:
@@ -159,7 +107,7 @@ def _unguarded_in(module: nn.Module) -> Iterator[nn.Module]:
             yield from _unguarded_in(child)
 
 
-def note_access(module: nn.Module, value: Any) -> None:
+def note_access(module: nn.Module, name: str, value: Any) -> None:
     """Handle a read of a module's buffer, parameter or child, or any assignment."""
     mode = active_mode()
     if mode is not None and isinstance(value, Tensor):
@@ -170,6 +118,7 @@ def note_access(module: nn.Module, value: Any) -> None:
     if GUARD in vars(module) and may_be_in_checkpoint() and not (mode and mode.is_running(module)):
         children = [value, *_unguarded_in(value)] if isinstance(value, nn.Module) else []
         add_to_snapshots([module, *children], mode)
+        opaque.check_access(module, name, value, mode)
 
 
 def note_hooked_call(module: nn.Module, args: Any) -> None:
