@@ -99,5 +99,5 @@ def keep_before_write(tensor: Tensor) -> None:
 
 def watch(tensor: Tensor) -> Memory:
     """Return the tensor's memory, which is kept only if a protected call is about to write it."""
-    address = storage_address(tensor)
-    return watched.get(address) or watched.setdefault(address, Memory(tensor, tensor.requires_grad))
+    address, is_trainable = storage_address(tensor), tensor.requires_grad and tensor.is_leaf
+    return watched.get(address) or watched.setdefault(address, Memory(tensor, is_trainable))

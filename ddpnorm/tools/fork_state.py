@@ -13,7 +13,7 @@ from .._compat.function_modes import written_tensors
 from .._compat.module import all_modules
 from ..distributed import held_buffers
 from ..distributed.replicas import require_module
-from ..modules.state import Snapshot
+from ..modules.snapshot import Snapshot
 from ..ops.memory import keep_before_write
 
 

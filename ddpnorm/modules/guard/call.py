@@ -27,7 +27,7 @@ _OUTSIDE = Regions([], None, None)
 
 
 class Call:
-    """A region here is any autograd Function's forward, as well as any checkpoint's."""
+    """A running method. A region, to it, is the forward of a checkpoint or an autograd Function."""
 
     stays_uncompiled = False
     awaits_snapshot = False  # its own code may be about to use state in a region that it started
@@ -46,7 +46,7 @@ class Call:
         return region is self.regions.replaying or region in self.regions.recording
 
     def is_in_no_new_region(self) -> bool:
-        """A False is not certain."""
+        """Return True only if no region has started since the call began. This test is cheap."""
         return checkpoint_marker() == self._first_marker
 
     def follow_regions(self, is_state: Callable[[Tensor], bool]) -> None:

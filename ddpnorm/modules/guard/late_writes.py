@@ -8,7 +8,7 @@ from ..._compat import found
 from ..._compat.autograd import ENGINE, NO_TASK, call_when_task_ends, current_task
 from ..._compat.tensor import version
 from ...ops.memory import SMALL
-from ..state import Copies, Snapshot
+from ..snapshot import Copies, Snapshot
 
 
 def install(snapshot: Snapshot, stack: contextlib.ExitStack) -> Copies:

@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..state import Copies, Place, StateVersions, state_tensors
+from ..snapshot import Copies
+from ..state import Place, StateVersions, state_tensors
 
 _WITHOUT_GRADIENT = ("detach", "new_", "size", "dim", "numel", "is_", "__len__", "__bool__")
 

@@ -11,15 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._compat.checkpoint import (
-    find_regions,
-    recomputed_function,
-)
+from ..._compat.checkpoint import find_regions, recomputed_function
 from ..._compat.module import all_modules, own_buffers
 from ...distributed.sync_layers import GUARD
 from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay
 from ...ops.memory import shared_copy, storage_address, unseen
-from ..state import Snapshot
+from ..snapshot import Snapshot
 from .call import Call
 from .late_writes import install
 from .mode import StateMode
@@ -27,10 +24,8 @@ from .mode import StateMode
 
 def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
     recording, replaying, _ = call.regions
-    key, opaque = (
-        vars(call.module)[GUARD]._buffers_key,
-        _new_opaque_regions([*recording, replaying], mode),
-    )
+    opaque = _new_opaque_regions([*recording, replaying], mode)
+    key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
         # A backward may also call a module without repeating anything, as an adjoint method's does.

@@ -22,7 +22,8 @@ from ..._compat.checkpoint import (
 from ..._compat.modes import without_function_modes
 from ..._compat.module import all_modules, children_of, has_forward_hooks, own_buffers
 from ...distributed.sync_layers import GUARD
-from ..state import Snapshot, state_tensors
+from ..snapshot import Snapshot
+from ..state import state_tensors
 from . import opaque
 from .call import Call
 from .late_writes import install

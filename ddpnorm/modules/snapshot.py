@@ -1,0 +1,231 @@
+"""A snapshot of modules' state: what each table contained, and each tensor's old values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from .._compat.module import (
+    awaits_initialization,
+    spectral_hooks,
+    structure_of,
+)
+from .._compat.tensor import version, view_base
+from ..distributed.buffer_rules import baselines_of
+from ..ops.checkpoint import mark_replayed
+from ..ops.memory import Memory, storage_address, unseen, view_like, watch
+from .state import ATOMS, container_in, is_trained, tables_of
+
+
+class _Table(NamedTuple):
+    """A mutable container, and what it held at one time."""
+
+    container: Any
+    contents: dict[Any, Any]  # a collection's are by position
+    ignored: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, container: Any, ignored: frozenset[str] = frozenset()) -> _Table:
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        return cls(container, {key: value for key, value in items if key not in ignored}, ignored)
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        container = self.container
+        if self.ignored:  # a module's attributes, which another thread may be reading
+            for key in container.keys() - contents.keys() - self.ignored:
+                del container[key]
+            container.update(contents)
+        elif isinstance(container, dict):
+            container.clear()
+            container.update(contents)
+        else:
+            container.clear()
+            (container.update if type(container) is set else container.extend)(contents.values())
+
+
+class _KeptTensor(NamedTuple):
+    tensor: Tensor
+    alias: Tensor  # its old shape and storage. Without `memory`, a copy.
+    memory: Memory | None
+    version: int | None
+    required_grad: bool
+    grad: Tensor | None
+
+
+class Snapshot:
+    """The state that some modules had when each was added."""
+
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        self._modules: set[nn.Module] = set()
+        self._tables: dict[int, _Table] = {}
+        self._tensors: dict[int, _KeptTensor] = {}
+        self._memories: dict[int, Memory] = {}
+        self._generators: dict[torch.Generator, Tensor] = {}
+        self.add(modules)
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return module in self._modules
+
+    def awaits_writes(self) -> bool:
+        """Return whether it has a frozen parameter, which is copied only before it is written."""
+        return any(m.copy is None and not m.is_trainable for m in self._memories.values())
+
+    def add(self, modules: Iterable[nn.Module]) -> None:
+        with unseen():
+            for module in modules:
+                if module not in self._modules and not awaits_initialization(module):
+                    self._add_module(module)
+
+    def _add_module(self, module: nn.Module) -> None:
+        self._modules.add(module)
+        tables = [_Table.read(*table) for table in tables_of(module)]
+        untrained = filter(None, (vars(hook).get("_untrained") for hook in spectral_hooks(module)))
+        others = *structure_of(module), baselines_of(module), *map(vars, untrained)
+        for table in (*tables, *map(_Table.read, others)):
+            self._tables[id(table.container)] = table
+        for table in tables:
+            for value in table.contents.values():
+                self._add_value(value)
+
+    def _add_value(self, value: Any) -> None:
+        if type(value) in ATOMS:
+            return
+        contents: Iterable[Any] = ()
+        if isinstance(value, Tensor):
+            if id(value) not in self._tensors and not is_lazy(value):
+                self._add_tensor(value)
+        elif isinstance(value, torch.Generator):
+            self._generators.setdefault(value, value.get_state())
+        elif isinstance(value, tuple):
+            contents = value
+        elif (container := container_in(value)) is not None and id(container) not in self._tables:
+            table = self._tables[id(container)] = _Table.read(container)
+            contents = table.contents.values()
+        for each in contents:
+            self._add_value(each)
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        alias, memory, address = tensor.detach(), None, storage_address(tensor)
+        is_usually_constant = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        if address and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj()):
+            if address not in self._memories:
+                self._memories[address] = watch(tensor) if is_usually_constant else Memory(tensor)
+            memory = self._memories[address]
+            if not is_usually_constant:
+                memory.keep()
+        elif is_usually_constant:
+            return
+        else:
+            alias = tensor.clone()
+        grad = None if tensor.requires_grad else tensor.grad
+        self._tensors[id(tensor)] = _KeptTensor(
+            tensor, alias, memory, version(tensor), tensor.requires_grad, grad
+        )
+        self._add_value(grad)
+
+    def restore(self) -> None:
+        """Put the state back for good, in the tensors that held it. Trained parameters stay."""
+        with unseen(), torch.no_grad():
+            kept = [each for each in self._tensors.values() if not is_trained(each.tensor)]
+            written = {m for m in {each.memory for each in kept} if m is not None and m.restore()}
+            for tensor, alias, memory, old_version, _, grad in kept:
+                if tensor.shape != alias.shape or (memory and not tensor.is_set_to(alias)):
+                    tensor.data = alias
+                elif memory is None and version(tensor) != old_version:
+                    tensor.copy_(alias)
+                if memory in written and not tensor.is_inference():
+                    torch.autograd.graph.increment_version(tensor)
+                if not tensor.requires_grad and tensor.grad is not grad:
+                    tensor.grad = grad
+        for table in self._tables.values():
+            table.write(table.contents)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        self._refuse_lost_values(kept)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[Copies]:
+        """Within this, the modules have copies of the state. After it, what they had before."""
+        with contextlib.ExitStack() as stack:
+            with unseen():
+                self._refuse_lost_values(self._tensors.values())
+                copies = Copies(self._tensors)
+                for parameter, value in copies.of_parameters():
+                    stack.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = value
+                for table in self._tables.values():
+                    present = _Table.read(table.container, table.ignored)
+                    stack.callback(table.write, present.contents)
+                    table.write({key: copies.of(value) for key, value in table.contents.items()})
+                for generator, state in self._generators.items():
+                    stack.callback(generator.set_state, generator.get_state())
+                    generator.set_state(state)
+            yield copies
+
+    @staticmethod
+    def _refuse_lost_values(tensors: Iterable[_KeptTensor]) -> None:
+        for tensor, _, memory, old_version, required_grad, _ in tensors:
+            is_unkept = memory is not None and memory.copy is None and not required_grad
+            if is_unkept and version(tensor) != old_version:
+                raise RuntimeError(
+                    f"a frozen parameter of shape {list(tensor.shape)} was modified in place, "
+                    "outside a protected module's call or by a compiled or custom operator, and "
+                    "its old value is needed. Modify it after the backward, or make it a buffer."
+                )
+
+
+class Copies:
+    """Writable copies of a snapshot's tensors, which share memory where those did."""
+
+    def __init__(self, tensors: dict[int, _KeptTensor]) -> None:
+        self._kept = tensors
+        self._memories: dict[Memory, Tensor] = {}
+        self.by_id: dict[int, Tensor] = {}
+
+    def of(self, value: Any) -> Any:
+        """Return `value`, with a copy in place of each of the snapshot's tensors."""
+        if isinstance(value, tuple):
+            items = list(map(self.of, value))
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(value, "_make", type(value))(items)
+        kept = self._kept.get(id(value))
+        if kept is None or is_trained(value) or (kept.memory and kept.memory.copy is None):
+            return value
+        if id(value) not in self.by_id:
+            self.by_id[id(value)] = self._copy(kept)
+        return self.by_id[id(value)]
+
+    def of_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each trained parameter that a call has written, and a copy of its old value."""
+        for kept in self._kept.values():
+            if is_trained(kept.tensor) and kept.memory and kept.memory.copy is not None:
+                yield kept.tensor, self._values(kept)
+
+    def _values(self, kept: _KeptTensor) -> Tensor:
+        if kept.memory is None or kept.memory.copy is None:
+            return kept.alias.clone()
+        if kept.memory not in self._memories:
+            self._memories[kept.memory] = kept.memory.copy.clone()
+        return view_like(self._memories[kept.memory], kept.alias)
+
+    def _copy(self, kept: _KeptTensor) -> Tensor:
+        copy, base = self._values(kept), view_base(kept.tensor)
+        is_view = base is not None and base.dtype == copy.dtype
+        if is_view and storage_address(self.of(base)) == storage_address(copy) != 0:
+            place = copy.shape, copy.stride(), copy.storage_offset()
+            copy = self.of(base).as_strided(*place)  # a compiler must know that it is a view
+        elif isinstance(kept.tensor, nn.Parameter):
+            copy = nn.Parameter(copy, requires_grad=False)
+        elif kept.required_grad:
+            with torch.enable_grad():  # a leaf couldn't be written in place
+                copy = copy.requires_grad_().clone()
+        vars(copy).update(vars(kept.tensor))
+        if kept.grad is not None:
+            copy.grad = self.of(kept.grad)
+        mark_replayed([copy])
+        return copy
