@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .distributed.parallel import DistributedDataParallel
 from .modules.norm_base import NormBase
@@ -38,9 +38,6 @@ class OnOurWrapper:
     def _setup_model(self: Any, model: nn.Module) -> DistributedDataParallel:
         device_ids = self.determine_ddp_device_ids()
         return DistributedDataParallel(model, device_ids=device_ids, **self._ddp_kwargs)
-
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        """Do nothing. Lightning arms the reducer here, but our wrapper's backward does that."""
 
 
 class _Synchronize:

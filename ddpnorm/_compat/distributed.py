@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -89,6 +90,11 @@ def all_gather_flat(record: Tensor, ranks: int, group: dist.ProcessGroup) -> Ten
     return records
 
 
+def gathers_when_called(module: nn.Module) -> bool:
+    """Return whether `fully_shard` was applied to this very module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def in_compiled_autograd() -> bool:
     return getattr(_compiled_autograd(), "in_compiled_autograd_region", False)
 
@@ -123,11 +129,11 @@ class Buckets:
     def __init__(self, reducer: Any, parameters: list[Tensor], sparse: list[bool]) -> None:
         reducer._remove_autograd_hooks()
         self.parameters = parameters
-        self._reducer = reducer
+        self.reducer = reducer
         self._sparse = sparse
 
     def open(self) -> None:
-        self._reducer.prepare_for_backward([])
+        self.reducer.prepare_for_backward([])
 
     def send(self, index: int) -> None:
         """Hand over one `.grad`; None counts as zeros. A bucket goes out once it is full.
@@ -140,16 +146,71 @@ class Buckets:
             parameter.grad = torch.sparse_coo_tensor(
                 no_rows, no_values, parameter.shape, check_invariants=False
             )
-        self._reducer._autograd_hook(index)
+        self.reducer._autograd_hook(index)
 
     def rebuild(self) -> None:
         """Regroup by the order in which rank 0 first sent. This is a collective."""
-        self._reducer._rebuild_buckets()
+        self.reducer._rebuild_buckets()
+
+
+class ReducerStandIn:
+    """What other code finds as `wrapper.reducer`. Its `prepare_for_backward` calls `arm`."""
+
+    def __init__(self, reducer: Any, arm: Callable[[], None]) -> None:
+        self.torchs, self._arm = reducer, arm
+
+    def prepare_for_backward(self, outputs: list[Tensor]) -> None:
+        self._arm()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.torchs, name)
+
+
+@contextlib.contextmanager
+def without_stand_in(wrapper: Any) -> Iterator[None]:
+    """Surround those of torch's methods that hand the reducer to C++."""
+    stand_in, wrapper.reducer = wrapper.reducer, wrapper.reducer.torchs
+    try:
+        yield
+    finally:
+        wrapper.reducer = stand_in
+
+
+def run_pipelines_weight_step() -> bool:
+    """If a pipeline stage is arming the reducer for the weight half of a backward, run that now.
+
+    That half adds the results of `autograd.grad` to `.grad` by hand, so no hook could follow it.
+    """
+    frame = _calling_frame(lambda code: code.co_name == "backward_maybe_with_nosync")
+    if frame is None or frame.f_locals["backward_type"] != "weight":
+        return False
+    groups = frame.f_locals["bwd_kwargs"]["param_groups"]
+    frame.f_globals["stage_backward_weight"](frame.f_locals["self"].submod.parameters(), groups)
+    groups.clear()  # which leaves the stage's own call nothing to do
+    return True
+
+
+def _calling_frame(is_wanted: Callable[[CodeType], bool]) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_wanted(frame.f_code):
+        frame = frame.f_back
+    return frame
 
 
 def has_entered_torchs_join(wrapper: Any) -> bool:
     """Return whether torch's wrapper is, or has been, inside `join()`. It isn't told of the end."""
     return getattr(getattr(wrapper, "_join_config", None), "enable", False)
+
+
+def throws_on_early_termination(context: Join) -> bool:
+    return context._throw_on_early_termination
+
+
+def forget_buckets_in_hooks(wrapper: TorchDDP) -> None:
+    """Make PowerSGD start its errors and factors afresh, since it keeps them by bucket."""
+    for _, state in wrapper._comm_hooks:
+        for name in ("error_dict", "p_memory_dict", "q_memory_dict"):
+            getattr(state, name, {}).clear()
 
 
 def has_python_comm_hook(wrapper: TorchDDP) -> bool:
@@ -184,9 +245,7 @@ def new_buckets(wrapper: TorchDDP) -> Buckets:
 
 def calling_join() -> Join | None:
     """Return the Join whose constructor is asking for hooks."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not Join.__init__.__code__:
-        frame = frame.f_back
+    frame = _calling_frame(lambda code: code is Join.__init__.__code__)
     return None if frame is None else frame.f_locals["self"]
 
 

@@ -88,7 +88,8 @@ class Pool:
         is_active = owns[0].new_full((1,), not has_joined, dtype=torch.bool)
         *rows, are_active = comm.gather_all([*owns, *self._baselines.values(), is_active], group)
         baselines = dict(zip(self._baselines, rows[len(owns) :], strict=True))
-        results, moments = [], {}
+        results: list[Tensor] = []
+        moments: dict[tuple[nn.Module, str], Sequence[Tensor]] = {}
         for index, (pack, values) in enumerate(zip(self._packs, rows, strict=False)):
             if pack.role is Role.MEAN:
                 results.append(_mean(values, are_active[:, 0], source))

@@ -32,6 +32,7 @@ from .buffer_packs import (
     layout_of,
 )
 from .buffer_pooling import Pool, WeightedMean, partners_of
+from .buffer_rules import note_zeroing
 from .comm import gather, gather_json, message_device
 from .replicas import rank_local_ids, replica_group
 from .step_flags import StepFlags, checksum
@@ -68,8 +69,9 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
     """
     group = replica_group(model, process_group)
     if group is not None:
-        buffers = BufferSync()
-        buffers.collect(all_modules(model), rank_local_ids(model))
+        buffers, modules = BufferSync(), all_modules(model)
+        note_zeroing(modules)
+        buffers.collect(modules, rank_local_ids(model))
         tensors = itertools.chain(model.buffers(), model.parameters())
         buffers.sync_after_checking(group, message_device(tensors, group))
 
@@ -112,16 +114,22 @@ class BufferSync:
     def has_agreed_on(self, role: Role) -> bool:
         return any(role is agreed for _, agreed, _ in self._agreed)
 
-    def new_layout(self) -> Layout | None:
-        return None if self._layout == self._agreed else self._layout
+    def layout_flags(self) -> dict[str, int]:
+        """Return the fields of `Flags` that tell the other ranks of a new layout."""
+        is_new = self._layout != self._agreed
+        return {"new_layout": 1, "layout": checksum(self._layout)} if is_new else {}
 
-    def adopt_layout(
-        self, group: dist.ProcessGroup, device: torch.device, flags: StepFlags
+    def sync_any_new_layout(
+        self, group: dist.ProcessGroup, device: torch.device, source: int, flags: StepFlags
     ) -> None:
+        """Sync again if these flags, which have been read, say that a rank sent nothing."""
+        if not flags.totals.new_layout:
+            return
         if not flags.all_agree_on("layout", group.size()):
             # On a GPU, only the ranks whose buffers changed are sure to have come this far.
             self._raise_mismatch(group, device, can_talk=flags.totals.new_layout == group.size())
         self._agree()
+        self.sync(group, device, source)
 
     def sync_after_checking(
         self, group: dist.ProcessGroup, device: torch.device, source: int = 0
@@ -129,12 +137,18 @@ class BufferSync:
         layouts = gather(torch.tensor([checksum(self._layout)], device=device), group)
         if (layouts != layouts[0]).any():
             self._raise_mismatch(group, device, can_talk=True)
-        if self.new_layout() is not None:
+        if self._layout != self._agreed:
             self._agree()
         self.sync(group, device, source)
 
-    def sync(self, group: dist.ProcessGroup, device: torch.device, source: int = 0) -> None:
-        for _ in self.sync_with_a_pause(group, device, source):
+    def sync(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        source: int,
+        flags: StepFlags | None = None,
+    ) -> None:
+        for _ in self.sync_with_a_pause(group, device, source, flags):
             pass
 
     def sync_with_a_pause(
@@ -142,7 +156,7 @@ class BufferSync:
         group: dist.ProcessGroup,
         device: torch.device,
         source: int,
-        flags: StepFlags | None = None,
+        flags: StepFlags | None,
     ) -> Iterator[None]:
         """Sync by a broadcast from `source`, an all-gather for rules, and an all-reduce.
 
@@ -150,7 +164,7 @@ class BufferSync:
         """
         with _outside_autograd():
             riders = [] if flags is None else [flags.place_on(device)]
-        if self.new_layout() is not None:
+        if self._layout != self._agreed:
             self._send_nothing(group, device, source, riders)
             yield
             return

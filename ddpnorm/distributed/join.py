@@ -18,7 +18,12 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from .._compat.distributed import calling_join, join_hooks_of, surround_join
+from .._compat.distributed import (
+    calling_join,
+    join_hooks_of,
+    surround_join,
+    throws_on_early_termination,
+)
 from .._compat.dynamo import not_compiled
 from .comm import gather
 from .sync_layers import group_of
@@ -27,10 +32,12 @@ from .sync_layers import group_of
 sessions: list[_Session] = []
 
 
-class _Event(enum.IntEnum):
+class Event(enum.IntEnum):
     LAYER = 1  # with the index of its group, and the size of its record
     BACKWARD = 2  # with the index of the wrapper
     FUNCTION = 3  # one that no joined rank could answer
+    BUFFERS = 4  # a forward's broadcast, with the index of the wrapper
+    FORWARD = 5  # only under `throw_on_early_termination`, since it may make collectives of its own
 
 
 class JoinMember(Protocol):
@@ -38,8 +45,11 @@ class JoinMember(Protocol):
 
     wrapper: TorchDDP
 
-    def start(self, announce: Callable[[], int]) -> None:
-        """Begin the block. `announce` tells of an average, and returns the first active rank."""
+    def start(self, announce: Callable[[Event], int]) -> None:
+        """Begin the block. `announce` tells of this wrapper, and returns the first active rank."""
+
+    def broadcast_as_joined(self, first_active: int) -> None:
+        """Take part in a forward's broadcast that the active ranks have announced."""
 
     def average_as_joined(self, first_active: int) -> None:
         """Take part in an average that the active ranks have announced."""
@@ -52,7 +62,7 @@ class JoinMember(Protocol):
 
 
 class _Announcement(NamedTuple):
-    event: _Event
+    event: Event
     which: int
     size: int
     first_active: int
@@ -75,13 +85,13 @@ def join_hook_for(member: JoinMember) -> JoinHook:
 def announce_layer(group: dist.ProcessGroup, size: int) -> None:
     for session in sessions:
         if group in session.groups:
-            session.announce(_Event.LAYER, session.groups.index(group), size)
+            session.announce(Event.LAYER, session.groups.index(group), size)
 
 
 def require_every_rank(group: dist.ProcessGroup | None) -> None:
     for session in sessions:
         if group is session.groups[0]:
-            session.announce(_Event.FUNCTION)
+            session.announce(Event.FUNCTION)
 
 
 class _Session(JoinHook):
@@ -96,11 +106,12 @@ class _Session(JoinHook):
     @contextlib.contextmanager
     def scope(self, finish: Callable[[], None]) -> Iterator[None]:
         self._in_iteration = self._has_joined = False
+        self._throws = throws_on_early_termination(self._join)
         self.groups = [self._first.process_group]
         for index, member in enumerate(self.members):
             # A place in this list means the same on every rank, unlike the group in it.
             self.groups += filter(None, map(group_of, member.wrapper.modules()))
-            member.start(partial(self.announce, _Event.BACKWARD, index))
+            member.start(partial(self.announce, which=index))
         sizes = [dist.get_world_size(group) for group in self.groups]
         self._alone_at = sizes.index(1, 1) if 1 in sizes[1:] else -1
         sessions.append(self)
@@ -109,7 +120,7 @@ class _Session(JoinHook):
             sessions.remove(self)
             if self._in_iteration:  # Torch has counted this rank in, so finish what it started.
                 hooks = join_hooks_of(self._join)
-                for hook in hooks[hooks.index(self) :]:
+                for hook in [self] if self._throws else hooks[hooks.index(self) :]:
                     hook.main_hook()
             finish()
         finally:
@@ -119,11 +130,13 @@ class _Session(JoinHook):
                 member.stop()
 
     @not_compiled
-    def announce(self, event: _Event, which: int = 0, size: int = 0) -> int:
+    def announce(self, event: Event, which: int = 0, size: int = 0) -> int:
         """Return the first rank that is still active."""
+        if event is Event.FORWARD and not self._throws:
+            return 0
         if not self._in_iteration and (notice := Join.notify_join_context(self._first)):
             notice.wait()
-        self._in_iteration = event is not _Event.BACKWARD
+        self._in_iteration = event is not Event.BACKWARD
         announcement = self._exchange([event, which, size])
         assert announcement is not None
         return announcement.first_active
@@ -132,8 +145,11 @@ class _Session(JoinHook):
         self._in_iteration = False
         while announcement := self._exchange(None):
             self._has_joined = True
-            if announcement.event is _Event.BACKWARD:
+            if announcement.event is Event.BACKWARD:
                 return self.members[announcement.which].average_as_joined(announcement.first_active)
+            if announcement.event is Event.BUFFERS:
+                self.members[announcement.which].broadcast_as_joined(announcement.first_active)
+                continue
             nothing = torch.zeros(announcement.size, dtype=torch.float64, device=self._first.device)
             gather(nothing, self.groups[announcement.which])
 
@@ -154,21 +170,23 @@ class _Session(JoinHook):
         active = [rank for rank, row in enumerate(rows) if row[0] and rank not in waiting]
         if not active:
             return None
+        if self._throws and (joined := [rank for rank, row in enumerate(rows) if not row[0]]):
+            raise RuntimeError(f"Ranks {joined} exhausted all inputs. Throwing across all ranks.")
         event, which, size, _ = rows[active[0]]
         if any(rows[rank][::2] != [event, size] for rank in active):
-            found = {rank: _Event(rows[rank][0]).name.lower() for rank in active}
+            found = {rank: Event(rows[rank][0]).name.lower() for rank in active}
             raise RuntimeError(f"expected the ranks in join to make the same call, got {found}")
-        if event == _Event.FUNCTION and len(active) < len(rows):
+        if event == Event.FUNCTION and len(active) < len(rows):
             raise RuntimeError(
                 "sync_buffers, check_replicas, recalibrate and multitask_backward need every rank, "
                 f"but inside join only ranks {active} still have data"
             )
-        return _Announcement(_Event(event), which, size, active[0])
+        return _Announcement(Event(event), which, size, active[0])
 
 
 def _waiting(rows: list[list[int]]) -> list[int]:
     """Return the ranks that are ahead, having run a layer unannounced, alone in its group."""
-    layers = {which for event, which, _, _ in rows if event == _Event.LAYER}
+    layers = {which for event, which, _, _ in rows if event == Event.LAYER}
     ahead = {rank: alone_at for rank, (event, _, _, alone_at) in enumerate(rows) if event}
     first = min(layers.intersection(ahead.values()), default=None)
     return [rank for rank, alone_at in ahead.items() if alone_at == first]

@@ -137,7 +137,7 @@ def multitask_backward(
         _add_to_grads(used, combined + matrix[-1] if carry else combined, replace=carry)
     if syncing:
         for reducer in reducers:
-            reducer.sync_buffers_alone()
+            reducer.buffers.sync_without_a_backward()
 
 
 def _scalar_losses(losses: Iterable[Tensor] | Mapping[str, Tensor]) -> list[Tensor]:

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from .._compat.distributed import Buckets, ignored_names, set_ignored_names
+from .._compat.distributed import Buckets, ignored_names, set_ignored_names, without_stand_in
 from .._compat.dynamo import not_compiled
-from .._compat.module import all_modules
 from . import join
-from .buffer_rules import hiding, reset_baselines, rules_of
+from .buffers import sync_buffers
 from .reducer import JoiningWrapper, Reducer, refusals
+from .reducer.buffer_schedule import first_broadcast
 from .reducer.state import Options
 from .sync_layers import identify_layers
 
@@ -34,8 +34,9 @@ class DistributedDataParallel(TorchDDP):
     `autograd.grad` stays local.
 
     - Unused parameters need no flag, and may differ by rank and by step.
-    - The forward makes no collective. Unless buffer broadcast is off, buffers are synced as by
-      `ddpnorm.sync_buffers` at the end of each backward that averages.
+    - Norms' buffers, and those with a rule, are synced as by `ddpnorm.sync_buffers` at the end of
+      each backward that averages. Other buffers take rank 0's values in the next forward.
+    - A forward in eval mode or without grad makes no collective, so rank 0 can validate alone.
     - `no_sync` works around the forward, the backward or both.
     - Parameters may be frozen at any time, and unfrozen when all ranks do so at the same step.
     - `mixed_precision` and `delay_all_reduce_named_params` raise `NotImplementedError`.
@@ -65,15 +66,13 @@ class DistributedDataParallel(TorchDDP):
         # To torch's reducer these only say which hooks to wait for, and it has none.
         options.update(find_unused_parameters=False, static_graph=False)
         options["module"] = _with_something_to_train(module, options.get("device_ids"))
-        modules = all_modules(module)
-        with hiding(modules, ["local"]):
+        with first_broadcast(module):
             super().__init__(**options)
-        for each in modules:
-            reset_baselines(each, rules_of(each))
         if self.module is not module:  # take the placeholder out again
             self.module, self._module_parameters = module, self._module_parameters[1:]
             self.parameters_to_ignore = set(ignored_names(module))
-            self._take_over(Buckets(self.reducer, [], []))
+            self._take_over(Buckets(self._our_reducer.state.buckets.reducer, [], []))
+        self._our_reducer.state.buffers.note_construction()
         identify_layers(module)
 
     __init__.__signature__ = _SIGNATURE.replace(  # type: ignore[attr-defined]
@@ -85,7 +84,8 @@ class DistributedDataParallel(TorchDDP):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         refusals.check_comm_hook(hook)
-        super().register_comm_hook(state, hook)
+        with without_stand_in(self):
+            super().register_comm_hook(state, hook)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         divides_by_all = kwargs.get("divide_by_initial_world_size", True)
@@ -149,7 +149,8 @@ class DistributedDataParallel(TorchDDP):
         self._take_over(Buckets(self.reducer, parameters, sparse))
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
-        super()._register_builtin_comm_hook(comm_hook_type)
+        with without_stand_in(self):
+            super()._register_builtin_comm_hook(comm_hook_type)
         self._builtin_comm_hook = comm_hook_type
 
     def _remove_autograd_hooks(self) -> None:
@@ -164,6 +165,10 @@ class DistributedDataParallel(TorchDDP):
         layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
         if not all("_key" in vars(layer) for layer in layers):
             super()._passing_sync_batchnorm_handle(module)
+
+    def _sync_buffers(self) -> None:
+        """Follow the rules, where torch's method would overwrite what other ranks have added."""
+        sync_buffers(self)
 
     def _set_static_graph(self) -> None:
         """Do nothing. This is the usual workaround for reused parameters, which need none here."""

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from .._compat.distributed import ignored_names
 from .._compat.dynamo import not_compiled
-from . import join
+from . import held_buffers, join
 from .buffer_rules import ruled_buffers
 from .comm import gather_json, group_to_sync, message_device
 
@@ -134,7 +134,9 @@ def _replicated_tensors(model: nn.Module) -> dict[str, Tensor]:
     parameters = [(name, p) for name, p in model.named_parameters() if id(p) not in local]
     tensors: dict[str, Tensor] = {f"parameter {name}": p for name, p in parameters}
     tensors |= {f"gradient {name}": p.grad for name, p in parameters if p.grad is not None}
-    tensors |= {f"buffer {name}": b for name, b in model.named_buffers() if id(b) not in local}
+    held = {id(b): value for module in model.modules() for b, value in held_buffers.pending(module)}
+    buffers = [(name, b) for name, b in model.named_buffers() if id(b) not in local]
+    tensors |= {f"buffer {name}": held.get(id(b), b) for name, b in buffers}
     for label, tensor in tensors.items():
         if hasattr(tensor, "device_mesh"):
             raise TypeError(f"expected a replicated model, but {label} is a DTensor")

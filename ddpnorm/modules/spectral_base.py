@@ -28,6 +28,7 @@ from .._compat.module import (
 from .._compat.tensor import stamp
 from ..backends.interface import SpectralOptions, SpectralTensors, vector_sizes
 from ..backends.reference.convolution import Convolution
+from ..backends.reference.sharded import is_dtensor, replicated_like, whole
 from ..ops.checkpoint import TapeEntry, new_key, record
 from ..ops.spectral_norm import spectral_norm, with_own_node
 
@@ -70,8 +71,13 @@ class PowerIteration:
     def draw_vectors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return a random `u` and `v`, by the same draws as torch's."""
         rows, columns = vector_sizes(weight, self.dim, self.convolution)
-        u, v = weight.new_empty(rows).normal_(), weight.new_empty(columns).normal_()
-        return F.normalize(u, dim=0, eps=self.eps), F.normalize(v, dim=0, eps=self.eps)
+        return self._draw(weight, rows), self._draw(weight, columns)
+
+    def _draw(self, weight: Any, size: int) -> Tensor:
+        """Return a plain unit vector. For a DTensor, all its ranks get that of the first."""
+        like = weight.to_local() if is_dtensor(weight) else weight
+        vector = F.normalize(like.new_empty(size).normal_(), dim=0, eps=self.eps)
+        return whole(replicated_like(weight, vector, broadcast=not like.is_meta))
 
     def options(self, training: bool) -> SpectralOptions:
         # As a tensor, eps could change under a plan that depends on it.

@@ -10,6 +10,7 @@ from .._compat.modes import active_tracer, is_exporting, without_dispatch_modes
 from .._compat.module import TorchParametrization, drop_state_dict_hooks, hooked_tensors
 from .._compat.tensor import has_values
 from ..backends.interface import SpectralOptions, SpectralTensors
+from ..backends.reference.sharded import whole
 from ..ops.spectral_norm import spectral_norm
 
 _ITERATIONS = 30
@@ -79,7 +80,7 @@ class UntrainedVectors:
     def _chosen(
         self, tensors: SpectralTensors, options: SpectralOptions
     ) -> tuple[SpectralTensors, Tensor]:
-        weight, u, v = tensors.weight.detach(), tensors.u, tensors.v
+        weight, u, v = tensors.weight.detach(), whole(tensors.u), whole(tensors.v)
         converged = SpectralTensors(weight, u.clone(), v.clone())
 
         def normalized(tensors: SpectralTensors, iterations: int) -> Tensor:
@@ -91,7 +92,7 @@ class UntrainedVectors:
         exact = normalized(converged, _ITERATIONS)
         # DDP's broadcast also writes the vectors, but with another rank's draws. Those estimate
         # well under half of the norm.
-        is_near = (exact * given.conj()).sum().real > given.abs().square().sum() / 2
+        is_near = whole((exact * given.conj()).sum().real > given.abs().square().sum() / 2)
         were_copied_in = is_near & (u != self._first_u.to(u)).any()
         u = torch.where(were_copied_in, u, converged.u)
         v = torch.where(were_copied_in, v, converged.v)

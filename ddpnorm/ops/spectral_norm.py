@@ -33,7 +33,7 @@ from ..backends.interface import (
     SpectralTensors,
     saved_size,
 )
-from ..backends.reference.spectral_norm import normalized_and_saved
+from ..backends.reference.spectral_norm import normalized
 from ..backends.selection import settings
 from .checkpoint import TapeEntry, copy_buffers, record_or_replay
 from .dispatch import Op, dispatch
@@ -84,7 +84,7 @@ def _traced(tensors: SpectralTensors, options: SpectralOptions, mode: str) -> Te
     if not is_jit_tracing(tensors.weight):  # which would record the checks
         check_spectral_norm(tensors, options)
     refuse_if_native(_mode_for(options, mode), tensors)
-    return normalized_and_saved(tensors.weight, tensors.u, tensors.v, options)[0]
+    return normalized(tensors.weight, tensors.u, tensors.v, options)
 
 
 _OP = Op(_NAME, _planned, _traced, SpectralTensors, arguments=1)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from .._compat.distributed import gathers_when_called
 from .._compat.dynamo import eagerly
 from .._compat.module import (
     TorchBatchNorm,
@@ -28,7 +31,8 @@ from ..backends.interface import (
     accumulation_dtype,
 )
 from ..backends.reference import formulas
-from ..distributed.comm import gather
+from ..backends.reference.sharded import replicated_like, whole
+from ..distributed.comm import gather, message_device
 from ..distributed.reducer.state import reducers_of
 from ..distributed.replicas import replica_group, require_module
 from ..distributed.sync_layers import GUARD
@@ -84,16 +88,12 @@ def recalibrate(
         model = model.module  # torch's wrapper would broadcast buffers at each batch
     pools = [_Pool(layer) for layer in model.modules() if _has_statistics(layer)]
     with torch.no_grad(), _undone_on_error(model):
-        try:
+        with _failing_together(model, group):
             for found in find_spectral_norms(model):
                 _converge(found)
             with _observing(model, pools):
                 for batch in _counted(batches) if progress else batches:
                     (forward or _call)(model, batch)
-        except Exception:
-            if pools and group is not None:
-                _pool_over_ranks(pools, group, failed=True)  # the other ranks are waiting
-            raise
         if pools:
             _settle(pools, group)
     warn_about("recalibrate can't bring the buffers of these up to date", _stale(model, pools))
@@ -194,22 +194,57 @@ def _undone_on_error(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _pool_over_ranks(pools: list[_Pool], group: ProcessGroup, failed: bool) -> None:
+class _Step(enum.IntEnum):
+    GATHERING = 0  # a sharded module's weights
+    DONE = 1
+    FAILED = 2
+
+
+@contextlib.contextmanager
+def _failing_together(model: nn.Module, group: ProcessGroup | None) -> Iterator[None]:
+    """Raise on every rank if the block does on any, and before FSDP waits for such a rank."""
+    if group is None:
+        yield
+        return
+    device = message_device(itertools.chain(model.buffers(), model.parameters()), group)
+    have_all_heard = False
+
+    def meet(own: _Step) -> None:
+        nonlocal have_all_heard
+        steps = gather(torch.tensor([own], device=device), group).flatten().tolist()
+        have_all_heard = len(set(steps)) > 1
+        if have_all_heard and own is not _Step.FAILED:
+            if culprits := [rank for rank, step in enumerate(steps) if step == _Step.FAILED]:
+                raise RuntimeError(f"recalibrate failed on ranks {culprits} of the group")
+            raise RuntimeError("under FSDP, recalibrate needs as many batches on every rank")
+
+    with contextlib.ExitStack() as hooks:
+        for module in filter(gathers_when_called, model.modules()):
+            hook = module.register_forward_pre_hook(lambda *_: meet(_Step.GATHERING), prepend=True)
+            hooks.enter_context(hook)
+        try:
+            yield
+        except Exception:
+            if not have_all_heard:
+                meet(_Step.FAILED)
+            raise
+    meet(_Step.DONE)
+
+
+def _pool_over_ranks(pools: list[_Pool], group: ProcessGroup) -> None:
     """Pool all layers of all ranks, in one collective."""
     parts = [pool.moments for pool in pools]
-    parts.append(parts[0].new_tensor([failed, *(pool.batches for pool in pools)]))
+    parts.append(parts[0].new_tensor([pool.batches for pool in pools]))
     record = torch.cat([part.to(parts[0].device) for part in parts])
     *rows, counts = gather(record, group).split([len(part) for part in parts], dim=1)
-    if not failed and (culprits := counts[:, 0].nonzero().flatten().tolist()):
-        raise RuntimeError(f"recalibrate failed on ranks {culprits} of the group")
-    for pool, ranks, batches in zip(pools, rows, counts.sum(0)[1:].tolist(), strict=True):
+    for pool, ranks, batches in zip(pools, rows, counts.sum(0).tolist(), strict=True):
         pool.merge(ranks)
         pool.batches = int(batches)
 
 
 def _settle(pools: list[_Pool], group: ProcessGroup | None) -> None:
     if group is not None:
-        _pool_over_ranks(pools, group, failed=False)
+        _pool_over_ranks(pools, group)
     reached = [pool for pool in pools if pool.moments[-1] >= 2]
     if not reached:
         raise ValueError("expected batches that reach a batch norm, but got none")
@@ -233,7 +268,7 @@ def _counted(batches: Iterable[Any]) -> Iterator[Any]:
 
 def _converge(found: FoundNorm) -> None:
     """Iterate until sigma stops growing. Call it under no_grad."""
-    _, module, name, norm = found
+    path, module, name, norm = found
     if isinstance(norm, TorchHook):
         weight, u, v = hooked_tensors(module, name)
     elif vectors := parametrization_vectors(norm):
@@ -241,8 +276,13 @@ def _converge(found: FoundNorm) -> None:
     else:
         return  # a 1-D weight
 
-    wide = weight.to(accumulation_dtype(weight.dtype))
-    left, right = _restartable(u, wide.dtype), _restartable(v, wide.dtype)
+    if hasattr(weight, "ds_id") and not weight.numel():
+        raise NotImplementedError(
+            f"recalibrate can't reach the weight of {describe_layer(path, module)}, which ZeRO-3 "
+            "has partitioned. Call it inside deepspeed.zero.GatheredParameters."
+        )
+    wide = whole(weight).to(accumulation_dtype(weight.dtype))
+    left, right = _restartable(whole(u), wide.dtype), _restartable(whole(v), wide.dtype)
     convolution = getattr(norm, "convolution", None)
     options = SpectralOptions(_ITERATIONS_PER_ROUND, norm.dim, False, 0.0, operator=convolution)
     tolerance, previous = max(8 * torch.finfo(wide.dtype).eps, 1e-12), torch.inf
@@ -251,8 +291,8 @@ def _converge(found: FoundNorm) -> None:
         if not size < previous * (1 - tolerance):
             break
         previous = size
-    u.copy_(left)
-    v.copy_(right)
+    u.copy_(replicated_like(u, left))
+    v.copy_(replicated_like(v, right))
 
 
 def _restartable(vector: Tensor, dtype: torch.dtype) -> Tensor:
@@ -263,6 +303,11 @@ def _restartable(vector: Tensor, dtype: torch.dtype) -> Tensor:
 def _input_of(norm: nn.Module, module: Any, name: str) -> Tensor:
     """Return the weight that `norm` is given, after any parametrizations that come before it."""
     seen: list[Tensor] = []
-    with norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+
+    def keep(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        seen.append(whole(inputs[0]).detach())  # ZeRO-3 empties the parameter after the call
+        return seen[0]
+
+    with norm.register_forward_pre_hook(keep):
         module.parametrizations[name]()
     return seen[0]

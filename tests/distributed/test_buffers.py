@@ -266,8 +266,15 @@ def saved_buffers(rank):
         run_every_rank(two_forwards_two_backwards, twin)
         assert_same_gradients(model, twin)
 
+        # The end of a backward leaves this buffer alone, and the next forward doesn't.
+        net(shard(rank))
         model[1].scale += rank
-        second_backward(net, stale=True)
+        y = net(shard(rank))
+        for _ in range(2):
+            loss(y).backward(retain_graph=True)
+        net(shard(rank))
+        with net.no_sync(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss(y).backward()
 
     for layer, stale in [(nn.BatchNorm1d, True), (ddpnorm.BatchNorm1d, False)]:
         net = ddpnorm.DistributedDataParallel(nn.Sequential(mlp(), layer(WIDTH)).double())
@@ -382,6 +389,7 @@ def changing_sizes(rank):
 
     for size in (2, 5, 5, 0, 3):
         step(size)
+        model.state_dict()
         assert model.cache.tolist() == list(range(size))
     for sizes, message in [((4, 6), r"cache is .*\[4\].*\[6\]"), ((7, 3), "same number, shapes")]:
         with pytest.raises(RuntimeError, match=message):

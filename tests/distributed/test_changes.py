@@ -7,13 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
 from ddpnorm import DistributedDataParallel
 
 from ..ranks import run_ranks
-from .oracle import assert_same_gradients, build, collectives_so_far, mlp, run_every_rank, shard
+from .oracle import (
+    WIDTH,
+    assert_same_gradients,
+    build,
+    collectives_so_far,
+    mlp,
+    run_every_rank,
+    shard,
+)
 from .test_gradients import BUCKET_VIEWS, Blocks, loss, ordinary
 from .test_wrapper import check_a_step, fail
 
@@ -45,6 +55,47 @@ def unfreezing(rank):
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_unfreezing_on_all_ranks_at_one_step(world_size):
     run_ranks(world_size, unfreezing)
+
+
+def unfreezing_under_power_sgd(rank):
+    """At full rank its compression loses nothing, so the gradients are exact."""
+    model, twin = build(lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(3))))
+    model[:2].requires_grad_(False)
+    net = DistributedDataParallel(model)
+    state = powerSGD_hook.PowerSGDState(None, WIDTH, start_powerSGD_iter=2, min_compression_rate=0)
+    net.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for step in range(9):
+        for each in (model, twin):
+            each.requires_grad_(False)[2 - step // 3 :].requires_grad_(True)
+        check_a_step(net, twin, rank, step)
+    assert state.total_numel_after_compression
+
+
+def test_unfreezing_under_power_sgd():
+    run_ranks(2, unfreezing_under_power_sgd)
+
+
+def arming_by_hand(rank):
+    """As Lightning, Accelerate, mmcv and pipeline stages do."""
+    model, twin = build(mlp)
+    net = DistributedDataParallel(model)
+    net.require_backward_grad_sync = False
+    for step in range(3):
+        model.zero_grad()
+        before = collectives_so_far()
+        ordinary(net, shard(rank, step), rank, step)
+        assert collectives_so_far() == before
+        model.zero_grad()
+        net.reducer._rebuild_buckets()
+        output = loss(net(shard(rank, step)))
+        net.reducer.prepare_for_backward([output])
+        output.backward()
+        run_every_rank(ordinary, twin, step)
+        assert_same_gradients(model, twin)
+
+
+def test_other_code_may_arm_the_reducer_for_one_backward():
+    run_ranks(2, arming_by_hand)
 
 
 def unfreezing_that_differs(rank):

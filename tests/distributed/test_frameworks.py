@@ -219,11 +219,12 @@ def under_our_accelerator(rank):
     accelerator = ddpnorm.accelerate.Accelerator(cpu=True)
     net = two_backwards_a_step(rank, accelerator.prepare, accelerator.backward, accelerator.no_sync)
     assert type(net) is ddpnorm.DistributedDataParallel is not nn.parallel.DistributedDataParallel
-    with accelerator.no_sync(net):
-        score = net(batch(0, rank)[0])
-        with accelerator.trigger_sync_in_backward(net):
-            accelerator.backward(score.sigmoid().mean())
-    ddpnorm.check_replicas(net)
+    for owner in type(accelerator).__mro__[:2]:  # ours, and Accelerate's own
+        with accelerator.no_sync(net):
+            score = net(batch(0, rank)[0])
+            with owner.trigger_sync_in_backward(net):
+                accelerator.backward(score.sigmoid().mean())
+        ddpnorm.check_replicas(net)
 
 
 def test_our_accelerator():

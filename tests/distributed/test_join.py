@@ -1,5 +1,7 @@
 """Uneven inputs."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -150,3 +152,26 @@ def two_wrappers_in_subgroups_compiled(rank):
 @pytest.mark.compiler
 def test_two_wrappers_with_subgroups_and_compiled_modules():
     run_ranks(3, two_wrappers_in_subgroups_compiled)
+
+
+class Codebook(nn.Linear):
+    def forward(self, x):
+        dist.all_reduce(x.sum(0))
+        return super().forward(x)
+
+
+def stopping_early(rank):
+    net = DistributedDataParallel(Codebook(WIDTH, 1).double())
+    for accumulation, batches in [(1, (0, 2)), (1, (3, 1)), (2, (1, 4)), (2, (4, 2)), (2, (3, 3))]:
+        is_even, done = batches[0] == batches[1], 0
+        raises = pytest.raises(RuntimeError, match="exhausted")
+        with nullcontext() if is_even else raises, net.join(throw_on_early_termination=True):
+            for step in range(1, 1 + batches[rank]):
+                with net.no_sync() if step % accumulation else nullcontext():
+                    loss(net(shard(rank, step))).backward()
+                done += 1
+        assert done == min(batches)
+
+
+def test_throwing_comes_before_a_forward_that_makes_collectives_of_its_own():
+    run_ranks(2, stopping_early)

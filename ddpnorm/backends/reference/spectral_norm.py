@@ -23,6 +23,7 @@ from ..interface import (
     saved_size,
     vector_sizes,
 )
+from .sharded import ShardedMatrix, is_dtensor, replicated_like, whole
 
 
 def spectral_norm_forward(
@@ -65,33 +66,60 @@ class _Matrix(NamedTuple):
         return torch.mv(weight.t().conj(), u)
 
 
+_LinearMap = Operator | _Matrix | ShardedMatrix
+
+
+def normalized(weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions) -> Tensor:
+    """Return the normalized weight alone. This also takes DTensors."""
+    return _normalize(weight, u, v, options)[0]
+
+
 def normalized_and_saved(
     weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
 ) -> tuple[Tensor, Tensor]:
+    output, left, right, divisor, coupling = _normalize(weight, u, v, options)
+    return output, torch.cat([left, right, 1 / divisor[None], coupling[None]])
+
+
+def _normalize(
+    weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     wide = weight.to(accumulation_dtype(weight.dtype))
-    operand = wide if options.operator is not None else _as_matrix(wide, options.dim)
-    operator = _Matrix() if options.operator is None else options.operator
-    left, right = u.detach().to(wide.dtype, copy=True), v.detach().to(wide.dtype, copy=True)
+    operator, operand = _as_linear_map(wide, options)
+    left = whole(u.detach()).to(wide.dtype, copy=True)
+    right = whole(v.detach()).to(wide.dtype, copy=True)
 
     with _without_autocast(weight):
         if options.iterations:
             left, right, health = _iterate(operator, operand.detach(), left, right, options)
-            overwrite(u, left)
-            overwrite(v, right)
-        sigma = torch.dot(
-            left.conj() if left.is_complex() else left, operator.apply(operand, right)
-        )
+            overwrite(u, replicated_like(u, left))
+            overwrite(v, replicated_like(v, right))
+        if isinstance(operator, ShardedMatrix):
+            sigma = operator.sigma(operand, left, right)
+        else:
+            product = operator.apply(operand, right)
+            sigma = torch.dot(left.conj() if left.is_complex() else left, product)
     if options.iterations:
-        sigma = sigma * health
+        sigma = sigma * replicated_like(sigma, health)
 
     unscaled = sigma.real <= options.target if options.clip else sigma == 0
     constant = unscaled | (sigma.abs() < options.eps)
     floored = torch.where(constant, options.eps or 1.0, sigma)
     divisor = torch.where(unscaled, 1.0, floored / options.target)
     coupling = torch.where(constant, 0.0, 1 / floored)
-    saved = torch.cat([left, right, 1 / divisor[None], coupling[None]])
     # A quotient's derivative needs only the quotient, so a compiler needn't save the weight too.
-    return (wide / divisor).to(weight.dtype), saved
+    return (wide / divisor).to(weight.dtype), left, right, divisor, coupling
+
+
+def _as_linear_map(weight: Tensor, options: SpectralOptions) -> tuple[_LinearMap, Tensor]:
+    """Return how to multiply by the weight, and the form of the weight which that takes."""
+    if is_dtensor(weight):
+        if options.operator is not None:
+            raise NotImplementedError("input_size is not supported for a weight that is a DTensor")
+        return ShardedMatrix(options.dim), weight
+    if options.operator is not None:
+        return options.operator, weight
+    return _Matrix(), weight.movedim(options.dim, 0).reshape(weight.shape[options.dim], -1)
 
 
 def _backward(grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOptions) -> Tensor:
@@ -113,7 +141,7 @@ def _backward(grad: Tensor, weight: Tensor, saved: Tensor, options: SpectralOpti
 
 
 def _iterate(
-    operator: Operator | _Matrix, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
+    operator: _LinearMap, weight: Tensor, u: Tensor, v: Tensor, options: SpectralOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the next `u` and `v`, and 1. After a product of 0 or NaN, the old ones and that."""
     left, right = u, v
@@ -139,10 +167,6 @@ def _unit(vector: Tensor) -> tuple[Tensor, Tensor]:
     steps = torch.arange(1, size + 1, dtype=peak.dtype, device=peak.device)
     restart = (steps / size * 2 / (size + 1)).sqrt()
     return torch.where(peak == 0, restart, scaled / length.clamp(min=1)), length
-
-
-def _as_matrix(weight: Tensor, dim: int) -> Tensor:
-    return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
 
 
 def _without_autocast(weight: Tensor) -> AbstractContextManager[object]:

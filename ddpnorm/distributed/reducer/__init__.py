@@ -17,14 +17,20 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from ..._compat.autograd import NO_TASK, current_task
-from ..._compat.distributed import Buckets, clones_outputs, in_compiled_autograd
+from ..._compat.distributed import (
+    Buckets,
+    clones_outputs,
+    in_compiled_autograd,
+    run_pipelines_weight_step,
+)
 from ..._compat.dynamo import not_compiled
 from ..._compat.modes import is_watched
 from ..._compat.tensor import view_base
 from .. import backward_order
 from ..buffers import count_as_idle
+from ..join import Event
 from ..sync_layers import is_synchronized
-from .backward import BackwardState
+from .backward import BackwardState, average_without_a_backward
 from .outputs import find_tensors, through_output_sink
 from .refusals import refuse
 from .state import JoinState, Options, Status, WrapperState
@@ -42,12 +48,19 @@ class Reducer:
         # What `_reach_parameter` may note, and where, before the backward has to attend to it.
         self._task, self._bytes_allowed = NO_TASK, 0
         self._arrivals: list[int] = []
-        self.state = WrapperState(wrapper, buckets, options, self._hook_for)
+        self.state = WrapperState(wrapper, buckets, options, self._hook_for, self._arm)
 
     def before_forward(self, inputs: object) -> None:
         self._forget_failed_backward()
+        state, join_state = self.state, self.state.join_state
+        if current_task() == NO_TASK and state.status is not Status.RETIRED:  # no recomputation
+            if join_state and (state.wrapper.module.training or torch.is_grad_enabled()):
+                join_state.announce(Event.FORWARD)
+            if state.buffers.is_broadcast_due():
+                state.buffers.broadcast(join_state.announce(Event.BUFFERS) if join_state else 0)
+            state.buffers.before_forward()
         if torch.is_grad_enabled():
-            self.state.note_forward(inputs)
+            state.note_forward(inputs)
 
     def after_forward(self, outputs: object) -> object:
         """Hook the outputs, so that a rank that uses no parameter at all still takes part."""
@@ -67,7 +80,9 @@ class Reducer:
     def running_backward(self) -> BackwardState | None:
         """Return this wrapper's part in the running backward, or None if that stays local."""
         state = self.state
-        if state.status is not Status.ACTIVE or not state.wrapper.require_backward_grad_sync:
+        if state.status is not Status.ACTIVE:
+            return None
+        if not (state.wrapper.require_backward_grad_sync or state.is_armed):
             return None
         if in_compiled_autograd():
             refuse("compiled autograd")
@@ -79,6 +94,13 @@ class Reducer:
                 self._backward = BackwardState(state)
             self._backward.follow_this_task()
             return self._backward
+
+    def _arm(self) -> None:
+        """Average the next backward, as other code asks by `reducer.prepare_for_backward`."""
+        if run_pipelines_weight_step():
+            average_without_a_backward(self.state)
+        else:
+            self.state.is_armed = True
 
     def _forget_failed_backward(self) -> None:
         if self._backward is not None and not self._backward.is_pending():
@@ -146,23 +168,21 @@ class JoiningWrapper:
     def __init__(self, wrapper: TorchDDP, state: WrapperState, divides_by_all: bool) -> None:
         self.wrapper, self._state, self._divides_by_all = wrapper, state, divides_by_all
 
-    def start(self, announce: Callable[[], int]) -> None:
+    def start(self, announce: Callable[[Event], int]) -> None:
         self._state.join_state = JoinState(self.wrapper, self._divides_by_all, announce)
+
+    def broadcast_as_joined(self, first_active: int) -> None:
+        self._state.buffers.broadcast(first_active)
 
     def average_as_joined(self, first_active: int) -> None:
         # These layers have gone on without this rank, and hold all that it gave them.
         count_as_idle(filter(is_synchronized, self.wrapper.modules()))
-        # Torch's reducer only works inside a backward, so run an empty one.
-        with torch.inference_mode(False), torch.enable_grad():
-            leaf = torch.zeros((), device=self.wrapper.device, requires_grad=True)
-            leaf.register_hook(
-                lambda _: BackwardState(self._state, first_active).follow_this_task()
-            )
-            leaf.backward()
+        average_without_a_backward(self._state, first_active)
 
     def close(self, has_joined: bool) -> None:
         assert self._state.join_state is not None
         self._state.join_state.close(self._state.parameters, has_joined)
+        self._state.buffers.end_join(has_joined)
 
     def stop(self) -> None:
         self._state.join_state = None

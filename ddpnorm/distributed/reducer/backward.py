@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._compat.autograd import current_task, task_accumulates_into, task_is_restricted
-from ..._compat.distributed import has_python_comm_hook
+from ..._compat.distributed import forget_buckets_in_hooks, has_python_comm_hook
 from ..._compat.module import all_modules
 from ..._compat.tensor import has_accumulation_hooks, version
 from .. import comm
+from ..join import Event
 from ..step_flags import Flags, StepFlags, checksum
 from .refusals import refuse
 from .state import WrapperState
@@ -32,7 +33,7 @@ class Stage(enum.Enum):
 
 class BackwardState(Job):
     def __init__(self, state: WrapperState, first_active: int | None = None) -> None:
-        """Begin a backward. `first_active` is given on a rank that has joined, and so has none."""
+        """Begin a backward. `first_active` is given on a rank that has joined."""
         if state.sent:
             raise RuntimeError(
                 "an earlier backward failed while its gradients were being averaged, so the ranks "
@@ -43,9 +44,9 @@ class BackwardState(Job):
         self.priority = state.priority
         self.arrivals: list[int] = []  # the indices of the parameters that got a gradient
         self._first_active = first_active
-        self._stage = Stage.REACHED if first_active is None else Stage.ACCUMULATING
+        self._stage = Stage.REACHED
         self._reentrant = self._restricted = False
-        self._forwards_syncing: set[bool] = set()
+        self._forwards_syncing: set[bool] = {True} if state.is_armed else set()
         self._considered = 0  # How many of the arrivals have had their chance to go early.
         self._late: dict[int, Tensor] = {}
         hooked = filter(has_accumulation_hooks, state.parameters)
@@ -94,16 +95,16 @@ class BackwardState(Job):
             return
         self._stage = Stage.FINISHING
         state, wrapper = self.state, self.state.wrapper
+        state.is_armed = False
         modules = all_modules(wrapper.module)
         state.hooks.require_known(modules)
         state.reuses_gradients |= len(set(self.arrivals)) < len(self.arrivals)
-        unfrozen, source = state.hooks.unfrozen(), 0
+        unfrozen, source, joined = state.hooks.unfrozen(), 0, self._first_active is not None
         if join_state := state.join_state:
-            joined = self._first_active is not None
-            source = join_state.announce() if self._first_active is None else self._first_active
+            source = (self._first_active or 0) if joined else join_state.announce(Event.BACKWARD)
             join_state.prepare(state.parameters, list(unfrozen.values()), joined)
 
-        state.collect_buffers(modules, has_joined=self._first_active is not None)
+        state.buffers.collect(modules, joined)
         flags = self._own_flags(unfrozen)
         self._send_the_rest()
         # A hook may chain further collectives from other threads, so let those finish first.
@@ -111,7 +112,7 @@ class BackwardState(Job):
             yield
         # In the pause, the reducer waits for its buckets and writes the means.
         group = wrapper.process_group
-        yield from state.buffers.sync_with_a_pause(group, wrapper.device, source, flags)
+        yield from state.buffers.at_backward.sync_with_a_pause(group, wrapper.device, source, flags)
         state.sent.clear()
         state.forwards.count = 0
 
@@ -119,6 +120,7 @@ class BackwardState(Job):
         if state.expects_late or flags.has_news():
             yield from self._act_on(flags, source)
         state.has_averaged = True
+        state.buffers.note_sync()
         if join_state:
             join_state.note_average(state.parameters)
 
@@ -132,7 +134,6 @@ class BackwardState(Job):
         was_cleared = any(not used[i] and parameters[i].requires_grad for i in self.arrivals)
         is_new = self._restricted and not state.uses_output_sink and not state.join_state
         state.has_seen_restricted |= self._restricted
-        layout = state.buffers.new_layout()
         own = Flags(
             late=bool(self._late),
             reentrant=self._reentrant,
@@ -140,8 +141,7 @@ class BackwardState(Job):
             restricted=is_new,
             forwards=state.forwards.count,
             unfrozen=checksum(list(unfrozen)) if unfrozen else 0,
-            new_layout=layout is not None,
-            layout=0 if layout is None else checksum(layout),
+            **state.buffers.at_backward.layout_flags(),
         )
         return StepFlags(used, own)
 
@@ -150,9 +150,7 @@ class BackwardState(Job):
         group, device = state.wrapper.process_group, state.wrapper.device
         used = flags.read()
         self._raise_any_problem(flags)
-        if flags.totals.new_layout:
-            state.buffers.adopt_layout(group, device, flags)
-            state.buffers.sync(group, device, source)
+        state.buffers.at_backward.sync_any_new_layout(group, device, source, flags)
         if flags.totals.late:
             # The mean of (mean + late) is the mean plus the mean of the late ones.
             for index, late in self._late.items():
@@ -171,6 +169,8 @@ class BackwardState(Job):
             state.expects_late = comm.is_free_to_read(device) or flags.totals.reentrant > 0
         if flags.totals.unfrozen or not state.has_averaged:
             state.buckets.rebuild()
+        if flags.totals.unfrozen:
+            forget_buckets_in_hooks(state.wrapper)
 
     def _raise_any_problem(self, flags: StepFlags) -> None:
         ranks = self.state.wrapper.process_group.size()
@@ -212,6 +212,20 @@ class BackwardState(Job):
     def _send_the_rest(self) -> None:
         # The order of the first backward becomes the order of the buckets.
         self._send([*self.arrivals, *reversed(range(len(self.state.parameters)))])
+
+
+def average_without_a_backward(state: WrapperState, first_active: int | None = None) -> None:
+    """Average what `.grad` holds. Torch's reducer only works in a backward, so run an empty one."""
+
+    def begin(_: Tensor) -> None:
+        backward = BackwardState(state, first_active)
+        backward.note_accumulation()
+        backward.follow_this_task()
+
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device=state.wrapper.device, requires_grad=True)
+        leaf.register_hook(begin)
+        leaf.backward()
 
 
 def _require_no_graph() -> None:

@@ -6,7 +6,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -14,15 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from ..._compat.distributed import Buckets, broadcast_from_last, new_buckets
-from ..._compat.module import all_modules, own_buffers
+from ..._compat.distributed import Buckets, ReducerStandIn, forget_buckets_in_hooks, new_buckets
+from ..._compat.module import all_modules
 from ..._compat.tensor import version
 from .. import sync_layers
-from ..buffer_packs import EVERY_ROLE, RULED
-from ..buffer_rules import hiding, note_zeroing, rules_of
-from ..buffers import BufferSync
-from ..replicas import ids_of
-from ..sync_layers import group_of, is_synchronized
+from ..join import Event
+from ..sync_layers import is_synchronized
+from .buffer_schedule import BufferSchedule
 from .outputs import find_tensors
 from .parameter_hooks import ParameterHooks
 
@@ -54,7 +52,6 @@ class Forwards:
     is_syncing: bool = True  # the latest was outside `no_sync`
     input_has_history: bool = False
     has_sync_layer: bool = False
-    modules_in_eval: set[int] = field(default_factory=set)  # by `id`
 
     def add(self, modules: list[nn.Module], inputs: object, is_syncing: bool) -> None:
         if not self.count:  # a retained graph's further backwards have used these until now
@@ -62,7 +59,6 @@ class Forwards:
         self.count, self.is_syncing = self.count + 1, is_syncing
         self.input_has_history |= any(tensor.grad_fn is not None for tensor in find_tensors(inputs))
         self.has_sync_layer = self.has_sync_layer or any(map(is_synchronized, modules))
-        self.modules_in_eval.update(id(module) for module in modules if not module.training)
 
 
 def reducers_of(parameters: list[nn.Parameter]) -> list[WrapperState]:
@@ -83,17 +79,19 @@ class WrapperState:
         buckets: Buckets,
         options: Options,
         hook_for: Callable[[int], Callable[..., Any]],
+        arm: Callable[[], None],
     ) -> None:
-        """Hook a wrapper's parameters, each with `hook_for(index)`."""
+        """Hook a wrapper's parameters, each with `hook_for(index)`, and its reducer with `arm`."""
         # Hooks keep this object alive, and the wrapper's death removes them.
         self.wrapper = cast(TorchDDP, weakref.proxy(wrapper))
         self._wrapper_if_alive = weakref.ref(wrapper)  # the collector may run at any moment
-        self._serial_number, self._hook_for = next(_serial_numbers), hook_for
+        self._serial_number, self._hook_for, self._arm = next(_serial_numbers), hook_for, arm
         self.options, self.status, self.forwards = options, Status.ACTIVE, Forwards()
-        self.buffers = BufferSync(wrapper.module)
+        self.buffers = BufferSchedule(self.wrapper)
         self.join_state: JoinState | None = None  # inside `join`
 
         self.sent: set[int] = set()  # the indices of the gradients that torch's reducer has
+        self.is_armed = False  # other code has asked for an average, whatever `no_sync` says
         self.no_sync_graphs: weakref.WeakSet[object] = weakref.WeakSet()  # that are still alive
         # What earlier backwards have shown:
         self.has_averaged = False
@@ -126,8 +124,7 @@ class WrapperState:
             self.hooks.require_known(modules)
             self.hooks.attach(self._hook_for)
             self.status = Status.ACTIVE
-            if not self.has_averaged or any(map(self.buffers.has_agreed_on, RULED)):
-                note_zeroing(modules)
+            self.buffers.note_modes(modules)
             # Read it now: Lightning changes it while the module runs.
             self.forwards.add(modules, inputs, self.wrapper.require_backward_grad_sync)
 
@@ -150,20 +147,6 @@ class WrapperState:
             return False
         return not any(other._has_sync_layer() for other in others)
 
-    def collect_buffers(self, modules: list[nn.Module], has_joined: bool = False) -> None:
-        ignored = ids_of(self.wrapper.module, self.wrapper.parameters_to_ignore)
-        in_eval, self.forwards.modules_in_eval = self.forwards.modules_in_eval, set()
-        roles = EVERY_ROLE if self.wrapper.broadcast_buffers else RULED
-        is_alone = self.wrapper.process_group.size() == 1
-        self.buffers.collect(modules, ignored, () if is_alone else roles, in_eval, has_joined)
-
-    def sync_buffers_alone(self) -> None:
-        """Sync the buffers outside any backward."""
-        modules = all_modules(self.wrapper.module)
-        if self.wrapper.broadcast_buffers or any(map(rules_of, modules)):
-            self.collect_buffers(modules)
-            self.buffers.sync_after_checking(self.wrapper.process_group, self.wrapper.device)
-
     def take_in_unfrozen(self) -> None:
         """Rebuild torch's reducer. What is frozen for now stays in it, since that may change."""
         frozen = [parameter for parameter in self.parameters if not parameter.requires_grad]
@@ -172,6 +155,7 @@ class WrapperState:
                 parameter.requires_grad_(True)
             self.hooks.detach()
             self._adopt(new_buckets(self.wrapper))
+            forget_buckets_in_hooks(self.wrapper)
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(False)
@@ -188,6 +172,7 @@ class WrapperState:
 
     def _adopt(self, buckets: Buckets) -> None:
         self.buckets, self.parameters = buckets, buckets.parameters
+        vars(self.wrapper)["reducer"] = ReducerStandIn(buckets.reducer, self._arm)
         self.hooks = ParameterHooks(self.wrapper, self.parameters)
         self.hooks.attach(self._hook_for)
 
@@ -200,7 +185,7 @@ class JoinState:
     """
 
     def __init__(
-        self, wrapper: TorchDDP, divides_by_all: bool, announce: Callable[[], int]
+        self, wrapper: TorchDDP, divides_by_all: bool, announce: Callable[[Event], int]
     ) -> None:
         self.announce = announce
         self._wrapper, self._divides_by_all = wrapper, divides_by_all
@@ -232,25 +217,12 @@ class JoinState:
                     parameter.grad.mul_(ranks / contributors)
 
     def close(self, parameters: list[Tensor], joined: bool) -> None:
-        """Bring a joined rank up to date with the last one to finish."""
+        """Drop the gradients of a joined rank that the last one to finish no longer has."""
         self.note_accumulation(parameters)
         assert self._kept is not None
         _, *kept = self._sum([False, *(k and not joined for k in self._kept)])
         if joined:
             self._drop(parameters, kept)
-        wrapper, group = self._wrapper, self._wrapper.process_group
-        modules = all_modules(wrapper.module)
-        with hiding(modules):
-            last = broadcast_from_last(wrapper, is_candidate=not joined)
-        if any(map(rules_of, modules)):  # Any rank may have added to these since the last average.
-            ruled, ignored = BufferSync(), ids_of(wrapper.module, wrapper.parameters_to_ignore)
-            ruled.collect(modules, ignored, RULED, has_joined=joined)
-            ruled.sync_after_checking(group, wrapper.device, last)
-        for layer in () if wrapper.broadcast_buffers else wrapper.modules():
-            if group_of(layer) is group and is_synchronized(layer):
-                for buffer in own_buffers(layer).values():
-                    if buffer is not None:
-                        dist.broadcast(buffer, group=group, group_src=last)
 
     def _holds_average(self, parameter: Tensor) -> bool:
         grad, known = parameter.grad, self._averages.get(id(parameter))
