@@ -1,6 +1,8 @@
 """FSDP2, tensor parallelism and pipelines, each against one process in float64."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +29,10 @@ from .oracle import WIDTH, assert_close, build, descend, seeded
 
 needs_fsdp = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch shards only on GPUs"
+)
+needs_batched_sends = pytest.mark.skipif(
+    not hasattr(pipelining.schedules, "_wait_batch_p2p"),
+    reason="this torch waits for only one of a batch of sends and receives, which hangs on gloo",
 )
 
 
@@ -196,34 +202,60 @@ def test_tensor_parallel():
     run_ranks(2, tensor_parallel)
 
 
-def pipeline(rank):
+def pipeline(rank, name):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "replica"))
     (index, replica), replicas = mesh.get_coordinate(), mesh.get_group("replica")
-    schedules = ["Schedule1F1B", "ScheduleGPipe", "ScheduleInterleavedZeroBubble"]
-    for name in schedules:
-        models, twin = build(lambda: nn.Sequential(block(), block()))
-        model = ddpnorm.convert(models[index], sync=True, process_group=replicas)
-        net = ddpnorm.DistributedDataParallel(model, process_group=replicas)
-        stage = pipelining.PipelineStage(
-            net, index, 2, torch.device("cpu"), group=mesh.get_group("stage")
-        )
-        schedule = getattr(pipelining, name)(
-            [stage] if "Bubble" in name else stage, 2, loss_fn=lambda y, _: y.sin().mean()
-        )
-        for step in range(3):
-            x = seeded(step, 2, 2, 3, WIDTH)  # by microbatch, replica and sample
-            model.zero_grad(), twin.zero_grad()
-            inputs = [] if index else [x[:, replica].flatten(0, 1)]
-            schedule.step(*inputs, target=torch.zeros(6) if index else None)
-            if step == 0:  # It has also run the model to learn its shapes.
-                model.load_state_dict(twin[index].state_dict())
-                continue
-            scale = 0.5 if getattr(schedule, "scale_grads", False) else 1
-            for microbatch in x:
-                (scale * twin(microbatch.flatten(0, 1)).sin().mean()).backward()
-            assert_same_model(model, twin[index])
-            descend(model, twin)
+    models, twin = build(lambda: nn.Sequential(block(), block()))
+    model = ddpnorm.convert(models[index], sync=True, process_group=replicas)
+    net = ddpnorm.DistributedDataParallel(model, process_group=replicas)
+    stage = pipelining.PipelineStage(
+        net, index, 2, torch.device("cpu"), group=mesh.get_group("stage")
+    )
+    schedule = getattr(pipelining, name)(
+        [stage] if "Bubble" in name else stage, 2, loss_fn=lambda y, _: y.sin().mean()
+    )
+    for step in range(3):
+        x = seeded(step, 2, 2, 3, WIDTH)  # by microbatch, replica and sample
+        model.zero_grad(), twin.zero_grad()
+        inputs = [] if index else [x[:, replica].flatten(0, 1)]
+        schedule.step(*inputs, target=torch.zeros(6) if index else None)
+        if step == 0:  # It has also run the model to learn its shapes.
+            model.load_state_dict(twin[index].state_dict())
+            continue
+        scale = 0.5 if getattr(schedule, "scale_grads", False) else 1
+        for microbatch in x:
+            (scale * twin(microbatch.flatten(0, 1)).sin().mean()).backward()
+        assert_same_model(model, twin[index])
+        descend(model, twin)
 
 
-def test_pipelines_of_two_stages_and_two_replicas():
-    run_ranks(4, pipeline)
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "ScheduleGPipe",
+        pytest.param("Schedule1F1B", marks=needs_batched_sends),
+        pytest.param("ScheduleInterleavedZeroBubble", marks=needs_batched_sends),
+    ],
+)
+def test_pipelines_of_two_stages_and_two_replicas(schedule):
+    run_ranks(4, pipeline, schedule)
+
+
+def run_the_example(rank, heading):
+    sections = (Path(__file__).parents[2] / "docs/engines.md").read_text().split("\n## ")
+    text = sections[0] + next(section for section in sections if section.startswith(heading))
+    names = {}
+    exec("".join(re.findall(r"^```py\n(.*?)^```", text, re.MULTILINE | re.DOTALL)), names)
+    assert all(whole(p.grad).isfinite().all() for p in names["model"].parameters())
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        pytest.param("FSDP2", marks=needs_fsdp),
+        "Tensor parallelism",
+        pytest.param("Pipelines", marks=needs_batched_sends),
+    ],
+)
+def test_the_examples_in_the_docs(heading):
+    run_ranks(4, run_the_example, heading)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # Importing the class would slow every program's start.
+    return hasattr(type(tensor), "device_mesh")  # Importing DTensor would slow every start-up.
 
 
 def whole(tensor: Any) -> Tensor:
