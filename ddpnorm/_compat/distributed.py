@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -176,12 +176,15 @@ def without_stand_in(wrapper: Any) -> Iterator[None]:
         wrapper.reducer = stand_in
 
 
+_PIPELINING = "torch.distributed.pipelining"
+
+
 def run_pipelines_weight_step() -> bool:
     """If a pipeline stage is arming the reducer for the weight half of a backward, run that now.
 
     That half adds the results of `autograd.grad` to `.grad` by hand, so no hook could follow it.
     """
-    frame = _calling_frame(lambda code: code.co_name == "backward_maybe_with_nosync")
+    frame = _calling_frame(lambda f: f.f_globals.get("__package__") == _PIPELINING)
     if frame is None or frame.f_locals["backward_type"] != "weight":
         return False
     groups = frame.f_locals["bwd_kwargs"]["param_groups"]
@@ -190,9 +193,9 @@ def run_pipelines_weight_step() -> bool:
     return True
 
 
-def _calling_frame(is_wanted: Callable[[CodeType], bool]) -> FrameType | None:
+def _calling_frame(is_wanted: Callable[[FrameType], bool]) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_wanted(frame.f_code):
+    while frame is not None and not is_wanted(frame):
         frame = frame.f_back
     return frame
 
@@ -245,7 +248,7 @@ def new_buckets(wrapper: TorchDDP) -> Buckets:
 
 def calling_join() -> Join | None:
     """Return the Join whose constructor is asking for hooks."""
-    frame = _calling_frame(lambda code: code is Join.__init__.__code__)
+    frame = _calling_frame(lambda f: f.f_code is Join.__init__.__code__)
     return None if frame is None else frame.f_locals["self"]
 
 

@@ -149,7 +149,7 @@ def _require_dense(module: nn.Module, name: str, buffer: Tensor) -> None:
         found = "an uninitialized one; run a forward first"
     elif buffer.is_meta:
         found = "one on the meta device"
-    elif hasattr(buffer, "device_mesh"):
+    elif hasattr(type(buffer), "device_mesh"):
         found = "a DTensor"
     elif buffer.layout != torch.strided:
         found = f"layout {buffer.layout}"
