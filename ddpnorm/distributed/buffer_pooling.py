@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._compat.tensor import copy_all
 from . import comm
 from .buffer_packs import CUMULATIVE, Pack, Role
-from .buffer_rules import baseline, baselines_of, moments_of
+from .buffer_rules import baseline, baselines_of, check_dtype, moments_of
 
 
 class WeightedMean:
@@ -68,6 +68,8 @@ class Pool:
 
     def __init__(self, packs: list[Pack], device: torch.device) -> None:
         self._packs = packs
+        for pack in packs:  # A buffer may have been None when it got its rule, or cast since.
+            check_dtype(pack.places[0][1], pack.dtype, pack.role.name.lower(), is_count=True)
         self._baselines = {
             index: torch.cat(
                 [

@@ -81,10 +81,10 @@ def _check_names(module: nn.Module, names: tuple[str, ...], rule: Rule) -> None:
             raise ValueError(f"{list(three)} are pooled as moments, so give all three a new rule")
     for name in names:
         if (buffer := buffers[name]) is not None:
-            _check_dtype(name, buffer.dtype, rule, is_count=name == names[-1])
+            check_dtype(name, buffer.dtype, rule, is_count=name == names[-1])
 
 
-def _check_dtype(name: str, dtype: torch.dtype, rule: Rule, is_count: bool) -> None:
+def check_dtype(name: str, dtype: torch.dtype, rule: str, is_count: bool) -> None:
     is_number = dtype != torch.bool
     is_suitable = {
         "mean": dtype.is_floating_point or dtype.is_complex,

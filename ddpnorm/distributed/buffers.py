@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.nn.parameter import is_lazy
 
 from .._compat.dynamo import not_compiled
@@ -32,7 +33,7 @@ from .buffer_packs import (
     layout_of,
 )
 from .buffer_pooling import Pool, WeightedMean, partners_of
-from .buffer_rules import note_zeroing
+from .buffer_rules import note_zeroing, ruled_buffers
 from .comm import gather, gather_json, message_device
 from .replicas import rank_local_ids, replica_group
 from .step_flags import StepFlags, checksum
@@ -70,10 +71,24 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
     group = replica_group(model, process_group)
     if group is not None:
         buffers, modules = BufferSync(), all_modules(model)
+        _refuse_overwritten_sums(modules)
         note_zeroing(modules)
         buffers.collect(modules, rank_local_ids(model))
         tensors = itertools.chain(model.buffers(), model.parameters())
         buffers.sync_after_checking(group, message_device(tensors, group))
+
+
+def _refuse_overwritten_sums(modules: list[nn.Module]) -> None:
+    for wrapper in modules:
+        is_torchs = isinstance(wrapper, TorchDDP) and "_our_reducer" not in vars(wrapper)
+        if is_torchs and wrapper.broadcast_buffers:
+            for module, name, _, rule in ruled_buffers(wrapper.modules()):
+                if rule in ("sum", "moments"):
+                    raise ValueError(
+                        f"torch's DDP overwrites {type(module).__name__}.{name} with rank 0's, "
+                        f"which the rule {rule!r} would count once for each rank. Turn its buffer "
+                        "broadcast off, or use ddpnorm.DistributedDataParallel."
+                    )
 
 
 @contextlib.contextmanager

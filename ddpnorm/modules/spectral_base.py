@@ -86,12 +86,6 @@ class PowerIteration:
             steps, self.dim, self.u_first, eps, self.target, self.clip, self.convolution
         )
 
-    def normalize(self, tensors: SpectralTensors, training: bool, iterates: bool) -> Tensor:
-        """Return the weight for one call of a layer that is in this mode."""
-        if self._cached is None:
-            return spectral_norm(tensors, self.options(iterates), self._key)
-        return self._cached.use(self, tensors, training, iterates)
-
     def iterate(self, tensors: SpectralTensors, iterations: int) -> Tensor:
         """Advance `u` and `v` outside any call, and give the normalized weight."""
         with torch.no_grad():

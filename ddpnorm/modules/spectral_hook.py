@@ -26,6 +26,7 @@ from .._compat.module import (
     set_weight,
 )
 from ..backends.interface import SpectralTensors
+from ..ops import spectral_norm as ops
 from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
 from .spectral_keys import AcceptOtherKeys, UntrainedVectors, drop_our_state_dict_hooks
 
@@ -62,11 +63,13 @@ class SpectralNorm(PowerIteration, TorchHook):
         set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        if self._cached is None:
+        tensors, untrained = hooked_tensors(module, self.name), self._untrained
+        if self._cached is not None:
+            named = SpectralTensors(*tensors)
+            return self._cached.use(self, named, module.training, do_power_iteration)
+        if untrained is not None and (is_dynamo_compiling() or untrained.is_active):
             tensors = self.tensors_for(module, do_power_iteration)
-        else:
-            tensors = SpectralTensors(*hooked_tensors(module, self.name))
-        return self.normalize(tensors, module.training, do_power_iteration)
+        return ops.spectral_norm(tensors, self.options(do_power_iteration), self._key)
 
     def tensors_for(self, module: nn.Module, iterates: bool) -> SpectralTensors:
         """Return the weight, and the vectors that a call is to start from."""

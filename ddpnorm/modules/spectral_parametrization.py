@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from .._compat.module import TorchParametrization, parametrization_vectors, prepend_load_hook
 from ..backends.interface import SpectralTensors
 from ..backends.reference.convolution import Convolution
+from ..ops import spectral_norm as ops
 from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
 from .spectral_keys import AcceptOtherKeys
 
@@ -48,7 +49,10 @@ class _SpectralNorm(PowerIteration, TorchParametrization):
     def forward(self, weight: Tensor) -> Tensor:
         vectors = parametrization_vectors(self)
         if vectors is not None:
-            return self.normalize(SpectralTensors(weight, *vectors), self.training, self.training)
+            (u, v), training = vectors, self.training
+            if self._cached is not None:
+                return self._cached.use(self, SpectralTensors(weight, u, v), training, training)
+            return ops.spectral_norm((weight, u, v), self.options(training), self._key)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target

@@ -161,6 +161,12 @@ def other_dtypes_and_shapes(rank):
     register_buffer_sync(layer, "sum", "min" if rank else "max")
     with pytest.raises(RuntimeError, match=r"sum is .*rule max.*rule min"):
         ddpnorm.sync_buffers(layer)
+    with pytest.raises(ValueError, match=r"torch's DDP overwrites Observer\.mean"):
+        ddpnorm.sync_buffers(nn.parallel.DistributedDataParallel(Observer()))
+    layer = Observer()
+    layer.last = layer.last.long()
+    with pytest.raises(TypeError, match="can't pool last"):
+        ddpnorm.sync_buffers(layer)
     layer = Observer()
     layer.count = torch.zeros(WIDTH + 1)
     with pytest.raises(ValueError, match="a count that fits"):
