@@ -57,18 +57,20 @@ class SpectralNorm(PowerIteration, TorchHook):
             return setattr(module, self.name, self.compute_weight(module, module.training))
         if nn.Module.__getattr__ is not MODULE_GETATTR:
             _refuse_if_symbolic(module, self.name)
-        weight = self.compute_weight(module, module.training)
+        if self._cached is None and (self._untrained is None or not self._untrained.is_active):
+            tensors = hooked_tensors(module, self.name)  # the usual call, by the shortest way
+            weight = ops.spectral_norm(tensors, self.options(module.training), self._key)
+        else:
+            weight = self.compute_weight(module, module.training)
         if current_task() != NO_TASK:
             _restore_after_backward(module, self.name, weight)
         set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        tensors, untrained = hooked_tensors(module, self.name), self._untrained
         if self._cached is not None:
-            named = SpectralTensors(*tensors)
-            return self._cached.use(self, named, module.training, do_power_iteration)
-        if untrained is not None and (is_dynamo_compiling() or untrained.is_active):
-            tensors = self.tensors_for(module, do_power_iteration)
+            tensors = SpectralTensors(*hooked_tensors(module, self.name))
+            return self._cached.use(self, tensors, module.training, do_power_iteration)
+        tensors = self.tensors_for(module, do_power_iteration)
         return ops.spectral_norm(tensors, self.options(do_power_iteration), self._key)
 
     def tensors_for(self, module: nn.Module, iterates: bool) -> SpectralTensors:
