@@ -80,11 +80,12 @@ class PowerIteration:
         return whole(replicated_like(weight, vector, broadcast=not like.is_meta))
 
     def options(self, training: bool) -> SpectralOptions:
+        return SpectralOptions(*self.bare_options(training))
+
+    def bare_options(self, training: bool) -> tuple[Any, ...]:
         # As a tensor, eps could change under a plan that depends on it.
         steps, eps = self.n_power_iterations if training else 0, float(self.eps)
-        return SpectralOptions(
-            steps, self.dim, self.u_first, eps, self.target, self.clip, self.convolution
-        )
+        return steps, self.dim, self.u_first, eps, self.target, self.clip, self.convolution
 
     def iterate(self, tensors: SpectralTensors, iterations: int) -> Tensor:
         """Advance `u` and `v` outside any call, and give the normalized weight."""

@@ -59,7 +59,7 @@ class SpectralNorm(PowerIteration, TorchHook):
             _refuse_if_symbolic(module, self.name)
         if self._cached is None and (self._untrained is None or not self._untrained.is_active):
             tensors = hooked_tensors(module, self.name)  # the usual call, by the shortest way
-            weight = ops.spectral_norm(tensors, self.options(module.training), self._key)
+            weight = ops.spectral_norm(tensors, self.bare_options(module.training), self._key)
         else:
             weight = self.compute_weight(module, module.training)
         if current_task() != NO_TASK:

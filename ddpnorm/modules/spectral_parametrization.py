@@ -52,7 +52,7 @@ class _SpectralNorm(PowerIteration, TorchParametrization):
             (u, v), training = vectors, self.training
             if self._cached is not None:
                 return self._cached.use(self, SpectralTensors(weight, u, v), training, training)
-            return ops.spectral_norm((weight, u, v), self.options(training), self._key)
+            return ops.spectral_norm((weight, u, v), self.bare_options(training), self._key)
         # A vector's norm needs no estimate.
         floor = self.target if self.clip else max(self.eps, torch.finfo(weight.dtype).tiny)
         return F.normalize(weight, dim=0, eps=floor) * self.target

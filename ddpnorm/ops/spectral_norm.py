@@ -41,17 +41,17 @@ from .plan_cache import PlanCache, Tensors, refuse_if_native
 from .validation import check_spectral_norm, check_spectral_norm_backward
 
 _NAME = "ddpnorm::spectral_norm"
-# The fields of SpectralTensors. Making one of those would show in a small layer's call.
-_Three = tuple[Tensor, Tensor, Tensor]
 
 
-def spectral_norm(tensors: _Three, options: SpectralOptions, key: Tensor | None) -> Tensor:
+def spectral_norm(tensors: tuple[Any, ...], options: tuple[Any, ...], key: Tensor | None) -> Tensor:
     """Return a weight over its norm. If there are iterations, `u` and `v` get their next values.
 
-    `key` is the layer's, from new_key(), or None if this is not a layer's call.
+    `key` is the layer's, from new_key(), or None if this is not a layer's call. The others are
+    SpectralTensors and SpectralOptions, or bare tuples, which a small layer makes much sooner.
     """
     if is_watched() or may_be_in_checkpoint() or is_profiling():
-        return dispatch(_OP, SpectralTensors(*tensors), options, key, options.iterations > 0, 2)
+        named = SpectralOptions(*options)
+        return dispatch(_OP, SpectralTensors(*tensors), named, key, named.iterations > 0, 2)
     return _planned(tensors, options, settings.mode)
 
 
@@ -67,15 +67,16 @@ def _mode_for(options: SpectralOptions, mode: str) -> str:
     return mode if options.operator is None else "reference"  # its kernels are torch's convolutions
 
 
-def _planned(tensors: _Three, options: SpectralOptions, mode: str) -> Tensor:
+def _planned(tensors: tuple[Any, ...], options: tuple[Any, ...], mode: str) -> Tensor:
     weight, u, v = tensors
     hint = weight.numel()
     plan = _PLANS.find(tensors, (mode, options, is_grad_enabled()), hint)  # equal to a _Key
     if plan is None:
-        named, key = SpectralTensors(*tensors), _Key(mode, options, is_grad_enabled())
-        plan = _PLANS.add(_mode_for(options, mode), named, key, hint)
+        tensors, options = SpectralTensors(*tensors), SpectralOptions(*options)
+        key = _Key(mode, options, is_grad_enabled())
+        plan = _PLANS.add(_mode_for(options, mode), tensors, key, hint)
         if plan is None:
-            return _traced(named, options, mode)
+            return _traced(tensors, options, mode)
     if plan.has_backward:
         return _apply(weight, (plan, u, v))
     return plan.forward(weight, u, v)[0]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    return hasattr(type(tensor), "device_mesh")  # Importing DTensor would slow every start-up.
+    # Importing the class would slow every start-up. A proxy of torch.fx has every attribute.
+    return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
 def whole(tensor: Any) -> Tensor:
