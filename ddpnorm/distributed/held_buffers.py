@@ -66,7 +66,7 @@ def pending(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
 
 def release(model: nn.Module) -> None:
     """Write what is held for the model, unless this is a checkpoint's recomputation."""
-    if model in _holdings and current_task() == NO_TASK:
+    if _holdings and current_task() == NO_TASK:
         modules = [module for module in all_modules(model) if module in _holdings]
         for module in modules:
             _write(module)
