@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._compat.tensor import copy_all
 from . import comm
 from .buffer_packs import CUMULATIVE, Pack, Role
-from .buffer_rules import baseline, baselines_of, moments_of
+from .buffer_rules import baseline, baselines_of, check_dtype, moments_of
 
 
 class WeightedMean:
@@ -68,6 +68,8 @@ class Pool:
 
     def __init__(self, packs: list[Pack], device: torch.device) -> None:
         self._packs = packs
+        for pack in packs:  # A buffer may have been None when it got its rule, or cast since.
+            check_dtype(pack.places[0][1], pack.dtype, pack.role.name.lower(), is_count=True)
         self._baselines = {
             index: torch.cat(
                 [
@@ -88,7 +90,8 @@ class Pool:
         is_active = owns[0].new_full((1,), not has_joined, dtype=torch.bool)
         *rows, are_active = comm.gather_all([*owns, *self._baselines.values(), is_active], group)
         baselines = dict(zip(self._baselines, rows[len(owns) :], strict=True))
-        results, moments = [], {}
+        results: list[Tensor] = []
+        moments: dict[tuple[nn.Module, str], Sequence[Tensor]] = {}
         for index, (pack, values) in enumerate(zip(self._packs, rows, strict=False)):
             if pack.role is Role.MEAN:
                 results.append(_mean(values, are_active[:, 0], source))
