@@ -180,7 +180,7 @@ UNPACKING_REMOVES_HOOKS = torch.__version__ < "2.13"
 def off_the_leaf(tensor: Any) -> Any:
     """Return a tensor with the same values and gradient, which is safe to save."""
     is_at_risk = tensor is not None and tensor.requires_grad and tensor.is_leaf
-    return tensor[...] if is_at_risk and tensor.layout == torch.strided else tensor
+    return tensor.view_as(tensor) if is_at_risk and tensor.layout == torch.strided else tensor
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
