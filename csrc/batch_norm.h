@@ -22,7 +22,7 @@
 
 namespace ddpnorm {
 
-enum class Activation : int32_t { kIdentity, kRelu, kLeakyRelu, kSilu };
+enum class Activation : int32_t { kIdentity, kRelu, kLeakyRelu, kSilu, kRelu6, kHardswish, kGelu };
 
 struct Batch {
   Array input;  // [samples, channels, spatial], or [samples, spatial, channels] if channels_last
@@ -46,6 +46,13 @@ struct Transform {
 struct BatchNormStatistics : Batch {
   Tag tag;
   Array moments;  // written
+};
+
+// A normalization can be run in two stages, so that its activation is chosen after its statistics.
+enum class Stage : int32_t {
+  kBoth,
+  kStatistics,  // writes `statistics` and `affine` and publishes, but has no output
+  kOutput,      // reads those two in place of the weight, the bias and the batch's statistics
 };
 
 // In training, the statistics are those of `moments`, merged in rank order, or those of the batch
@@ -72,7 +79,18 @@ struct BatchNormNormalize : Batch, Transform {
 
   Array output;      // like input
   Array statistics;  // written, if present
+
+  Stage stage = Stage::kBoth;  // the other two take no mask, and no affine map per sample
+  Array affine;                // float64 [weight (C), bias (C)], with 1 and 0 for those absent
 };
+
+// Gives `p` with its weight and bias in `affine`, if that is where they are.
+static inline BatchNormNormalize with_weights(BatchNormNormalize p) {
+  if (p.stage != Stage::kOutput) return p;
+  p.weight = p.affine;
+  p.bias = {static_cast<double*>(p.affine.data) + p.channels, DType::kFloat64};
+  return p;
+}
 
 struct BatchNormGradient : Batch, Transform {
   Array grad_output;  // like input

@@ -7,6 +7,7 @@
 //   a constant;
 //   a function, which each call asks for its value, unless it is_brief();
 //   `...`, or for an array its dtype or None. Such fields are a call's `values`, in their order.
+// An array's value is a tensor, its address or None.
 // A call returns 0, or else does nothing and returns the bytes of scratch that it needs.
 //
 // Spectral norm takes a list of layers: `kernel(*others, **fields)`, with a dict of fields for each
@@ -58,6 +59,7 @@ int64_t ask(PyObject* tensor, PyObject* method) {
 
 void* address_of(PyObject* tensor) {
   if (tensor == Py_None) return nullptr;
+  if (PyLong_CheckExact(tensor)) return PyLong_AsVoidPtr(tensor);
   const int64_t address = ask(tensor, methods.data_ptr);
   // Without storage, as between FSDP's uses, the address is just the offset, and so it is low.
   if (address < (int64_t{1} << 40) &&
@@ -165,6 +167,7 @@ std::map<std::string, Field<P>> fields_of() {
   if constexpr (std::is_same_v<BatchNormNormalize, P>) {
     FIELD(training), FIELD(eps), FIELD(moments), FIELD(ranks), FIELD(verdict), FIELD(output);
     FIELD(running_mean), FIELD(running_var), FIELD(batches), FIELD(momentum), FIELD(cumulative);
+    FIELD(stage), FIELD(affine);
   }
   if constexpr (std::is_same_v<BatchNormInputGradient, P>) {
     FIELD(training), FIELD(ranks), FIELD(verdict), FIELD(grad_input), FIELD(grad_residual);

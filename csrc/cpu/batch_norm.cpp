@@ -54,7 +54,11 @@ template <class T>
     const double var = squares[i] * share + eps, inverse = 1 / std::sqrt(var);
     invstd[i] = var == 0 ? 0 : inverse;
   }
-  affine.set(channels, mean, invstd);
+  if (p.stage == Stage::kStatistics) {
+    affine.copy_to(as<double>(p.affine), p.channels, channels);
+  } else {
+    affine.set(channels, mean, invstd);
+  }
   double* const statistics = as<double>(p.statistics);
   if (!statistics) return;
   std::copy_n(mean, channels.size(), statistics + channels.begin);
@@ -69,8 +73,13 @@ void normalize(const BatchNormNormalize& p, const Launch& launch, Variant varian
 
   Steps steps;
   std::optional<PieceMoments> own;
+  double* const statistics = as<double>(p.statistics);
   double count = 0;
-  if (p.training) {
+  if (p.stage == Stage::kOutput) {
+    steps.finish = [&](Range channels) {
+      affine.set(channels, statistics + channels.begin, statistics + p.channels + channels.begin);
+    };
+  } else if (p.training) {
     if (!p.ranks) {
       own.emplace(p, tiling);
       steps.reduce = [&](const Tile& tile) { own->reduce(tile); };
@@ -93,7 +102,8 @@ void normalize(const BatchNormNormalize& p, const Launch& launch, Variant varian
       settle(p, affine, channels, mean, var, 1);
     };
   }
-  if (p.statistics.data) as<double>(p.statistics)[2 * p.channels] = count;
+  if (statistics && p.stage != Stage::kOutput) statistics[2 * p.channels] = count;
+  if (p.stage == Stage::kStatistics) return tiling.run(steps, launch);
 
   steps.apply = [&](const Tile& tile) {
     const T* input = as<T>(p.input);
@@ -276,9 +286,9 @@ void input_gradient(const BatchNormInputGradient& p, const Launch& launch, Varia
   using T = typename Variant::Element;
   const Backward<T> backward(p, sums_here);
   T* kept = as<T>(p.grad_residual.data ? p.grad_residual : p.grad_input);
-  // Keeping g costs a write, unless it is wanted anyway. Only SiLU's is dearer to compute again.
-  if (!sums_here || !(p.grad_residual.data || (p.training && p.activation == Activation::kSilu)))
-    kept = nullptr;
+  // Keeping g costs a write, unless it is wanted anyway. An exponential is dearer than that.
+  const bool is_dear = p.activation == Activation::kSilu || p.activation == Activation::kGelu;
+  if (!sums_here || !(p.grad_residual.data || (p.training && is_dear))) kept = nullptr;
 
   const bool tags_agree =
       !p.ranks || compare_tags(p.sums, p.ranks, p.channels, false, as<double>(p.verdict));
@@ -323,7 +333,8 @@ void run(const BatchNormStatistics& p, const Launch& launch) {
   tiling.run(steps, launch);
 }
 
-void run(const BatchNormNormalize& p, const Launch& launch) {
+void run(const BatchNormNormalize& given, const Launch& launch) {
+  const BatchNormNormalize p = with_weights(given);
   with_variant(p, p.residual.data, [&](auto variant) { normalize(p, launch, variant); });
 }
 

@@ -32,6 +32,12 @@ class Affine {
     read_or(1, transform_.weight, group, channels, weights);
   }
 
+  // Writes these channels' weights and biases to a [2, channels] array.
+  void copy_to(double* affine, int64_t size, Range channels) const {
+    read_weights(0, channels, affine + channels.begin);
+    read_or(0, transform_.bias, 0, channels, affine + size + channels.begin);
+  }
+
   // Both arrays start at the first of `channels`.
   void set(Range channels, const double* mean, const double* invstd) const {
     const int64_t size = channels.size();
@@ -86,7 +92,7 @@ class Affine {
 };
 
 // The common cases are compiled without the tests for the others, which would halve their speed.
-enum class Kind { kPlain, kRelu, kReluOfSum, kSilu, kAny };
+enum class Kind { kPlain, kRelu, kReluOfSum, kRelu6, kSilu, kAny };
 
 // The mask, the residual and the activation.
 template <class T, Kind kKind>
@@ -105,6 +111,7 @@ struct Variant {
 
   Activation activation() const {
     if (kind == Kind::kAny) return chosen;
+    if (kind == Kind::kRelu6) return Activation::kRelu6;
     return kind == Kind::kSilu ? Activation::kSilu : Activation::kRelu;
   }
 
@@ -132,14 +139,32 @@ struct Variant {
   V activate(V z) const {
     if (activation() == Activation::kRelu) return V{} > z ? V{} : z;  // or NaN
     if (activation() == Activation::kLeakyRelu) return z > 0 ? z : z * negative_slope;
-    return activation() == Activation::kSilu ? z * sigmoid<Wide<T>>(z) : z;
+    if (activation() == Activation::kIdentity) return z;
+    if (activation() == Activation::kSilu) return z * sigmoid<Wide<T>>(z);
+    if (activation() == Activation::kRelu6) return relu6(z);
+    if (activation() == Activation::kHardswish) return z * (relu6(z + 3) * (Wide<T>(1) / 6));
+    return z * normal_distribution<Wide<T>>(z).first;
+  }
+
+  template <class V>
+  static V relu6(V z) {
+    const V six = V{} + 6, positive = V{} > z ? V{} : z;
+    return six < positive ? six : positive;
   }
 
   template <class V>
   V chain(V z, V grad) const {
     if (activation() == Activation::kRelu) return z <= 0 ? V{} : grad;
     if (activation() == Activation::kLeakyRelu) return z > 0 ? grad : grad * negative_slope;
-    if (activation() != Activation::kSilu) return grad;
+    if (activation() == Activation::kIdentity) return grad;
+    if (activation() == Activation::kRelu6) return z <= 0 ? V{} : z >= 6 ? V{} : grad;
+    if (activation() == Activation::kHardswish) {
+      return z <= -3 ? V{} : z >= 3 ? grad : grad * (z * (Wide<T>(1) / 3) + Wide<T>(0.5));
+    }
+    if (activation() == Activation::kGelu) {
+      const auto [below, density] = normal_distribution<Wide<T>>(z);
+      return grad * (below + z * density);
+    }
     const V gate = sigmoid<Wide<T>>(z);
     return grad * (gate * (1 + z * (1 - gate)));
   }
@@ -158,6 +183,7 @@ void with_variant(const Parameters& p, bool has_residual, Body body) {
       }
       if (!has_residual && !p.residual.data) {
         if (activation == Activation::kRelu) return body(Variant<T, Kind::kRelu>{});
+        if (activation == Activation::kRelu6) return body(Variant<T, Kind::kRelu6>{});
         if (activation == Activation::kSilu) return body(Variant<T, Kind::kSilu>{});
       }
     }

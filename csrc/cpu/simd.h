@@ -9,6 +9,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "../normal.h"
+
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -215,6 +217,22 @@ void accumulate(Pair<Sum<A>>& sums, int64_t count, Term term) {
                   [&](auto width, int64_t i) { sums += term(width, unrolled + i); });
 }
 
+// For a vector of floats: exp(t) = 2^n * exp(r), where n is whole and |r| <= ln(2) / 2. At n = 128
+// it is infinite.
+template <class V>
+V exponential(V t) {
+  constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
+  const V low = V{} - 80.f, high = V{} + 89.f;
+  t = low > t ? low : t;
+  t = high < t ? high : t;
+  const V rounded = t * 1.44269504f + kRounder, n = rounded - kRounder;
+  const V r = t - n * kLn2High - n * kLn2Low, r2 = r * r;
+  // The minimax quintic, good to 1e-7, in pairs of terms that don't wait for each other.
+  const V series = (r * 0.999999702f + 1.f) + r2 * ((r * 0.166676357f + 0.499991506f) +
+                                                    r2 * (r * 0.00829031505f + 0.0418979302f));
+  return series * bits_as<V>((bits_as<Vec<uint32_t, sizeof t / 4>>(rounded) + 127) << 23);
+}
+
 template <class A, class V>
 V sigmoid(V x) {
   constexpr int W = sizeof x / sizeof(A);
@@ -224,19 +242,28 @@ V sigmoid(V x) {
     for (int i = 0; i < W; ++i) x[i] = sigmoid<A, A>(x[i]);
     return x;
   } else {
-    // exp(t) = 2^n * exp(r), where n is whole and |r| <= ln(2) / 2. At n = 128 it is infinite.
-    constexpr float kRounder = 0x1.8p23f, kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
-    const V low = V{} - 80.f, high = V{} + 89.f;
-    V t = -x;
-    t = low > t ? low : t;
-    t = high < t ? high : t;
-    const V rounded = t * 1.44269504f + kRounder, n = rounded - kRounder;
-    const V r = t - n * kLn2High - n * kLn2Low, r2 = r * r;
-    // The minimax quintic, good to 1e-7, in pairs of terms that don't wait for each other.
-    const V series = (r * 0.999999702f + 1.f) + r2 * ((r * 0.166676357f + 0.499991506f) +
-                                                      r2 * (r * 0.00829031505f + 0.0418979302f));
-    const V power = bits_as<V>((bits_as<Vec<uint32_t, W>>(rounded) + 127) << 23);
-    return 1.f / (1.f + series * power);
+    return 1.f / (1.f + exponential(-x));
+  }
+}
+
+// The standard normal distribution's cumulative probability and density. Inlined into each loop
+// that may need it, this would slow the build.
+template <class A, class V>
+[[gnu::noinline]] Pair<V> normal_distribution(V z) {
+  constexpr int W = sizeof z / sizeof(A);
+  if constexpr (W == 1) {
+    return {std::erfc(z * A(-M_SQRT1_2)) / 2, std::exp(z * z / -2) * A(kPeakDensity)};
+  } else if constexpr (std::is_same_v<A, double>) {
+    Pair<V> all{};
+    for (int i = 0; i < W; ++i) {
+      const auto [below, density] = normal_distribution<A, A>(z[i]);
+      all.first[i] = below, all.second[i] = density;
+    }
+    return all;
+  } else {
+    const V density = exponential(z * z * -0.5f) * float(kPeakDensity);
+    const V tail = density * mills_ratio(1.f / (1.f + kMillsScale * (z < 0 ? -z : z)));
+    return {z < 0 ? tail : 1.f - tail, density};
   }
 }
 

@@ -84,7 +84,7 @@ __device__ void count_batch(const Plan& p, double count) {
 // An output's statistics, in a launch that doesn't measure. `is_first` holds in one slice.
 __device__ ChannelStatistics look_up(const Plan& p, int64_t output, bool is_first) {
   const int64_t channel = channel_of(p, output);
-  if (p.training) {
+  if (p.training || p.stage == Stage::kOutput) {
     if (is_first && output == 0) count_batch(p, elements<double>(p.statistics)[2 * p.channels]);
     return ChannelStatistics::in(p.statistics, p.channels, channel);
   }
@@ -172,6 +172,15 @@ __global__ void __launch_bounds__(kThreads) merge_ranks_kernel(const Plan p) {
   settle(p, channel, tags_agree ? summarize(total) : Summary{NAN, NAN, 0}, update_in_merge(p));
 }
 
+// Ends Stage::kStatistics, with what the launch that normalizes would have done.
+__global__ void __launch_bounds__(kThreads) end_stage_kernel(const Plan p) {
+  const int64_t channel = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (channel >= p.channels) return;
+  look_up(p, channel, true);
+  elements<double>(p.affine)[channel] = read_or(p.weight, channel, 1);
+  elements<double>(p.affine)[p.channels + channel] = read_or(p.bias, channel, 0);
+}
+
 void start_pass(const Plan& p, const Launch& launch) {
   const Kind kind = p.normalizes ? kind_of(p, p.residual.data) : Kind::kPlain;
   with_tile(p, p.tiling, kind, [&](auto* tile) {
@@ -223,7 +232,7 @@ void run(const BatchNormNormalize& given, const Launch& launch) {
   using namespace cuda;
   const DeviceGuard guard(launch.device);
   const bool measures = given.training && !given.ranks;
-  Plan p{given, tile_batch(given, false, measures, guard.slots()), measures};
+  Plan p{with_weights(given), tile_batch(given, false, measures, guard.slots()), measures};
   const BatchTiling last = p.per_sample ? tile_batch(p, true, false, guard.slots()) : p.tiling;
   const bool reads_count =
       p.cumulative || has_16_bits(p.running_mean.dtype) || has_16_bits(p.running_var.dtype);
@@ -240,6 +249,10 @@ void run(const BatchNormNormalize& given, const Launch& launch) {
   if (measures && !in_one_launch) start_measuring(p, launch);
   if (p.training && p.ranks) {
     start(merge_ranks_kernel, ceil_div(p.channels, kThreads), 0, p, launch);
+  }
+  if (p.stage == Stage::kStatistics) {
+    if (in_one_launch) start_pass(p, launch), p.batches = {};  // which has counted the batch
+    return start(end_stage_kernel, ceil_div(p.channels, kThreads), 0, p, launch);
   }
   p.tiling = last, p.measures = in_one_launch, p.normalizes = true;
   start_pass(p, launch);

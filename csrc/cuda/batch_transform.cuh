@@ -2,6 +2,7 @@
 #pragma once
 
 #include "batch_tile.cuh"
+#include "normal.h"
 
 namespace ddpnorm::cuda {
 
@@ -69,6 +70,12 @@ struct Variant {
       each([&](int i) { z[i] *= z[i] > 0 ? 1 : slope(); });
     } else if (is(Activation::kSilu)) {
       each([&](int i) { z[i] *= sigmoid(z[i]); });
+    } else if (is(Activation::kRelu6)) {
+      each([&](int i) { z[i] = relu6(z[i]); });
+    } else if (is(Activation::kHardswish)) {
+      each([&](int i) { z[i] *= relu6(z[i] + 3) * (Real(1) / 6); });
+    } else if (is(Activation::kGelu)) {
+      each([&](int i) { z[i] *= normal_below(z[i]); });
     }
     return z;
   }
@@ -83,6 +90,15 @@ struct Variant {
       each([&](int i) { grad[i] = z[i] <= 0 ? 0 : grad[i]; });
     } else if (is(Activation::kLeakyRelu)) {
       each([&](int i) { grad[i] *= z[i] > 0 ? 1 : slope(); });
+    } else if (is(Activation::kRelu6)) {
+      each([&](int i) { grad[i] = z[i] <= 0 || z[i] >= 6 ? 0 : grad[i]; });
+    } else if (is(Activation::kHardswish)) {
+      each([&](int i) {
+        const Real ramp = z[i] >= 3 ? 1 : fma(z[i], Real(1) / 3, Real(0.5));
+        grad[i] = z[i] <= -3 ? 0 : grad[i] * ramp;
+      });
+    } else if (is(Activation::kGelu)) {
+      each([&](int i) { grad[i] *= fma(z[i], normal_density(z[i]), normal_below(z[i])); });
     } else {
       each([&](int i) {
         const Real gate = sigmoid(z[i]);
@@ -109,6 +125,21 @@ struct Variant {
   }
 
   __device__ static Real sigmoid(Real value) { return quick_inverse(1 + exp(-value)); }
+
+  __device__ static Real relu6(Real z) { return z < 0 ? 0 : z > 6 ? 6 : z; }
+
+  __device__ static Real normal_density(Real z) {
+    return exp(z * z * Real(-0.5)) * Real(kPeakDensity);
+  }
+
+  __device__ static Real normal_below(Real z) {
+    if constexpr (std::is_same_v<Real, double>) {
+      return (1 + erf(z * M_SQRT1_2)) * 0.5;
+    } else {
+      const Real tail = normal_density(z) * mills_ratio(quick_inverse(1 + kMillsScale * fabs(z)));
+      return z < 0 ? tail : 1 - tail;
+    }
+  }
 
   template <class Body>
   __device__ static void each(Body body) {

@@ -106,7 +106,7 @@ def is_reentrant_checkpoint(node: Node) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 
 
-_ACCUMULATORS = 2**64 - 1  # the number that they all have
+ACCUMULATORS = 2**64 - 1  # the number that they all have
 
 _DISORDER = "on a GPU, synchronized layers may raise under a gradient penalty"
 _SET_NUMBER = "torch.autograd.function.BackwardCFunction._set_sequence_nr"
@@ -114,7 +114,7 @@ _lost = [name for name in (TASK_ID, ENGINE, _SET_NUMBER) if find(name) is None]
 
 next_node_number = find_or_warn(
     "torch.autograd._get_sequence_nr",
-    lambda: _ACCUMULATORS,
+    lambda: ACCUMULATORS,
     f"check can't find saved buffers, and {_DISORDER}",
 )
 
@@ -155,7 +155,7 @@ def nodes_since(number: int, outputs: Iterable[Tensor], seen: set[Node]) -> Iter
     waiting, met = [output.grad_fn for output in outputs], set()
     while waiting:
         node = waiting.pop()
-        if node is None or node in met or not number <= node._sequence_nr() < _ACCUMULATORS:
+        if node is None or node in met or not number <= node._sequence_nr() < ACCUMULATORS:
             continue
         met.add(node)
         waiting += [following for following, _ in node.next_functions]
@@ -227,3 +227,23 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     if node := getattr(function, "_backward_cls", None):
         node.apply = function.backward
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+# Older torch can't say whether a hook has packed a saved tensor. Reading one runs the hook.
+SHOWS_PACKING = hasattr(find("torch._C._autograd.SavedTensor"), "unpack_hook")
+
+
+def saved_slots(node: Node) -> Iterator[tuple[Tensor, Any]]:
+    """Yield what one of torch's own nodes has saved: each tensor, and where to register hooks."""
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):  # it has been freed, or written since
+            slot = getattr(node, f"_raw{name}")
+            if isinstance(slot, tuple) or getattr(slot, "unpack_hook", None):
+                continue
+            if (tensor := getattr(node, name)) is not None:
+                yield tensor, slot
+
+
+def own_slot(ctx: Any) -> Any:
+    """Return where to register hooks for the first tensor that a Function has saved."""
+    return ctx._raw_saved_tensors[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..distributed.records import Gathered, Tag
 
-ACTIVATIONS = ("identity", "relu", "leaky_relu", "silu")
+ACTIVATIONS = ("identity", "relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu")
 FLOATS = frozenset((torch.float32, torch.float64, torch.bfloat16, torch.float16))
 
 CONTIGUOUS = torch.contiguous_format
@@ -97,6 +97,7 @@ class BatchOptions(NamedTuple):
     variant: Variant = PLAIN
     has_backward: bool = True
     is_sized: bool = False  # every call will have the example's sizes and strides
+    is_deferred: bool = False  # a BatchNormOutput will write the output
 
 
 class BatchNormForward(NamedTuple):
@@ -105,8 +106,13 @@ class BatchNormForward(NamedTuple):
     # This rank's `moments`.
     moments: Callable[[BatchTensors, Tag], Tensor]
     # From the momentum too, and unless alone all ranks' `moments`: the output, and `statistics` if
-    # a backward follows.
+    # a backward follows. A deferred call gives `affine` and `statistics`.
     normalize: Callable[[BatchTensors, float | None, Gathered | None], tuple[Tensor, Maybe]]
+
+
+# From a deferred call's input, a residual like it or None, `affine` and `statistics`: fills the
+# last argument, which is like the input.
+BatchNormOutput = Callable[[Tensor, Maybe, Tensor, Tensor, Tensor], None]
 
 
 class BatchNormBackward(NamedTuple):
@@ -173,6 +179,8 @@ class Backend(Protocol):
     def batch_norm_forward(
         self, tensors: BatchTensors, options: BatchOptions
     ) -> BatchNormForward: ...
+
+    def batch_norm_output(self, input: Tensor, variant: Variant) -> BatchNormOutput: ...
 
     def batch_norm_backward(
         self, tensors: GradientTensors, options: BatchOptions, wanted: Wanted

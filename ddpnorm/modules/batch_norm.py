@@ -16,6 +16,7 @@ from ..backends.interface import PLAIN
 from ..ops.validation import checked_mask
 from .conversion import convert_batch_norms, describe_layer, warn_about
 from .derived import become
+from .fusion import BARE_FORWARDS
 from .norm_base import NormBase, record_call
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -34,6 +35,9 @@ class DropIn(NormBase):
         if mask is not None:
             mask = checked_mask(mask, input)
         return self._normalize(self._tensors(input, None, mask), PLAIN)
+
+
+BARE_FORWARDS.add(DropIn.forward)
 
 
 class BatchNorm1d(DropIn, nn.BatchNorm1d):

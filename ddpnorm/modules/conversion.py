@@ -28,7 +28,16 @@ from .variants import BatchNormAct2d
 Twins = dict[type, type]  # our class for each of torch's
 
 # A subclass that has one of these means something else by it.
-_OUR_NAMES = ("sync", "_key", "_identity", "_set_up", "_take_down", "_tensors", "_normalize")
+_OUR_NAMES = (
+    "sync",
+    "_key",
+    "_identity",
+    "_set_up",
+    "_take_down",
+    "_tensors",
+    "_normalize",
+    "_fusion",
+)
 
 
 def convert_batch_norms(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy, Tracer
 from torch.nn.utils import parametrize
@@ -19,6 +20,7 @@ from ..distributed.sync_layers import GUARD, UNKNOWN, identity_tensor
 from ..ops.batch_norm import batch_norm
 from ..ops.checkpoint import new_key
 from ..ops.traced import BatchNormOptions
+from .fusion import Fusion
 
 
 class NormBase(TorchNormBase):
@@ -29,6 +31,7 @@ class NormBase(TorchNormBase):
 
     sync: bool
     process_group: ProcessGroup | None
+    _fusion: Fusion | None = None
     _identity = UNKNOWN
     _identity_tensor: Tensor | None = None
 
@@ -77,7 +80,8 @@ class NormBase(TorchNormBase):
                 torch.nn.init.zeros_(self.bias)
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (", sync=True" if self.sync else "")
+        fusion = self._fusion.describe() if self._fusion else ""
+        return super().extra_repr() + (", sync=True" if self.sync else "") + fusion
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Move the identity too. It is no buffer, since nothing may save, cast or broadcast it."""
@@ -116,6 +120,8 @@ class NormBase(TorchNormBase):
         training = self.training or tensors.running_mean is None
         # As a tensor, eps could change under a plan that depends on it.
         options = BatchNormOptions(training, momentum, float(self.eps), variant, group)
+        if self._fusion is not None and not is_compiling():
+            return self._fusion.run(self, batch_norm, tensors, options)
         return batch_norm(tensors, options, self._key)
 
 

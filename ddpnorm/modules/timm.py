@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .._compat.module import children_of, has_forward_hooks
-from ..backends.interface import PLAIN, Variant
+from ..backends.interface import PLAIN
+from .activations import CLASSES, variant_of
 from .norm_base import record_call
 from .variants import check_activation, normalize_and_activate
 
-_CLASSES = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "silu": nn.SiLU, "identity": nn.Identity}
-_NAMES: dict[type, str] = {cls: name for name, cls in _CLASSES.items()}
+_NAMES: dict[type, str] = {cls: name for name, cls in CLASSES.items()}
 
 
 def has_timms_forward(cls: type) -> bool:
@@ -22,7 +22,7 @@ def has_timms_forward(cls: type) -> bool:
 def can_fuse_activation(layer: nn.Module) -> bool:
     own = children_of(layer)
     drop, act = own["drop"], own["act"]
-    is_known = type(drop) is nn.Identity and type(act) in _NAMES
+    is_known = type(drop) is nn.Identity and variant_of(act) is not None
     return is_known and not (has_forward_hooks(drop) or has_forward_hooks(act))
 
 
@@ -33,14 +33,12 @@ def timm_forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Te
     act = children_of(self)["act"]
     if not can_fuse_activation(self):
         return act(self.drop(normalize_and_activate(self, input, residual, PLAIN)))
-    name = _NAMES[type(act)]
-    variant = Variant(name, act.negative_slope if name == "leaky_relu" else 0.0)
-    return normalize_and_activate(self, input, residual, variant)
+    return normalize_and_activate(self, input, residual, variant_of(act) or PLAIN)
 
 
 def _set_activation(self: Any, name: str) -> None:
     check_activation(name)
-    self.act = _CLASSES[name]()
+    self.act = CLASSES[name]()
 
 
 def _set_slope(self: Any, slope: float) -> None:

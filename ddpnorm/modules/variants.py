@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
 from .._compat.modes import is_jit_tracing
-from ..backends.interface import ACTIVATIONS, BatchTensors, Variant, accumulation_dtype
+from ..backends.interface import ACTIVATIONS, PLAIN, BatchTensors, Variant, accumulation_dtype
 from ..ops.batch_norm import FrozenTensors, frozen_batch_norm
 from ..ops.checkpoint import new_key
+from ..ops.traced import BatchNormOptions
 from ..ops.validation import check_batch_size, check_condition
+from .fusion import BARE_FORWARDS, Fusion
 from .norm_base import NormBase, record_call
 
 _PER_SAMPLE = Variant(per_sample=True)
@@ -52,7 +55,7 @@ class BatchNormAct2d(NormBase):
 
     Args:
         num_features: The number of channels.
-        activation: "relu", "leaky_relu", "silu" or "identity".
+        activation: "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu" or "identity".
         negative_slope: That of "leaky_relu".
         eps, momentum, affine, track_running_stats, device, dtype, bias, sync, process_group: As
             for `BatchNorm2d`.
@@ -166,6 +169,7 @@ class FrozenBatchNorm2d(nn.Module):
     bias: Tensor
     running_mean: Tensor
     running_var: Tensor
+    _fusion: Fusion | None = None
 
     def __init__(
         self,
@@ -189,11 +193,18 @@ class FrozenBatchNorm2d(nn.Module):
             return record_call(self, input)
         _check_images(input)
         tensors = FrozenTensors(input, self.weight, self.bias, self.running_mean, self.running_var)
-        return frozen_batch_norm(tensors, float(self.eps), self._key)
+        options = BatchNormOptions(False, 0.0, float(self.eps), PLAIN)
+        if self._fusion is not None and not is_compiling():
+            return self._fusion.run(self, frozen_batch_norm, tensors, options)
+        return frozen_batch_norm(tensors, options, self._key)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(prefix + "num_batches_tracked", None)  # from an ordinary batch norm
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        return f"{self.num_features}, eps={self.eps}"
+        fusion = self._fusion.describe() if self._fusion else ""
+        return f"{self.num_features}, eps={self.eps}{fusion}"
+
+
+BARE_FORWARDS.add(FrozenBatchNorm2d.forward)

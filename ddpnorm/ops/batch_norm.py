@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,9 +25,9 @@ from .._compat.modes import (
 )
 from .._compat.tensor import suggest_memory_format
 from ..backends.interface import (
-    PLAIN,
     Backend,
     BatchNormBackward,
+    BatchNormOutput,
     BatchOptions,
     BatchTensors,
     Gradients,
@@ -38,7 +40,7 @@ from ..backends.interface import (
 from ..backends.reference import formulas
 from ..backends.selection import select, settings
 from ..distributed import backward_order, join
-from ..distributed.records import TAG_SIZE, Tag, awaiting_verdict
+from ..distributed.records import TAG_SIZE, Gathered, Tag, awaiting_verdict
 from ..distributed.sync_batch_norm import SyncCall, SyncGroup
 from . import validation
 from .checkpoint import gather_once
@@ -46,19 +48,27 @@ from .dispatch import Op, dispatch
 from .plan_cache import PlanCache, obstacle, refuse_if_native
 from .traced import BatchNormOptions, as_function_of, count_if_idle, sums_from, traced_batch_norm
 
-_MOST_SIZES = 8
+_MOST_SIZES, _MOST_VARIANTS = 8, 16
+_new = tuple.__new__  # makes a named tuple in a third of the time that its class takes
 
 
-def batch_norm(tensors: BatchTensors, options: BatchNormOptions, key: Tensor | None) -> Tensor:
+Planned = Callable[[BatchTensors, BatchNormOptions, str], Tensor]
+
+
+def batch_norm(
+    tensors: BatchTensors, options: BatchNormOptions, key: Maybe, fused: Planned | None = None
+) -> Tensor:
     """Normalize a batch. In training, use all ranks of the group, and update the statistics.
 
-    `key` is the layer's, from new_key(), or None if the statistics are no layer's.
+    `key` is the layer's, from new_key(), or None if the statistics are no layer's. `fused` takes
+    the place of planned().
     """
     if is_watched() or may_be_in_checkpoint() or is_profiling():
         # A compiled graph can't tell the ranks that have joined of its collectives.
         run = _dispatch_uncompiled if options.group is not None and join.sessions else dispatch
-        return run(_OP, tensors, options, key, options.training, 0 if options.training else 2)
-    return _planned(tensors, options, settings.mode)
+        op = _OP if fused is None else _OP._replace(planned=fused)
+        return run(op, tensors, options, key, options.training, 0 if options.training else 2)
+    return (fused or planned)(tensors, options, settings.mode)
 
 
 class FrozenTensors(NamedTuple):
@@ -69,9 +79,12 @@ class FrozenTensors(NamedTuple):
     running_var: Tensor
 
 
-def frozen_batch_norm(tensors: FrozenTensors, eps: float, key: Tensor) -> Tensor:
+def frozen_batch_norm(
+    tensors: FrozenTensors, options: BatchNormOptions, key: Tensor, fused: Planned | None = None
+) -> Tensor:
     """Normalize a batch in eval mode, where the weight and bias are buffers too."""
-    return dispatch(_FROZEN_OP, tensors, BatchNormOptions(False, 0.0, eps, PLAIN), key, False, 4)
+    op = _FROZEN_OP if fused is None else _FROZEN_OP._replace(planned=partial(_frozen, fused))
+    return dispatch(op, tensors, options, key, False, 4)
 
 
 def batch_moments_of(input: Tensor, mask: Maybe) -> Tensor:
@@ -96,15 +109,23 @@ class _Key(NamedTuple):
     variant: Variant
     is_alone: bool
     grad_enabled: bool
+    is_deferred: bool
     absent: tuple[bool, ...]  # for each optional tensor but the variance, which goes with the mean
 
 
-def _planned(tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Tensor:
+def planned(
+    tensors: BatchTensors,
+    options: BatchNormOptions,
+    mode: str,
+    defer: Callable[[Plan, BatchTensors, float | None, SyncGroup | None], Tensor] | None = None,
+) -> Tensor:
+    """Find a call's plan, and run it. Given `defer`, hand that a plan which writes no output."""
     input, weight, bias, residual, mask, mean, _, batches = tensors
     training, momentum, eps, variant, group = options
     # The fields of _Key. A bare tuple is equal to that, and far quicker to make.
     key = (
         mode, training, eps, momentum is None, variant, group is None, is_grad_enabled(),
+        defer is not None,
         (weight is None, bias is None, residual is None, mask is None,
          mean is None, batches is None),
     )  # fmt: skip
@@ -124,6 +145,8 @@ def _planned(tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Ten
         if size and next(plan.sizes_to_plan, None):
             plan = _SIZED_PLANS.add(mode, tensors, _Key(*key), size) or plan
 
+    if defer is not None:
+        return defer(plan, tensors, momentum, group)
     if group is not None:
         return _synchronized(plan, tensors, momentum, group)
     if plan.has_backward:
@@ -132,20 +155,22 @@ def _planned(tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Ten
 
 
 def _synchronized(
-    plan: _Plan, tensors: BatchTensors, momentum: float | None, group: SyncGroup
+    plan: Plan, tensors: BatchTensors, momentum: float | None, group: SyncGroup
 ) -> Tensor:
     input, weight, bias, residual, *_ = tensors
-    tag = group.forward_tag(input)
-    moments = awaiting_verdict(
-        gather_once(group, input.shape[1], lambda: plan.moments(tensors, tag))
-    )
+    moments = moments_of_all_ranks(plan, tensors, group)
     if plan.has_backward:
         rest = plan, tensors, momentum, moments, SyncCall(group, moments.verdict)
-        output, _ = _SyncBatchNorm.apply(input, weight, bias, residual, rest)
+        output, _ = SyncBatchNormFunction.apply(input, weight, bias, residual, rest)
     else:
         output, _ = plan.normalize(tensors, momentum, moments)
     group.check(moments.verdict)
     return output
+
+
+def moments_of_all_ranks(plan: Plan, tensors: BatchTensors, group: SyncGroup) -> Gathered:
+    tag, channels = group.forward_tag(tensors.input), tensors.input.shape[1]
+    return awaiting_verdict(gather_once(group, channels, lambda: plan.moments(tensors, tag)))
 
 
 def _needs_another_layout(input: Tensor) -> bool:
@@ -158,14 +183,14 @@ def _in_torchs_layout(tensors: BatchTensors, options: BatchNormOptions, mode: st
     has_twin = tensors.residual is None and tensors.mask is None and not options.variant.per_sample
     if not (has_twin and _torch_keeps_strides(tensors)):
         dense = input.contiguous(memory_format=suggest_memory_format(input))
-        return _planned(tensors._replace(input=dense), options, mode)
+        return planned(tensors._replace(input=dense), options, mode)
 
     # In the order of its memory, any dense batch is [outer, channels, inner].
     strides = torch.empty_like(input, device="meta").stride()
     order = sorted(range(input.dim()), key=lambda dim: (-strides[dim], input.shape[dim] == 1))
     sizes, at = [input.shape[dim] for dim in order], order.index(1)
     folded = input.permute(order).contiguous().view(math.prod(sizes[:at]), sizes[at], -1)
-    output = _planned(tensors._replace(input=folded), options, mode)
+    output = planned(tensors._replace(input=folded), options, mode)
     return output.view(sizes).permute([order.index(dim) for dim in range(input.dim())])
 
 
@@ -190,14 +215,14 @@ def _frozen(run: Any, tensors: FrozenTensors, options: BatchNormOptions, mode: s
 
 
 _NAME = "ddpnorm::batch_norm"
-_OP = Op(_NAME, _planned, traced_batch_norm, BatchTensors, arguments=5)
+_OP = Op(_NAME, planned, traced_batch_norm, BatchTensors, arguments=5)
 _FROZEN_OP = Op(
-    _NAME, partial(_frozen, _planned), partial(_frozen, traced_batch_norm), FrozenTensors, 1
+    _NAME, partial(_frozen, planned), partial(_frozen, traced_batch_norm), FrozenTensors, 1
 )
 _dispatch_uncompiled = not_compiled(dispatch)
 
 
-class _Plan:
+class Plan:
     """A plan for batches of any size. The first few sizes get their own, which check less."""
 
     def __init__(
@@ -211,7 +236,13 @@ class _Plan:
         self.has_backward = key.grad_enabled and any(self.wanted)
         cumulative = key.is_cumulative and mean is not None and batches is not None
         self.options = BatchOptions(
-            key.training, key.eps, cumulative, key.variant, self.has_backward, is_sized
+            key.training,
+            key.eps,
+            cumulative,
+            key.variant,
+            self.has_backward,
+            is_sized,
+            key.is_deferred,
         )
         self.moments, self.normalize = backend.batch_norm_forward(tensors, self.options)
         has_other_batches = residual is not None or mask is not None or key.variant.per_sample
@@ -221,7 +252,23 @@ class _Plan:
         # Only an activation's slope depends on these two. But the bias's gradient needs its type.
         self.saves_residual = key.variant.activation != "identity"
         is_like_weight = bias is None or (weight is not None and weight.dtype == bias.dtype)
-        self.saves_bias = self.saves_residual or not is_like_weight
+        self.saves_bias = self.saves_residual or key.is_deferred or not is_like_weight
+        self._writers: dict[Variant, BatchNormOutput] = {}
+        self._variants = {key.variant: self}
+
+    def writer(self, input: Tensor, variant: Variant) -> BatchNormOutput:
+        """Return what writes the output of a deferred call."""
+        return self._writers.get(variant) or _remember(
+            self._writers, variant, self.backend.batch_norm_output(input, variant)
+        )
+
+    def with_variant(self, variant: Variant) -> Plan:
+        """Return the plan for the backward of a deferred call, once its activation is known."""
+        if (plan := self._variants.get(variant)) is None:
+            plan = copy.copy(self)
+            plan.options = self.options._replace(variant=variant)
+            _remember(self._variants, variant, plan)
+        return plan
 
     def to_save(self, tensors: BatchTensors) -> tuple[Maybe, ...]:
         """Return the input, weight, bias, residual and mask, with None for those not needed."""
@@ -235,7 +282,13 @@ class _Plan:
         )
 
 
-class _BatchNorm(torch.autograd.Function):
+def _remember(known: dict[Variant, Any], variant: Variant, value: Any) -> Any:
+    if len(known) >= _MOST_VARIANTS:  # a slope may change at every step
+        known.clear()
+    return known.setdefault(variant, value)
+
+
+class BatchNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Tensor:
         plan, tensors, momentum = rest
@@ -247,19 +300,27 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-        plan, statistics = ctx.plan, ctx.statistics
+        return BatchNormFunction.gradients(ctx.plan, BatchNormFunction.saved(ctx, grad))
+
+    @staticmethod
+    def saved(ctx: Any, grad: Tensor) -> GradientTensors:
         input, weight, bias, residual, mask = ctx.saved_tensors
-        if is_grad_enabled() and plan.options.training:
+        statistics = ctx.statistics
+        if is_grad_enabled() and ctx.plan.options.training:
             statistics = as_function_of(input, mask, statistics)
-        tensors = GradientTensors(grad, input, statistics, weight, bias, residual, mask)
-        _check_sizes(tensors, plan)
+        return _new(GradientTensors, (grad, input, statistics, weight, bias, residual, mask))
+
+    @staticmethod
+    def gradients(plan: Plan, tensors: GradientTensors) -> tuple[Maybe, ...]:
+        if not plan.options.is_sized:
+            _check_sizes(tensors, plan)
         return *_BACKWARD_PLANS.run_backward(plan, tensors, plan, _own_gradients), None
 
 
-_apply = bare_apply(_BatchNorm)
+_apply = bare_apply(BatchNormFunction)
 
 
-class _SyncBatchNorm(torch.autograd.Function):
+class SyncBatchNormFunction(torch.autograd.Function):
     """A synchronized call. It also outputs the statistics, so a second derivative returns here.
 
     So each backward makes one collective for it, as for a traced or compiled layer.
@@ -278,18 +339,34 @@ class _SyncBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Maybe, grad_statistics: Maybe) -> tuple[Maybe, ...]:
-        plan, statistics = ctx.plan, ctx.statistics
+        tensors = SyncBatchNormFunction.saved(ctx, grad)
+        return SyncBatchNormFunction.gradients(
+            ctx.plan, tensors, ctx.call, grad_statistics, grad is None
+        )
+
+    @staticmethod
+    def saved(ctx: Any, grad: Maybe) -> GradientTensors:
+        statistics = ctx.statistics
         input, *others, saved_statistics = ctx.saved_tensors
         if is_grad_enabled():  # take only its graph, since a hook may have rounded its values
             statistics = saved_statistics.to(statistics, copy=True)
             statistics.detach().copy_(ctx.statistics)
         grad_output = torch.zeros_like(input) if grad is None else grad
-        tensors = GradientTensors(grad_output, input, statistics, *others)
+        return GradientTensors(grad_output, input, statistics, *others)
+
+    @staticmethod
+    def gradients(
+        plan: Plan,
+        tensors: GradientTensors,
+        call: SyncCall,
+        grad_statistics: Maybe,
+        is_unused: bool,
+    ) -> tuple[Maybe, ...]:
         _check_sizes(tensors, plan)
-        of_all_ranks = partial(_gradients_of_all_ranks, ctx.call, grad_statistics)
+        of_all_ranks = partial(_gradients_of_all_ranks, call, grad_statistics)
         use: Any = of_all_ranks if plan.wanted.input else _own_gradients
         grad_input, *grads = _BACKWARD_PLANS.run_backward(plan, tensors, plan, use)
-        return grad_input, *([None] * 3 if grad is None else grads), None
+        return grad_input, *([None] * 3 if is_unused else grads), None
 
 
 def _own_gradients(backward: BatchNormBackward, tensors: GradientTensors) -> Gradients:
@@ -316,11 +393,11 @@ def _check(tensors: BatchTensors, key: _Key) -> None:
     )
 
 
-def _check_backward(tensors: GradientTensors, plan: _Plan) -> None:
+def _check_backward(tensors: GradientTensors, plan: Plan) -> None:
     validation.check_batch_norm_backward(tensors, plan.options.variant.per_sample)
 
 
-def _check_sizes(tensors: GradientTensors, plan: _Plan) -> None:
+def _check_sizes(tensors: GradientTensors, plan: Plan) -> None:
     """Check the sizes that the backward of a plan for any size leaves open."""
     if plan.options.is_sized or is_grad_enabled():
         return
@@ -328,9 +405,9 @@ def _check_sizes(tensors: GradientTensors, plan: _Plan) -> None:
         _check_backward(tensors, plan)
 
 
-def _make_plan(backend: Backend, tensors: BatchTensors, key: _Key) -> _Plan | None:
+def _make_plan(backend: Backend, tensors: BatchTensors, key: _Key) -> Plan | None:
     has_channels = tensors.input.shape[1] > 0  # the kernels need one
-    return _Plan(backend, tensors, key) if has_channels else None
+    return Plan(backend, tensors, key) if has_channels else None
 
 
 def _batched(variant: Variant) -> tuple[str, ...]:
@@ -338,7 +415,7 @@ def _batched(variant: Variant) -> tuple[str, ...]:
 
 
 _PLANS = PlanCache(_check, _make_plan, lambda key: _batched(key.variant))
-_SIZED_PLANS = PlanCache(lambda *_: None, partial(_Plan, is_sized=True))  # made after the checks
+_SIZED_PLANS = PlanCache(lambda *_: None, partial(Plan, is_sized=True))  # made after the checks
 _BACKWARD_PLANS = PlanCache(
     _check_backward,
     lambda backend, tensors, plan: backend.batch_norm_backward(tensors, plan.options, plan.wanted),

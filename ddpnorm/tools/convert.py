@@ -22,6 +22,7 @@ from ..modules.batch_norm import TWINS, ModuleT
 from ..modules.conversion import checked_modules, convert_batch_norms, describe_layer, warn_about
 from ..modules.derived import add_guard, become, can_change_forward, is_ours, recipe_of
 from ..modules.norm_base import NormBase
+from ..modules.scopes import remove_scope
 from ..modules.spectral_base import PowerIteration, find_spectral_norms
 from ..modules.spectral_hook import ATTENTION_OUTPUT, SpectralNorm, adopt
 from ..modules.spectral_keys import AcceptOtherKeys, drop_our_state_dict_hooks
@@ -107,7 +108,7 @@ _LOCAL = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 
 
 def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
-    """Undo `convert` and `protect`, and make ddpnorm's layers torch's, in place. Returns `model`.
+    """Undo `convert`, `fuse` and `protect`: make ddpnorm's layers torch's, and return `model`.
 
     A warning names any layer or option that torch doesn't have, which is left alone.
 
@@ -126,6 +127,9 @@ def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
     before: nn.Module | None = None
     for path, module in checked_modules(model):
         was_synchronized = is_synchronized(module)
+        remove_scope(module)
+        if isinstance(module, NormBase | FrozenBatchNorm2d):
+            vars(module).pop("_fusion", None)
         if not _revert_module(module, sync, before):
             left.append(describe_layer(path, module))
         elif sync and was_synchronized and not is_synchronized(module):

@@ -24,7 +24,7 @@ _OUTPUTS = {
     "spectral_norm_forward": {"output", "saved"},
     "spectral_norm_backward": {"grad_weight"},
     "batch_norm_statistics": {"moments"},
-    "batch_norm_normalize": {"output", "statistics", "verdict"},
+    "batch_norm_normalize": {"output", "statistics", "affine", "verdict"},
     "batch_norm_gradient_sums": {"sums", "grad_weight", "grad_bias"},
     "batch_norm_input_gradient": {
         "grad_input",
@@ -34,6 +34,7 @@ _OUTPUTS = {
         "verdict",
     },
 }
+_OUTPUT_STAGE = 2
 _ENUMS = {"Packing": ("rows", "columns", "elements"), "Kind": ("plain", "relu", "any")}
 _BUFFERS = {"u", "v", "running_mean", "running_var", "batches"}
 
@@ -71,6 +72,9 @@ class Backend(NativeCuda):
     def __init__(self, module, index=0, stream=0):
         super().__init__(module, index)
         self.device, self.stream = torch.device("cpu"), lambda: stream
+
+    def for_reading(self, tensor):
+        return tensor  # since a bare address can't be checked
 
     def run(self, kernel, **fields):
         """Prepare and call one kernel, with tensors for its arrays."""
@@ -203,8 +207,9 @@ def short_names(symbol):
 def _slots(kernel, fields):
     """The name and role of each value that a call takes for these fields."""
     state = _BUFFERS if fields.get("training") or fields.get("iterations") else ()
+    outputs = {"output"} if fields.get("stage") == _OUTPUT_STAGE else _OUTPUTS[kernel]
     return [
-        (name, _OUTPUT if name in _OUTPUTS[kernel] else _STATE if name in state else _INPUT)
+        (name, _OUTPUT if name in outputs else _STATE if name in state else _INPUT)
         for name, value in fields.items()
         if value is None or value is ... or isinstance(value, torch.dtype)
     ]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, empty_like, float64
 
+from ..._compat.storage import for_reading
 from ..._compat.tensor import allocator, allocator_like, mark_written
 from ...distributed.records import TAG_SIZE, Gathered, Tag
 from ..interface import (
@@ -15,6 +16,7 @@ from ..interface import (
     CONTIGUOUS,
     BatchNormBackward,
     BatchNormForward,
+    BatchNormOutput,
     BatchOptions,
     BatchTensors,
     Gradients,
@@ -30,6 +32,7 @@ from ..interface import (
 
 class BatchNormKernels:
     prepare: Callable[..., Callable[..., object]]  # from Native
+    for_reading = staticmethod(for_reading)
 
     def batch_norm_forward(self, tensors: BatchTensors, options: BatchOptions) -> BatchNormForward:
         input, weight, bias, residual, mask, mean, var, batches = tensors
@@ -40,6 +43,11 @@ class BatchNormKernels:
         new_record = _record_allocator(input)
         new_statistics = allocator([2 * input.shape[1] + 1], float64, input.device)
         shape, new_batch = input.shape, allocator_like(input) if options.is_sized else None
+        result: dict[str, Any] = {"output": input.dtype}
+        if options.is_deferred:
+            result, has_backward = {"stage": _STATISTICS, "affine": float64}, True
+            new_batch = allocator([2, input.shape[1]], float64, input.device)
+        is_sized = options.is_sized
         find_moments = self.prepare(
             "batch_norm_statistics",
             **_batch(input, layout),
@@ -58,7 +66,7 @@ class BatchNormKernels:
             ranks=...,
             moments=float64,
             verdict=float64,
-            output=input.dtype,
+            **result,
             statistics=float64,
             **_dtypes(input=input, weight=weight, bias=bias, residual=residual, mask=mask),
             **_dtypes(running_mean=mean, running_var=var),
@@ -73,10 +81,8 @@ class BatchNormKernels:
         def normalize(
             tensors: BatchTensors, momentum: float | None, moments: Gathered | None
         ) -> tuple[Tensor, Maybe]:
-            if new_batch:
-                sizes, output = shape, new_batch()
-            else:
-                sizes, output = tensors.input.shape, empty_like(tensors.input)
+            sizes = shape if is_sized else tensors.input.shape
+            output = new_batch() if new_batch else empty_like(tensors.input)
             statistics = new_statistics() if has_backward else None
             if moments is None:
                 kernel(sizes, momentum, 0, None, None, output, statistics, *tensors)
@@ -103,6 +109,26 @@ class BatchNormKernels:
         # Module.type() makes the count a float.
         is_direct &= batches is None or (counts and batches.dtype == torch.int64)
         return BatchNormForward(moments, normalize if is_direct else normalize_copies)
+
+    def batch_norm_output(self, input: Tensor, variant: Variant) -> BatchNormOutput:
+        kernel = self.prepare(
+            "batch_norm_normalize",
+            stage=_OUTPUT,
+            **_variant(variant),
+            **_batch(input, dense_layout(input) or CONTIGUOUS),
+            **_dtypes(input=input, residual=input, output=input),
+            affine=float64,
+            statistics=float64,
+        )
+        read = self.for_reading
+
+        def write(
+            input: Tensor, residual: Maybe, affine: Tensor, statistics: Tensor, output: Tensor
+        ) -> None:
+            added = None if residual is None else read(residual)
+            kernel(input.shape, read(input), added, output, affine, statistics)
+
+        return write
 
     def batch_norm_backward(
         self, tensors: GradientTensors, options: BatchOptions, wanted: Wanted
@@ -174,6 +200,7 @@ class BatchNormKernels:
         return BatchNormBackward(sums, usual_gradients if is_usual else gradients)
 
 
+_STATISTICS, _OUTPUT = 1, 2  # of Stage, in csrc/batch_norm.h
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 

@@ -10,11 +10,13 @@ from ...distributed.records import Gathered, Tag, compare_tags, tagged
 from ..interface import (
     BatchNormBackward,
     BatchNormForward,
+    BatchNormOutput,
     BatchOptions,
     BatchTensors,
     Gradients,
     GradientTensors,
     Maybe,
+    Variant,
     Wanted,
     accumulation_dtype,
 )
@@ -45,6 +47,10 @@ def batch_norm_forward(tensors: BatchTensors, options: BatchOptions) -> BatchNor
     return BatchNormForward(_moments, partial(_normalize, options))
 
 
+def batch_norm_output(input: Tensor, variant: Variant) -> BatchNormOutput:
+    return partial(_write_output, variant)
+
+
 def batch_norm_backward(
     tensors: GradientTensors, options: BatchOptions, wanted: Wanted
 ) -> BatchNormBackward:
@@ -65,7 +71,8 @@ def _normalize(
     options: BatchOptions, tensors: BatchTensors, momentum: float | None, moments: Gathered | None
 ) -> tuple[Tensor, Maybe]:
     input, transform, eps = tensors.input, transform_of(tensors, options.variant), options.eps
-    running, fused = running_of(tensors, momentum), _can_fuse(input, transform)
+    running = running_of(tensors, momentum)
+    fused = _can_fuse(input, transform) and not options.is_deferred
     output = None
     if not options.training:
         assert running is not None
@@ -80,9 +87,27 @@ def _normalize(
         output, statistics = _fused_training(input, transform, running, eps)
     else:
         statistics = batch_statistics(_fused_moments(input, transform.mask), eps, running)
+    if options.is_deferred:
+        ones = statistics.mean.new_ones(input.shape[1])
+        weight = ones if transform.weight is None else transform.weight.detach()
+        bias = ones - 1 if transform.bias is None else transform.bias.detach()
+        return torch.stack([weight.to(ones), bias.to(ones)]), torch.cat(statistics)
     if output is None:
         output = (_fused_normalize if fused else formulas.normalize)(input, transform, statistics)
     return output, torch.cat(statistics) if options.has_backward else None
+
+
+@torch.no_grad()
+def _write_output(
+    variant: Variant,
+    input: Tensor,
+    residual: Maybe,
+    affine: Tensor,
+    statistics: Tensor,
+    output: Tensor,
+) -> None:
+    transform = Transform(affine[0], affine[1], residual, None, *variant)
+    output.copy_(formulas.normalize(input, transform, Statistics(*unpack(statistics))))
 
 
 def _sums(

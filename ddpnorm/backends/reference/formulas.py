@@ -4,6 +4,7 @@ A backend passes per-channel vectors on as one record, made by `torch.cat`. Thes
 since a compiler would spend a launch on joining them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -196,6 +197,12 @@ def finish(values: Tensor, transform: Transform) -> Tensor:
         values = F.leaky_relu(values, transform.negative_slope)
     elif transform.activation == "silu":
         values = F.silu(values)
+    elif transform.activation == "relu6":
+        values = F.relu6(values)
+    elif transform.activation == "hardswish":
+        values = F.hardswish(values)
+    elif transform.activation == "gelu":
+        values = F.gelu(values)
     return masked(values, transform.mask)
 
 
@@ -238,6 +245,14 @@ def through_activation(grad: Tensor, xhat: Tensor, transform: Transform) -> Tens
         return torch.where(values <= 0, 0.0, grad)
     if transform.activation == "leaky_relu":
         return torch.where(values > 0, grad, grad * transform.negative_slope)
+    if transform.activation == "relu6":
+        return torch.where((values <= 0) | (values >= 6), 0.0, grad)
+    if transform.activation == "hardswish":
+        ramp = torch.where(values >= 3, 1.0, values / 3 + 0.5)
+        return torch.where(values <= -3, 0.0, grad * ramp)
+    if transform.activation == "gelu":
+        density = (values * values / -2).exp() / math.sqrt(2 * math.pi)
+        return grad * ((1 + (values / math.sqrt(2)).erf()) / 2 + values * density)
     sigmoid = values.sigmoid()
     return grad * sigmoid * (1 + values * (1 - sigmoid))
 

@@ -1,0 +1,68 @@
+"""A module's hooks, which torch has no way to list, and whether a compiler may see them run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as _module
+
+from . import find
+
+NAMES = ("torch._C._dynamo.eval_frame.get_eval_frame_callback",)
+(_frame_callback,) = map(find, NAMES)
+
+# Torch numbers hooks from 0 in each process, so a later one could replace one that was unpickled.
+LASTING, PASSING = -1, -2
+
+
+def is_in_compiled_call() -> bool:
+    """Return whether a graph is being traced, or this is Python that runs between two graphs."""
+    return is_compiling() or _frame_callback is None or _frame_callback() is not None
+
+
+def put_hooks_first(
+    module: Any, key: int, before: Callable[..., None], after: Callable[..., None]
+) -> None:
+    """Call `before(module, args, kwargs)` and, even on an error, `after(module, args, output)`."""
+    module._forward_pre_hooks_with_kwargs[key] = module._forward_hooks_always_called[key] = True
+    for hooks, hook in ((module._forward_pre_hooks, before), (module._forward_hooks, after)):
+        hooks[key] = hook
+        hooks.move_to_end(key, last=False)
+
+
+def remove_hooks(module: nn.Module, key: int) -> None:
+    module._forward_pre_hooks.pop(key, None)
+    module._forward_hooks.pop(key, None)
+    module._forward_pre_hooks_with_kwargs.pop(key, None)
+    module._forward_hooks_always_called.pop(key, None)
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """Return whether a module has any hook on its calls, other than the LASTING pair."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    if (before or after) and len(before) + len(after) > (LASTING in before) + (LASTING in after):
+        return True
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def calls_only_forward(module: nn.Module) -> bool:
+    """Return whether a call of the module runs its class's forward, and nothing else."""
+    own = module.__dict__
+    return not (
+        own["_forward_pre_hooks"]
+        or own["_forward_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "_compiled_call_impl" in own
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )

@@ -1,0 +1,31 @@
+"""Copy-on-write storages. Two can share memory, and whichever is first written gets a copy then."""
+
+import contextlib
+from collections.abc import Callable
+
+from torch import Tensor
+
+from . import find
+
+NAMES = ("torch._lazy_clone", "torch._C._is_cow_tensor", "torch._C._data_address")
+_lazy_clone, _is_cow, _data_address = map(find, NAMES)
+
+# Whether nothing has asked for a pointer to write with, since the tensor was lazily cloned.
+is_copy_on_write: Callable[[Tensor], bool] = _is_cow
+# Where a tensor's storage starts. Unlike data_ptr(), this doesn't count as a write.
+storage_address: Callable[[Tensor], int] = _data_address
+
+
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """Return a copy that shares the tensor's memory for now, or None if that memory can't move."""
+    if tensor.untyped_storage().resizable():  # as NumPy's and shared memory are not
+        with contextlib.suppress(RuntimeError):  # some allocators can't share a block
+            return _lazy_clone(tensor)
+    return None
+
+
+def for_reading(tensor: Tensor) -> Tensor | int:
+    """Return what to give a kernel that only reads `tensor`, so that it isn't copied for that."""
+    if not _is_cow(tensor):
+        return tensor
+    return _data_address(tensor) + tensor.storage_offset() * tensor.element_size()

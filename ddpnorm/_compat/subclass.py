@@ -1,0 +1,78 @@
+"""Tensors that have no memory yet, and how one becomes a plain tensor in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from . import find
+
+NAMES = (
+    "torch.Tensor._make_wrapper_subclass",
+    "torch._C._swap_tensor_impl",
+    "torch._C._DisableTorchDispatch",
+    "torch._C.DisableTorchFunctionSubclass",
+    "torch._C._set_throw_on_mutable_data_ptr",
+    "torch.Tensor._use_count",
+    "torch._C._is_fwd_grad_enabled",
+)
+(
+    _make_wrapper,
+    _swap,
+    without_subclass_dispatch,
+    without_subclass_functions,
+    _forbid_pointers,
+    _count_users,
+    _forward_grad_enabled,
+) = map(find, NAMES)
+_forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # not in 2.6
+
+# What `Function.apply` itself does to an argument that the forward has marked dirty.
+DONE_BY_APPLY = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
+
+
+def without_memory(cls: type, like: Tensor, message: str) -> Any:
+    """Return a tensor of a subclass. Native code that asks for its address gets an error."""
+    tensor = _make_wrapper(cls, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    if _forbid_pointers_with:
+        with without_subclass_functions():
+            _forbid_pointers_with(tensor.untyped_storage()._cdata, message)
+    else:
+        _forbid_pointers(tensor)
+    return tensor
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Make each of two Python objects the other's tensor. Their attributes stay where they are."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    _swap(first, second)
+
+
+def is_held(tensor: Tensor) -> bool:
+    """Return whether torch's C++ holds the tensor too, as a graph or a running call may."""
+    return _count_users(tensor) > 1
+
+
+def is_in_function() -> bool:
+    """Return whether this may be the forward of an autograd Function."""
+    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_graph_as(tensor: Tensor, values: Tensor) -> Tensor:
+    """Return `values` as the very same output of the same node as `tensor`, with none between.
+
+    That is what unpacking a saved tensor does, so this saves one and unpacks the other.
+    """
+    if not tensor.requires_grad:
+        return values
+    with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda _: values):
+        holder = _Save.apply(tensor)
+    return holder.grad_fn.saved_tensors[0]
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return torch.empty(0, dtype=torch.float32, device="cpu")

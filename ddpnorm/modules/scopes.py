@@ -1,0 +1,121 @@
+"""The running calls of the modules around fused layers, which a pair of hooks on each keeps.
+
+A layer hands out a stand-in only within such a call, since the outermost one settles those that are
+left. For as long as that runs, any module with hooks of its own also gets plain tensors.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from .._compat.autograd import SHOWS_PACKING
+from .._compat.hooks import (
+    LASTING,
+    PASSING,
+    has_other_hooks,
+    is_in_compiled_call,
+    put_hooks_first,
+    remove_hooks,
+)
+from .._compat.module import all_modules, is_compiled
+from ..ops.stand_in import Forward, StandIn, checkpoints_around, settle, tensors_in
+
+
+class Scope:
+    """One call of a module."""
+
+    def __init__(
+        self, module: nn.Module, frame: FrameType, outer: Scope | None, arguments: Any
+    ) -> None:
+        self.module, self.frame, self.outer = module, frame, outer
+        self.checkpoints = checkpoints_around()
+        self._successors: dict[nn.Module, nn.Module | None] | None = None
+        self._hooked: list[nn.Module] = []
+        self.forward: Forward = Forward(arguments) if outer is None else outer.forward
+        if outer is None:
+            self._hooked = [m for m in all_modules(module) if has_other_hooks(m) or is_compiled(m)]
+            for each in self._hooked:
+                put_hooks_first(each, PASSING, _settle_arguments, _settle_output)
+        elif self.checkpoints and not SHOWS_PACKING:
+            self.forward.recipes.close()  # looking at what it has saved would recompute it
+
+    def successor_of(self, layer: nn.Module) -> nn.Module | None:
+        """Return the one module that gets a child's output, if this is a call of a Sequential."""
+        if self._successors is None:
+            self._successors = {}
+            if type(self.module).forward is _SEQUENTIAL and "forward" not in vars(self.module):
+                children = list(self.module)  # type: ignore[call-overload]
+                for child, following in zip(children, [*children[1:], None], strict=True):
+                    self._successors[child] = None if child in self._successors else following
+        return self._successors.get(layer)
+
+    def end(self, output: Any) -> None:
+        _thread.scope = self.outer
+        if self.outer is None:
+            for module in self._hooked:
+                remove_hooks(module, PASSING)
+            self.forward.end(output)
+
+
+_SEQUENTIAL = nn.Sequential.forward
+
+
+class _Thread(threading.local):
+    scope: Scope | None = None
+
+
+_thread = _Thread()
+
+
+def current_scope() -> Scope | None:
+    """Return the innermost call. Torch runs no hook after a KeyboardInterrupt, so this checks."""
+    while (scope := _thread.scope) is not None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame is scope.frame:
+                return scope
+            frame = frame.f_back
+        scope.end(None)
+    return None
+
+
+def add_scope(module: nn.Module) -> None:
+    put_hooks_first(module, LASTING, enter, leave)
+
+
+def remove_scope(module: nn.Module) -> None:
+    remove_hooks(module, LASTING)
+
+
+def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if not is_in_compiled_call():
+        _thread.scope = Scope(module, sys._getframe(1), current_scope(), (args, kwargs))
+
+
+def leave(module: nn.Module, args: Any, output: Any) -> None:
+    if not is_in_compiled_call():
+        scope = _thread.scope
+        if scope is not None and scope.module is not module:
+            scope = current_scope()
+        if scope is not None and scope.module is module:
+            scope.end(output)
+
+
+def _settle_arguments(module: nn.Module, args: Any, kwargs: Any = None) -> None:
+    _settle_all((args, kwargs), "its output went to a module that is hooked or compiled")
+
+
+def _settle_output(module: nn.Module, args: Any, output: Any) -> None:
+    _settle_all(output, "its output went to a hook")
+
+
+def _settle_all(tree: Any, obstacle: str) -> None:
+    if not is_in_compiled_call():
+        for tensor in tensors_in(tree):
+            if type(tensor) is StandIn:
+                settle(tensor, obstacle)

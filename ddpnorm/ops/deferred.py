@@ -1,0 +1,176 @@
+"""A batch norm that does all but write its output, and the autograd nodes for what may follow it.
+
+The statistics are found, shared and published at once, and the call's node is made at once. So the
+buffers, the collectives and the graph are those of an ordinary call, whatever happens next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.autograd import bare_apply
+from .._compat.modes import is_watched, unobserved, without_function_modes
+from ..backends.interface import (
+    BatchTensors,
+    GradientTensors,
+    Maybe,
+    Variant,
+    accumulation_dtype,
+)
+from ..backends.reference import formulas
+from ..backends.reference.formulas import Statistics, Transform
+from ..distributed.sync_batch_norm import SyncCall, SyncGroup
+from .batch_norm import BatchNormFunction, Plan, SyncBatchNormFunction, moments_of_all_ranks
+
+
+class Deferred:
+    """What it takes, with the input, to write a call's output. No later write can change these."""
+
+    __slots__ = ("affine", "plan", "statistics")
+
+    def __init__(self, plan: Plan, affine: Tensor, statistics: Tensor) -> None:
+        self.plan, self.affine, self.statistics = plan, affine, statistics
+
+    def write(self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe) -> Tensor:
+        """Fill `output`, or a new tensor. The same arguments always give the same bits."""
+        if is_watched():
+            with without_function_modes(), unobserved():
+                return self._write(input, residual, variant, output)
+        return self._write(input, residual, variant, output)
+
+    def _write(self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe) -> Tensor:
+        output = torch.empty_like(input) if output is None else output
+        self.plan.writer(input, variant)(input, residual, self.affine, self.statistics, output)
+        return output
+
+
+def start(
+    new_stand_in: Callable[[Tensor], Any],
+    plan: Plan,
+    tensors: BatchTensors,
+    momentum: float | None,
+    group: SyncGroup | None,
+) -> tuple[Any, Deferred, Maybe]:
+    """Return a stand-in for the output, the call, and its node's unwritten second output if any."""
+    input, weight, bias, _, _, _, _, _ = tensors
+    moments = None if group is None else moments_of_all_ranks(plan, tensors, group)
+    stand_in, activated = new_stand_in(input), None
+    if not plan.has_backward:
+        affine, statistics = plan.normalize(tensors, momentum, moments)
+        call = Deferred(plan, affine, statistics)
+    else:
+        rest: Any = plan, tensors, momentum
+        if group is not None and moments is not None:
+            rest = *rest, moments, SyncCall(group, moments.verdict)
+        results: list[Deferred] = []
+        activated = _apply(input, weight, bias, None, (rest, stand_in, results))[1]
+        (call,) = results
+    if group is not None and moments is not None:
+        group.check(moments.verdict)
+    return stand_in, call, activated
+
+
+class _DeferredBatchNorm(torch.autograd.Function):
+    """Has two outputs: the batch norm's, and that after an activation, which is chosen later.
+
+    Nearly always only one of them gets a gradient, and the backward is one kernel.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Any:
+        rest, stand_in, results = rest
+        ctx.set_materialize_grads(False)
+        ctx.call, statistics = None, ()
+        if len(rest) == 3:
+            affine = BatchNormFunction.forward(ctx, input, weight, bias, None, rest)
+        else:
+            affine, *statistics = SyncBatchNormFunction.forward(
+                ctx, input, weight, bias, None, rest
+            )
+        results.append(Deferred(ctx.plan, affine, ctx.statistics))
+        return stand_in, torch.empty_like(input), *statistics
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad: Maybe, grad_activated: Maybe, grad_statistics: Maybe = None
+    ) -> Any:
+        plan, first = ctx.plan, grad
+        if grad is None and grad_activated is not None:
+            plan, first = plan.with_variant(ctx.variant), grad_activated
+        if ctx.call is not None:
+            tensors = SyncBatchNormFunction.saved(ctx, first)
+        elif first is not None:
+            tensors = BatchNormFunction.saved(ctx, first)
+        else:
+            return (None,) * 5
+        if grad is not None and grad_activated is not None:
+            both = grad + _before_activation(grad_activated, tensors, ctx.variant)
+            tensors = tensors._replace(grad_output=both)
+        if ctx.call is None:
+            return BatchNormFunction.gradients(plan, tensors)
+        is_unused = first is None
+        return SyncBatchNormFunction.gradients(plan, tensors, ctx.call, grad_statistics, is_unused)
+
+
+def _before_activation(grad: Tensor, tensors: GradientTensors, variant: Variant) -> Tensor:
+    statistics = Statistics(*formulas.unpack(tensors.statistics))
+    xhat = formulas.standardize(tensors.input, None, statistics)
+    transform = formulas.transform_of(tensors, variant)
+    return formulas.through_activation(grad, xhat, transform).to(grad.dtype)
+
+
+class _Activation(torch.autograd.Function):
+    """An activation that wasn't in place, so that its input may yet be used.
+
+    It passes its gradient to the batch norm's second output, for the fused kernel. But once the
+    input has been given values, someone may ask for its gradient, which must then go through it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, activated: Tensor, variant: Variant) -> Tensor:
+        ctx.variant, ctx.input = variant, None
+        return activated.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, Maybe, None]:
+        if ctx.input is None:
+            return None, grad, None
+        values = ctx.input.to(accumulation_dtype(grad.dtype))
+        transform = Transform(None, None, None, None, *ctx.variant)
+        return formulas.through_activation(grad, values, transform).to(grad.dtype), None, None
+
+
+class _Sum(torch.autograd.Function):
+    """A sum's place in the graph. `result` is a stand-in: the first term, if that is in place."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, residual: Tensor, result: list[Tensor]) -> Tensor:
+        if result[0] is stand_in:
+            ctx.mark_dirty(stand_in)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, grad, None
+
+
+class _Relu(torch.autograd.Function):
+    """ReLU's place in the graph, after a sum. Like torch's, it takes its slope from its result."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, result: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*result)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0), None
+
+
+_apply, record_activation, record_sum, record_relu = map(
+    bare_apply, (_DeferredBatchNorm, _Activation, _Sum, _Relu)
+)

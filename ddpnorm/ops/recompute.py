@@ -1,0 +1,160 @@
+"""Takes a fused layer's output out of the nodes that saved it, and makes it again for the backward.
+
+Torch lets hooks be registered on one saved tensor after the fact. So no hook is in force while the
+forward runs, and all else that it saves is torch's business, with torch's checks.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor, strided
+from torch.autograd.function import BackwardCFunction
+
+from .._compat.autograd import ACCUMULATORS, next_node_number, number_of, saved_slots
+from .._compat.storage import is_copy_on_write, lazy_clone
+from .._compat.tensor import are_plain, version
+from ..backends.interface import Variant
+from .deferred import Deferred
+
+_LONGEST_CHAIN = 64  # of recipes that each need the one before, which is made by recursion
+
+
+class Kept:
+    """A tensor that a recipe needs."""
+
+    __slots__ = ("_tensor", "_version")
+    depth = 0
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor.detach(), version(tensor)
+
+    def is_unchanged(self) -> bool:
+        return version(self._tensor) == self._version
+
+    def take(self) -> Tensor:
+        if not self.is_unchanged():
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: {list(self._tensor.shape)} is at version "
+                f"{version(self._tensor)}; expected version {self._version} instead. It is the "
+                "input or the residual of a batch norm whose output is recomputed. Write to a "
+                "copy of it, or call ddpnorm.fuse without recompute=True."
+            )
+        return self._tensor
+
+
+class Recipe:
+    """How to make one output again. It does so once in a backward, and keeps it for each user."""
+
+    def __init__(
+        self,
+        call: Deferred,
+        input: Kept,
+        residual: Kept | Recipe | None,
+        variant: Variant,
+        output: Tensor,
+    ) -> None:
+        self._parts = call, input, residual, variant
+        self.depth = 1 if residual is None else residual.depth + 1
+        self.storage = weakref.ref(output.untyped_storage())
+        self._form = _form(output)
+        self._users = self._waiting = 0
+        self._made: Tensor | None = None
+
+    def makes(self, tensor: Tensor) -> bool:
+        """Return whether this is the output, and still has the values that it was given."""
+        return (
+            are_plain([tensor])
+            and tensor.layout is strided
+            and tensor.untyped_storage() is self.storage()
+            and is_copy_on_write(tensor)
+            and _form(tensor) == self._form
+        )
+
+    def for_one_more_user(self, _: object = None) -> Recipe:
+        self._users = self._waiting = self._users + 1
+        return self
+
+    def take(self) -> Tensor:
+        if (output := self._made) is None:
+            call, input, residual, variant = self._parts
+            output = call.write(input.take(), residual and residual.take(), variant, None)
+        self._waiting = self._waiting - 1 or self._users  # a retained graph starts again
+        self._made = None if self._waiting == self._users else output
+        return output
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, version(tensor)
+
+
+class Recipes:
+    """The recipes of one forward, by the number of the node that gave each output."""
+
+    def __init__(self) -> None:
+        self._by_node: dict[int, Recipe] = {}
+        self._first_node = next_node_number()
+        self._seen: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_node)
+
+    def add(
+        self,
+        call: Deferred,
+        input: Kept,
+        residual: Kept | Recipe | None,
+        variant: Variant,
+        output: Tensor,
+    ) -> Recipe | None:
+        # A lazy clone leaves a mark that any write clears, even one through `.data` or NumPy.
+        if (isinstance(residual, Kept) and not residual.is_unchanged()) or lazy_clone(
+            output.detach()
+        ) is None:
+            return None
+        recipe = Recipe(call, input, residual, variant, output)
+        self._by_node[number_of(output.grad_fn)] = recipe
+        return recipe
+
+    def source_of(self, residual: Tensor) -> Kept | Recipe:
+        node = residual.grad_fn
+        recipe = None if node is None else self._by_node.get(number_of(node))
+        if recipe is not None and recipe.depth < _LONGEST_CHAIN and recipe.makes(residual):
+            return recipe.for_one_more_user()
+        return Kept(residual)
+
+    def release_behind(self, tensor: Tensor) -> None:
+        """Put recipes in place of the outputs that the new nodes behind `tensor` have saved."""
+        waiting = [tensor.grad_fn] if self._by_node else []
+        while waiting:
+            if (node := waiting.pop()) is None:
+                continue
+            number = number_of(node)
+            if number in self._seen or not self._first_node <= number < ACCUMULATORS:
+                continue
+            self._seen.add(number)
+            inputs = [following for following, _ in node.next_functions if following is not None]
+            waiting += inputs
+            if not isinstance(node, BackwardCFunction):
+                for each in inputs:
+                    if recipe := self._by_node.get(number_of(each)):
+                        _release(node, recipe)
+
+    def close(self) -> None:
+        """Forget the recipes so far. The outputs that are still alive become ordinary tensors."""
+        for recipe in self._by_node.values():
+            if (storage := recipe.storage()) is not None:
+                storage.data_ptr()  # which clears the mark
+        self._by_node.clear()
+
+
+def _release(node: Any, recipe: Recipe) -> None:
+    for tensor, slot in saved_slots(node):
+        if recipe.makes(tensor):
+            replace(slot, recipe)
+
+
+def replace(slot: Any, recipe: Recipe) -> None:
+    slot.register_hooks(recipe.for_one_more_user, Recipe.take)
