@@ -26,7 +26,7 @@ Row = tuple[str, str, Tensor, Tensor]
 Loss = Callable[[nn.Module], Tensor]
 
 
-def forwards(stock: nn.Module, loss: Loss) -> list[Callable[[], tuple[Tensor, Any]]]:
+def forwards(torchs: nn.Module, loss: Loss) -> list[Callable[[], tuple[Tensor, Any]]]:
     """Ours and torch's. Each gives the loss and the parameters."""
 
     def forward(model: nn.Module, block: Any) -> Callable[[], tuple[Tensor, Any]]:
@@ -38,12 +38,12 @@ def forwards(stock: nn.Module, loss: Loss) -> list[Callable[[], tuple[Tensor, An
 
         return run
 
-    ours = ddpnorm.convert(copy.deepcopy(stock))
-    return [forward(ours, ddpnorm.cached), forward(stock, contextlib.nullcontext)]
+    ours = ddpnorm.convert(copy.deepcopy(torchs))
+    return [forward(ours, ddpnorm.cached), forward(torchs, contextlib.nullcontext)]
 
 
-def steps(stock: nn.Module, loss: Loss) -> list[Step]:
-    return [lambda run=run: torch.autograd.grad(*run()) for run in forwards(stock, loss)]
+def steps(torchs: nn.Module, loss: Loss) -> list[Step]:
+    return [lambda run=run: torch.autograd.grad(*run()) for run in forwards(torchs, loss)]
 
 
 def megabytes_kept(forward: Callable[[], object]) -> float:
@@ -61,12 +61,12 @@ def small_layers(rounds: int) -> Iterator[Row]:
             chain(lambda norm=norm: norm(convolution()), LAYERS), lambda m: m(input).sum()
         )
         plain = steps(chain(convolution, LAYERS), lambda m: m(input).sum())[1]
-        ours, stock, bare = time_in_turn([*rivals, plain], rounds, calls=3) / LAYERS
+        ours, torchs, bare = time_in_turn([*rivals, plain], rounds, calls=3) / LAYERS
         yield (
             f"{LAYERS} small layers, {name}",
             "µs for each spectral norm",
             ours - bare,
-            stock - bare,
+            torchs - bare,
         )
 
 
@@ -79,8 +79,8 @@ def discriminator(rounds: int) -> Iterator[Row]:
     def hinge(model: nn.Module) -> Tensor:
         return F.relu(1 - model(real)).mean() + F.relu(1 + model(fake)).mean()
 
-    ours, stock = time_in_turn(steps(nn.Sequential(*blocks, *head), hinge), rounds, calls=1) / 1e3
-    yield "SNGAN discriminator, 16 real and 16 fake", "ms for a step", ours, stock
+    ours, torchs = time_in_turn(steps(nn.Sequential(*blocks, *head), hinge), rounds, calls=1) / 1e3
+    yield "SNGAN discriminator, 16 real and 16 fake", "ms for a step", ours, torchs
 
 
 def recurrent(rounds: int) -> Iterator[Row]:
@@ -94,10 +94,10 @@ def recurrent(rounds: int) -> Iterator[Row]:
         return model(inputs, hidden).square().mean()
 
     name = "dgmr's ConvGRU, 18 steps"
-    ours, stock = torch.tensor([[megabytes_kept(run)] for run in forwards(model, loss)])
-    yield name, "MB kept for the backward", ours, stock
-    ours, stock = time_in_turn(steps(model, loss), rounds, calls=1) / 1e3
-    yield name, "ms for a step", ours, stock
+    ours, torchs = torch.tensor([[megabytes_kept(run)] for run in forwards(model, loss)])
+    yield name, "MB kept for the backward", ours, torchs
+    ours, torchs = time_in_turn(steps(model, loss), rounds, calls=1) / 1e3
+    yield name, "ms for a step", ours, torchs
 
 
 def main() -> None:
@@ -113,8 +113,8 @@ def main() -> None:
     for suite, rounds, count in suites:
         torch.set_num_threads(count)
         with ddpnorm.use_backend("native"):
-            for model, measure, ours, stock in suite(1 if quick else rounds):
-                a, b, ratio = (float(each.median()) for each in (ours, stock, ours / stock))
+            for model, measure, ours, torchs in suite(1 if quick else rounds):
+                a, b, ratio = (float(each.median()) for each in (ours, torchs, ours / torchs))
                 print(f"| {model} | {measure} | {a:.1f} | {b:.1f} | {ratio:.3f} |", flush=True)
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from layer_cases import Settings, both_ways, case, contenders, stock_batch_norm
-from timing import OURS, STOCK, Case, Step
+from layer_cases import Settings, both_ways, case, contenders, torch_batch_norm
+from timing import OURS, TORCH, Case, Step
 from torch import Tensor, nn
 
 import ddpnorm
@@ -41,8 +41,8 @@ def batches(settings: Settings) -> Iterator[tuple[str, Tensor, Tensor]]:
 
 def large_batches(settings: Settings) -> Iterator[Case]:
     for name, input, grad in batches(settings):
-        stock = stock_batch_norm(input)
-        steps = contenders(stock, False, lambda f, m, g=grad, x=input: both_ways(f, m, g, x))
+        torchs = torch_batch_norm(input)
+        steps = contenders(torchs, False, lambda f, m, g=grad, x=input: both_ways(f, m, g, x))
         yield case("large batches", name, steps, input)
 
 
@@ -52,12 +52,12 @@ def synchronized_locally(settings: Settings) -> Iterator[Case]:
     for name, input, grad in batches(settings):
         layer = ddpnorm.convert(ddpnorm.SyncBatchNorm(input.shape[1], device=input.device))
         steps = {OURS: both_ways(layer, layer, grad, input)}
-        stock = stock_batch_norm(input)
+        torchs = torch_batch_norm(input)
         # Torch's layer has no CPU kernels. With equal ranks it equals the local one.
-        steps[STOCK] = (
-            _stock_rank(stock, input, grad)
+        steps[TORCH] = (
+            _torch_rank(torchs, input, grad)
             if input.is_cuda
-            else both_ways(stock, stock, grad, input)
+            else both_ways(torchs, torchs, grad, input)
         )
         with (
             mock.patch.object(sync_batch_norm, "group_to_sync", lambda _: group),
@@ -66,7 +66,7 @@ def synchronized_locally(settings: Settings) -> Iterator[Case]:
             yield case("synchronized, local work", name, steps, input)
 
 
-def _stock_rank(layer: nn.Module, input: Tensor, grad: Tensor) -> Step:
+def _torch_rank(layer: nn.Module, input: Tensor, grad: Tensor) -> Step:
     """The operators that nn.SyncBatchNorm calls, less its host sync and its autograd node."""
     weight, bias, running = layer.weight, layer.bias, (layer.running_mean, layer.running_var)
 

@@ -87,6 +87,15 @@ def benchmark(folder: Path, rehearse: bool) -> Iterator[Step]:
         yield Step(f"benchmark: {suite}", [sys.executable, "benchmarks/run.py", *options], rows)
 
 
+def fuse(folder: Path, rehearse: bool) -> Iterator[Step]:
+    """A part of its own, since compiling the rivals takes minutes."""
+    device = ["--device", "cpu", "--quick"] if rehearse else ["--device", "cuda"]
+    for name, options in (("fuse", ["--no-compile"]), ("fuse, beside torch.compile", [])):
+        rows = folder / f"{len(options)}.json"
+        script = [sys.executable, "benchmarks/fused_models.py", *device, *options]
+        yield Step(name, [*script, "--json", rows], rows)
+
+
 def tests(folder: Path, rehearse: bool) -> Iterator[Step]:
     for suite in ["tests/ops/test_state.py"] if rehearse else TEST_SUITES:
         yield pytest_step(suite, folder, *selection(rehearse))
@@ -115,7 +124,7 @@ def sanitizer(folder: Path, rehearse: bool) -> Iterator[Step]:
         yield Step(f"compute-sanitizer {tool}", [*uncached, program, *options] if program else None)
 
 
-PARTS = {part.__name__: part for part in (benchmark, tests, ranks, sanitizer)}
+PARTS = {part.__name__: part for part in (benchmark, fuse, tests, ranks, sanitizer)}
 
 
 def selection(rehearse: bool) -> list[str]:

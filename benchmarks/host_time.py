@@ -81,6 +81,26 @@ class Activated(nn.BatchNorm2d):
         return super().forward(input).relu_()
 
 
+class Pair(nn.Module):
+    def __init__(self, inplace: bool = True) -> None:
+        super().__init__()
+        self.bn, self.relu = nn.BatchNorm2d(8), nn.ReLU(inplace)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.relu(self.bn(input))
+
+
+def flat_and_fused(work: Work, recompute: bool | None) -> Work:
+    """Work on one Sequential of the pairs' layers, which is fused unless `recompute` is None."""
+    return lambda pairs: fused(work, recompute)(
+        nn.Sequential(*(layer for pair in pairs for layer in pair.children()))
+    )
+
+
+def fused(work: Work, recompute: bool | None) -> Work:
+    return work if recompute is None else lambda m: work(ddpnorm.fuse(m, recompute=recompute))
+
+
 def convolution() -> nn.Module:
     return nn.Conv2d(8, 8, 1)
 
@@ -120,13 +140,22 @@ def rows(rounds: int) -> Iterator[tuple[str, str, Tensor, Tensor]]:
         lambda: Activated(8),
     )
     for (name, layers), (label, work) in itertools.product(batch_norms.items(), works.items()):
-        ours, stock = marginal([(work, layer) for layer in layers], rounds)
-        yield name, label, ours, stock
+        ours, torchs = marginal([(work, layer) for layer in layers], rounds)
+        yield name, label, ours, torchs
 
-    ours, stock = marginal(
+    ours, torchs = marginal(
         [(on_default_device, make) for make in batch_norms["batch norm"]], rounds
     )
-    yield "batch norm", "training step, with a default device set", ours, stock
+    yield "batch norm", "training step, with a default device set", ours, torchs
+
+    for name, arranged in (("in a Sequential", flat_and_fused), ("in a forward", fused)):
+        for label, work, recompute in (
+            ("training step", training, False),
+            ("training step, recompute=True", training, True),
+            ("inference", inference, False),
+        ):
+            rivals = [(arranged(work, each), Pair) for each in (recompute, None)]
+            yield f"fused with ReLU, {name}", label, *marginal(rivals, rounds)
 
     spectral_norms = {
         "spectral norm, hook": (ddpnorm.spectral_norm, nn.utils.spectral_norm),
@@ -137,8 +166,8 @@ def rows(rounds: int) -> Iterator[tuple[str, str, Tensor, Tensor]]:
     }
     for (name, norms), (label, work) in itertools.product(spectral_norms.items(), works.items()):
         layers = [convolution, *(lambda norm=norm: norm(convolution()) for norm in norms)]
-        plain, ours, stock = marginal([(work, layer) for layer in layers], rounds)
-        yield name, label, ours - plain, stock - plain
+        plain, ours, torchs = marginal([(work, layer) for layer in layers], rounds)
+        yield name, label, ours - plain, torchs - plain
 
     # Both have the same mean size, so that the arithmetic is alike.
     changing = lengths(list(itertools.product(range(2, 7), range(2, 31))))
@@ -154,8 +183,8 @@ def rows(rounds: int) -> Iterator[tuple[str, str, Tensor, Tensor]]:
         weights = {id(weight): weight for weight in model.parameters()}
         models = ddpnorm.convert(copy.deepcopy(model, weights)), model
         steps = [training(each, shape=(2, 3, 32, 32)) for each in models]
-        ours, stock = time_in_turn(steps, rounds, calls=1)
-        yield "ResNet-50 on 2x3x32x32", "whole training step", ours, stock
+        ours, torchs = time_in_turn(steps, rounds, calls=1)
+        yield "ResNet-50 on 2x3x32x32", "whole training step", ours, torchs
 
 
 def main() -> None:

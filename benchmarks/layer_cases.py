@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timing import COMPILED, FLOOR, LARGE, OURS, STOCK, Case, Step
+from timing import COMPILED, FLOOR, LARGE, OURS, TORCH, Case, Step
 from torch import Tensor, nn
 
 import ddpnorm
@@ -80,10 +80,10 @@ def compiled(module: Callable[..., Tensor]) -> Any:
 
 
 def contenders(
-    stock: nn.Module, compile: bool, make_step: Callable[[Any, nn.Module], Step]
+    torchs: nn.Module, compile: bool, make_step: Callable[[Any, nn.Module], Step]
 ) -> dict[str, Step]:
-    ours, twin = ddpnorm.convert(copy.deepcopy(stock)), copy.deepcopy(stock)
-    steps = {OURS: make_step(ours, ours), STOCK: make_step(stock, stock)}
+    ours, twin = ddpnorm.convert(copy.deepcopy(torchs)), copy.deepcopy(torchs)
+    steps = {OURS: make_step(ours, ours), TORCH: make_step(torchs, torchs)}
     if compile:
         steps[COMPILED] = make_step(compiled(twin), twin)
     return steps
@@ -112,9 +112,9 @@ def floor(input: Tensor, grad: Tensor, loops: str, residual: Tensor | None = Non
 def spectral_norm(settings: Settings) -> Iterator[Case]:
     apis = {"hook": nn.utils.spectral_norm, "param.": nn.utils.parametrizations.spectral_norm}
     for (name, shape), api in itertools.product(settings.shapes(WEIGHTS).items(), apis):
-        stock = apis[api](Weight(shape).to(settings.device))
-        weight, grad = next(stock.parameters()), torch.randn(shape, device=settings.device)
-        steps = contenders(stock, settings.compile, lambda f, m, g=grad: both_ways(f, m, g))
+        torchs = apis[api](Weight(shape).to(settings.device))
+        weight, grad = next(torchs.parameters()), torch.randn(shape, device=settings.device)
+        steps = contenders(torchs, settings.compile, lambda f, m, g=grad: both_ways(f, m, g))
         steps[FLOOR] = floor(weight, grad, "x x x! xg g!")
         yield Case("spectral norm", f"{name}, {api}", steps, weight.nbytes)
 
@@ -128,7 +128,7 @@ def batches(settings: Settings, shapes: dict[str, Any]) -> Iterator[tuple[str, T
             yield f"{name}, {dtype} {label}", input.requires_grad_(), grad
 
 
-def stock_batch_norm(input: Tensor) -> nn.Module:
+def torch_batch_norm(input: Tensor) -> nn.Module:
     cls = nn.BatchNorm2d if input.dim() == 4 else nn.BatchNorm1d
     return cls(input.shape[1], device=input.device)
 
@@ -140,7 +140,7 @@ def case(group: str, name: str, steps: dict[str, Step], input: Tensor) -> Case:
 def batch_norm(settings: Settings) -> Iterator[Case]:
     for name, input, grad in batches(settings, settings.shapes(ACTIVATIONS)):
         steps = contenders(
-            stock_batch_norm(input),
+            torch_batch_norm(input),
             settings.compile,
             lambda f, m, g=grad, x=input: both_ways(f, m, g, x),
         )
@@ -149,10 +149,10 @@ def batch_norm(settings: Settings) -> Iterator[Case]:
 
 def batch_norm_eval(settings: Settings) -> Iterator[Case]:
     for name, input, grad in batches(settings, settings.shapes(ACTIVATIONS)):
-        stock = stock_batch_norm(input).eval()
-        steps = contenders(stock, False, lambda f, m, g=grad, x=input: both_ways(f, m, g, x))
+        torchs = torch_batch_norm(input).eval()
+        steps = contenders(torchs, False, lambda f, m, g=grad, x=input: both_ways(f, m, g, x))
         yield case("eval with grad", name, {**steps, FLOOR: floor(input, grad, "x! xg!")}, input)
-        steps = contenders(stock, False, lambda f, m, x=input: torch.no_grad()(lambda: (f(x),)))
+        steps = contenders(torchs, False, lambda f, m, x=input: torch.no_grad()(lambda: (f(x),)))
         yield case("eval without grad", name, {**steps, FLOOR: floor(input, grad, "x!")}, input)
 
 
@@ -161,7 +161,7 @@ def reference(settings: Settings) -> Iterator[Case]:
     for suite in (batch_norm, batch_norm_eval):
         for each in suite(replace(settings, compile=False)):
             if each.size >= LARGE:
-                steps = {name: each.contenders[name] for name in (OURS, STOCK)}
+                steps = {name: each.contenders[name] for name in (OURS, TORCH)}
                 with ddpnorm.use_backend("reference"):
                     yield replace(each, group=f"reference, {each.group}", contenders=steps)
 
@@ -186,33 +186,33 @@ def _fused(
     activation: str, grad: Tensor, inputs: tuple[Tensor, ...], compile: bool
 ) -> dict[str, Step]:
     ours = ddpnorm.BatchNormAct2d(grad.shape[1], device=grad.device, activation=activation)
-    stock = stock_batch_norm(grad)
+    torchs = torch_batch_norm(grad)
 
     def sequence(input: Tensor, residual: Tensor | None = None) -> Tensor:
-        output = stock(input)  # in place from here on, as torchvision and timm write it
+        output = torchs(input)  # in place from here on, as torchvision and timm write it
         return getattr(F, activation)(output if residual is None else output.add_(residual), True)
 
     rivals = {
-        name: both_ways(call, stock, grad, *inputs) for name, call in _rivals(sequence, compile)
+        name: both_ways(call, torchs, grad, *inputs) for name, call in _rivals(sequence, compile)
     }
     return {OURS: both_ways(ours, ours, grad, *inputs), **rivals}
 
 
 def _conditional(grad: Tensor, input: Tensor, compile: bool) -> dict[str, Step]:
     ours = ddpnorm.ConditionalBatchNorm2d(input.shape[1], 128, device=input.device)
-    stock = nn.BatchNorm2d(input.shape[1], affine=False, device=input.device)
+    torchs = nn.BatchNorm2d(input.shape[1], affine=False, device=input.device)
     cond = torch.randn(len(input), 128, device=input.device, requires_grad=True)
 
     def sequence(input: Tensor, cond: Tensor) -> Tensor:
         gain, shift = (f(cond).to(input.dtype)[..., None, None] for f in (ours.gain, ours.shift))
-        return stock(input) * (1 + gain) + shift
+        return torchs(input) * (1 + gain) + shift
 
     calls = [(OURS, ours), *_rivals(sequence, compile)]
     return {name: both_ways(call, ours, grad, input, cond) for name, call in calls}
 
 
 def _rivals(sequence: Any, compile: bool) -> list[tuple[str, Any]]:
-    return [(STOCK, sequence), (COMPILED, compiled(sequence))] if compile else [(STOCK, sequence)]
+    return [(TORCH, sequence), (COMPILED, compiled(sequence))] if compile else [(TORCH, sequence)]
 
 
 def scaling(settings: Settings) -> Iterator[Case]:

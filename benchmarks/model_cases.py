@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from layer_cases import ACTIVATIONS, LAYOUTS, Settings, compiled, contenders
-from timing import OURS, STOCK, Case, Step
+from timing import OURS, TORCH, Case, Step
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
@@ -119,11 +119,11 @@ def penalty(settings: Settings, allocator: str) -> Iterator[Case]:
 
 def under_compile(settings: Settings, allocator: str) -> Iterator[Case]:
     if settings.compile:
-        stock, input = (
+        torchs, input = (
             dcgan().to(settings.device),
             torch.randn(32, 3, 32, 32, device=settings.device),
         )
-        models = {OURS: ddpnorm.convert(copy.deepcopy(stock)), STOCK: stock}
+        models = {OURS: ddpnorm.convert(copy.deepcopy(torchs)), TORCH: torchs}
         steps = {name: training_step(compiled(m), m, input) for name, m in models.items()}
         with ddpnorm.use_backend("auto"):  # a compiled graph is the reference, by design
             yield Case("both compiled", f"DCGAN, {allocator}", steps, tolerance=TOLERANCE)

@@ -12,7 +12,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import torch
-from timing import COMPILED, FLOOR, LARGE, OURS, STOCK
+from timing import COMPILED, FLOOR, LARGE, OURS, TORCH
 
 import ddpnorm
 
@@ -77,12 +77,12 @@ def speed_up(row: Row, rival: str) -> float | None:
 def line(row: Row) -> str:
     results, floor = row["results"], speed_up(row, FLOOR)
     middle, low, high = (results[OURS][key] * 1e6 for key in ("median", "p10", "p90"))
-    ratios = (speed_up(row, STOCK), speed_up(row, COMPILED), floor and 1 / floor)
+    ratios = (speed_up(row, TORCH), speed_up(row, COMPILED), floor and 1 / floor)
     cells = [row["group"], row["name"], f"{middle:.0f} ({low:.0f} to {high:.0f})"]
     cells += [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
     cells += [
         f"{results[n]['peak_bytes'] / 2**20:.1f}" if "peak_bytes" in results.get(n, ()) else ""
-        for n in (OURS, STOCK)
+        for n in (OURS, TORCH)
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -104,12 +104,12 @@ def summary(rows: list[Row]) -> str:
 def plot(rows: list[Row], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    groups = _by_group([row for row in rows if STOCK in row["results"]])
+    groups = _by_group([row for row in rows if TORCH in row["results"]])
     figure = Figure(figsize=(8, 1.4 + 0.42 * len(groups)), layout="constrained")
     axes = figure.subplots()
     for rival, label, shift in (
-        (STOCK, "over stock", -0.13),
-        (COMPILED, "over compiled stock", 0.13),
+        (TORCH, "over torch", -0.13),
+        (COMPILED, "over compiled torch", 0.13),
     ):
         points = [
             (ratio, height + shift)
@@ -139,7 +139,7 @@ def _by_group(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def _summary_line(work: str, rows: list[Row]) -> str | None:
-    eager, compiled = ([x for r in rows if (x := speed_up(r, n))] for n in (STOCK, COMPILED))
+    eager, compiled = ([x for r in rows if (x := speed_up(r, n))] for n in (TORCH, COMPILED))
     if not eager:
         return None
     floors = [1 / x for row in rows if row["bytes"] >= LARGE and (x := speed_up(row, FLOOR))]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from layer_cases import ACTIVATIONS, Settings, both_ways
-from timing import OURS, STOCK, Case, keep_freed_memory, measure
+from timing import OURS, TORCH, Case, keep_freed_memory, measure
 from torch import Tensor, nn
 from torch.distributed.nn.functional import all_reduce
 
@@ -64,7 +64,7 @@ def _rank(rank: int, folder: str, threads: int, settings: Settings, seconds: flo
     for name, shape in settings.shapes(ACTIVATIONS).items():
         if len(shape) == 4:
             input, grad = torch.randn(shape, device=device), torch.randn(shape, device=device)
-            layers = {OURS: ddpnorm.SyncBatchNorm(shape[1]), STOCK: rival(shape[1])}
+            layers = {OURS: ddpnorm.SyncBatchNorm(shape[1]), TORCH: rival(shape[1])}
             steps = {
                 label: both_ways(layer.to(device), layer, grad, input.requires_grad_())
                 for label, layer in layers.items()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
 
-OURS, STOCK, COMPILED, FLOOR = "ddpnorm", "stock", "compiled", "floor"
+OURS, TORCH, COMPILED, FLOOR = "ddpnorm", "torch", "compiled", "floor"
 LARGE = 16 * 2**20  # bytes, from which a tensor is bound by memory
 Step = Callable[[], Sequence[Tensor]]
 
@@ -55,11 +55,11 @@ def measure(
     case: Case, device: torch.device, seconds: float, agree: Callable[[int], int] = lambda n: n
 ) -> dict[str, Any]:
     """`agree` makes ranks settle on one number of calls."""
-    with _without_tf32():
-        _check(case)
+    with without_tf32():
+        check(case)
     results = _time_in_turn(case.contenders, device, seconds, agree)
     for name, step in case.contenders.items():
-        results[name]["peak_bytes"] = _peak_memory(step, device)
+        results[name]["peak_bytes"] = peak_memory(step, device)
     return {"group": case.group, "name": case.name, "bytes": case.size, "results": results}
 
 
@@ -89,7 +89,7 @@ def _captured(step: Step) -> Step:
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """It rounds a convolution's inputs to 10 bits, which would hide the layers' own errors."""
     before = torch.backends.cudnn.allow_tf32
     torch.backends.cudnn.allow_tf32 = False
@@ -102,7 +102,7 @@ def _without_tf32() -> Iterator[None]:
 def _time_in_turn(
     steps: dict[str, Step], device: torch.device, seconds: float, agree: Callable[[int], int]
 ) -> dict[str, dict[str, float]]:
-    slowest = max(min(_time(step, 1, device) for _ in range(2)) for step in steps.values())
+    slowest = max(min(time_calls(step, 1, device) for _ in range(2)) for step in steps.values())
     # Several calls to a sample, so that none pays for the cache that the last contender left.
     calls = agree(1 if slowest > 0.2 else min(max(int(0.004 / slowest), 2), 200))
     rounds = agree(min(max(int(seconds / (len(steps) * calls * slowest)), 7), 200))
@@ -113,7 +113,7 @@ def _time_in_turn(
         for name in list(steps)[:: 1 if turn % 2 else -1]:
             if calls > 1:
                 steps[name]()
-            samples[name].append(_time(steps[name], calls, device))
+            samples[name].append(time_calls(steps[name], calls, device))
 
     results = {}
     for name, times in samples.items():
@@ -124,9 +124,9 @@ def _time_in_turn(
     return results
 
 
-def _check(case: Case) -> None:
+def check(case: Case) -> None:
     results = {name: step() for name, step in case.contenders.items() if name != FLOOR}
-    expected = results.pop(STOCK, None)
+    expected = results.pop(TORCH, None)
     for name, actual in results.items() if expected is not None else ():
         for got, wanted in zip(actual, expected or (), strict=True):
             error = (got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm()
@@ -134,7 +134,7 @@ def _check(case: Case) -> None:
                 raise AssertionError(f"{case.group}, {case.name}: {name} is off by {error:.2g}")
 
 
-def _time(step: Step, calls: int, device: torch.device) -> float:
+def time_calls(step: Step, calls: int, device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -144,7 +144,7 @@ def _time(step: Step, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _peak_memory(step: Step, device: torch.device) -> int:
+def peak_memory(step: Step, device: torch.device) -> int:
     """The most that one step holds from torch's allocator, beyond what it started with."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -25,7 +25,7 @@ def run_script(name, folder, *arguments):
 def test_the_benchmarks_write_a_table_json_and_a_plot(tmp_path):
     result, report = run_script("run.py", tmp_path, "--quick", "--only", "spectral")
     assert result.returncode == 0, result.stderr
-    ratios = [row["results"]["stock"]["over_ours"] for row in report["rows"]]
+    ratios = [row["results"]["torch"]["over_ours"] for row in report["rows"]]
     figures = " | ".join(f"{figure(ratios):.2f}" for figure in (median, geometric_mean, min))
     assert f"| spectral norm | 4 | {figures} |" in result.stdout
     assert sorted(file.name for file in tmp_path.iterdir()) == ["out.json", "out.md", "out.png"]
@@ -38,7 +38,7 @@ sys.path.insert(0, {str(ROOT / "benchmarks")!r})
 import run
 def suite(settings):
     for value in (2.0, 1.0):
-        steps = {{"ddpnorm": lambda: [torch.tensor(value)], "stock": lambda: [torch.tensor(1.0)]}}
+        steps = {{"ddpnorm": lambda: [torch.tensor(value)], "torch": lambda: [torch.tensor(1.0)]}}
         yield run.Case("group", str(value), steps, size=4)
     raise MemoryError
 run.LAYER_SUITES.update(batch=suite, eval=suite)
