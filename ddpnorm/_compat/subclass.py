@@ -14,6 +14,7 @@ NAMES = (
     "torch._C._DisableTorchDispatch",
     "torch._C.DisableTorchFunctionSubclass",
     "torch._C._set_throw_on_mutable_data_ptr",
+    "torch._C._storage_address",
     "torch.Tensor._use_count",
     "torch._C._is_fwd_grad_enabled",
 )
@@ -23,6 +24,7 @@ NAMES = (
     without_subclass_dispatch,
     without_subclass_functions,
     _forbid_pointers,
+    _storage_of,
     _count_users,
     _forward_grad_enabled,
 ) = map(find, NAMES)
@@ -36,8 +38,7 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
     """Return a tensor of a subclass. Native code that asks for its address gets an error."""
     tensor = _make_wrapper(cls, like.shape, like.stride(), dtype=like.dtype, device=like.device)
     if _forbid_pointers_with:
-        with without_subclass_functions():
-            _forbid_pointers_with(tensor.untyped_storage()._cdata, message)
+        _forbid_pointers_with(_storage_of(tensor), message)
     else:
         _forbid_pointers(tensor)
     return tensor

@@ -6,7 +6,7 @@ ranks' tags are written.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ FLOATS = frozenset((torch.float32, torch.float64, torch.bfloat16, torch.float16)
 CONTIGUOUS = torch.contiguous_format
 
 Maybe = Tensor | None
+# A named tuple's fields in a bare one. Naming them costs a tiny layer a twentieth of its time, so a
+# call whose plan is known does without.
+Unnamed = tuple[Any, ...]
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -107,7 +110,7 @@ class BatchNormForward(NamedTuple):
     moments: Callable[[BatchTensors, Tag], Tensor]
     # From the momentum too, and unless alone all ranks' `moments`: the output, and `statistics` if
     # a backward follows. A deferred call gives `affine` and `statistics`.
-    normalize: Callable[[BatchTensors, float | None, Gathered | None], tuple[Tensor, Maybe]]
+    normalize: Callable[[Unnamed, float | None, Gathered | None], tuple[Tensor, Maybe]]
 
 
 # From a deferred call's input, a residual like it or None, `affine` and `statistics`: fills the

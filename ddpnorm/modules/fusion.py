@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from .._compat.checkpoint import may_be_in_checkpoint
 from .._compat.hooks import calls_only_forward, has_global_hooks, is_in_compiled_call
 from .._compat.modes import is_jit_tracing, is_watched
-from ..backends.interface import PLAIN, BatchTensors, Variant
+from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
-from ..ops.deferred import start
+from ..ops.deferred import start, write_at_once
 from ..ops.recompute import Kept
 from ..ops.stand_in import (
-    Forward,
     Outcome,
     Pending,
     Snapshot,
@@ -39,7 +36,7 @@ BARE_FORWARDS: set[Callable[..., Any]] = set()
 class Fusion:
     """A layer's setting, and the outcome of its latest call."""
 
-    outcome: Outcome | None = None
+    outcome = Outcome()
 
     def __init__(self, recompute: bool) -> None:
         self.recompute = recompute
@@ -49,26 +46,24 @@ class Fusion:
 
     def describe(self) -> str:
         """Return the end of the layer's `extra_repr`."""
-        recompute = ", recompute=True" if self.recompute else ""
-        if (outcome := self.outcome) is None:
-            return f", unfused='it has not run, or only in a compiler'{recompute}"
-        if fused := "+".join(filter(None, ("sum" * outcome.has_sum, outcome.activation))):
-            return f", fused={fused!r}{recompute}"
-        return f", unfused={outcome.obstacle!r}{recompute}"
+        outcome = self.outcome
+        fused = "+".join(filter(None, ("sum" * outcome.has_sum, outcome.activation)))
+        text = f", fused={fused!r}" if fused else f", unfused={outcome.obstacle!r}"
+        return text + ", recompute=True" * self.recompute
 
-    def run(self, layer: Any, op: Callable[..., Any], tensors: Any, options: Any) -> Any:
+    def run(self, layer: Any, op: Callable[..., Any], tensors: Any, options: Unnamed) -> Any:
         """Call `op`, which is batch_norm() or frozen_batch_norm(), as the layer would have."""
-        if is_in_compiled_call() or is_jit_tracing(tensors.input):
+        if is_in_compiled_call():
             return op(tensors, options, layer._key)
         if StandIn in map(type, tensors):
             obstacle = "its output went to another batch norm"
-            tensors = tensors._make(
-                settle(t, obstacle) if type(t) is StandIn else t for t in tensors
-            )
+            tensors = tuple(settle(t, obstacle) if type(t) is StandIn else t for t in tensors)
+        if is_jit_tracing(tensors[0]):
+            return op(tensors, options, layer._key)
         call = _Call(self, layer)
-        if may_be_in_checkpoint():
-            options = _TapedOptions(*options)
-            options.outcome = call.outcome
+        if call.may_be_in_checkpoint:
+            options = taped = _TapedOptions(*options)
+            taped.outcome = call.outcome
         return op(tensors, options, layer._key, call.run)
 
 
@@ -92,69 +87,89 @@ class _Activated:
 
 
 class _Call:
-    __slots__ = ("following", "fusion", "latest", "outcome", "scope")
+    """One call of a layer. Only with a `scope` may it be fused with what is outside the layer."""
+
+    scope: Scope
+    can_fuse = False
+    following: Variant | None = None  # the activation that is certain to get its output
 
     def __init__(self, fusion: Fusion, layer: nn.Module) -> None:
         self.fusion, self.latest = fusion, fusion.outcome
         self.outcome = outcome = fusion.outcome = Outcome()
-        self.following: Variant | None = None
-        scope: Scope | None = current_scope()
-        # A recomputation would call the layer with no module around it.
-        if scope is None or scope.checkpoints != checkpoints_around():
-            scope, outcome.obstacle = None, "it was called or checkpointed apart from its parent"
+        self.may_be_in_checkpoint = may_be_in_checkpoint()
+        scope = current_scope()
+        # The recomputation of a checkpoint inside the scope would have none.
+        if scope is None or (
+            self.may_be_in_checkpoint and scope.checkpoints != checkpoints_around()
+        ):
+            outcome.obstacle = "it was called or checkpointed apart from its parent"
         elif has_global_hooks():
-            scope, outcome.obstacle = None, "there is a global module hook"
+            outcome.obstacle = "there is a global module hook"
         else:
-            outcome.obstacle = "a tracer or its input's kind kept it from the kernels"
-            if (module := scope.successor_of(layer)) is not None and (
-                variant := variant_of(module)
+            self.scope, self.can_fuse = scope, True
+            outcome.obstacle = "a tracer, or the kind or strides of its input, ruled that out"
+            module = scope.successor_of(layer)
+            if (
+                module is not None
+                and type(layer).forward in BARE_FORWARDS
+                and calls_only_forward(layer)
+                and calls_only_forward(module)
+                and not is_watched()
+                and type(module) is not nn.Identity
             ):
-                is_bare = type(layer).forward in BARE_FORWARDS and calls_only_forward(layer)
-                if is_bare and variant != PLAIN and calls_only_forward(module) and not is_watched():
-                    self.following = variant
-        self.scope = scope
+                self.following = variant_of(module)
 
-    def run(self, tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Any:
+    def run(self, tensors: Unnamed, options: Unnamed, mode: str) -> Any:
         """Take the place of planned(). In a recomputation, `options` are the first run's."""
-        outcome, scope = self.outcome, self.scope
-        first = getattr(options, "outcome", outcome)
-        if first is not outcome:
+        input, _, _, residual, mask, _, _, _ = tensors
+        training, momentum, eps, variant, group = options
+        outcome = first = self.outcome
+        if type(options) is _TapedOptions and (first := options.outcome) is not outcome:
             self.fusion.outcome = self.latest
-        input, variant = tensors.input, options.variant
-        if variant.activation != "identity" or tensors.residual is not None:  # as the layer's own
-            outcome.has_sum = tensors.residual is not None
-            return self._activated(tensors, options, mode)
-        if scope is None or not (first is outcome or first.is_deferred or first.activation):
-            return planned(tensors, options, mode)
-        if tensors.mask is not None or variant.per_sample:
-            outcome.obstacle = "it has a mask or a condition"
-            return planned(tensors, options, mode)
-
         may_activate = first is outcome or first.activation
-        if self.following is not None and may_activate:
-            training, momentum, eps, _, group = options
-            options = BatchNormOptions(training, momentum, eps, self.following, group)
-            return _Activated(self._activated(tensors, options, mode))
-        if not (input.is_cpu or input.is_cuda) or is_on_side_stream(input):
+
+        if variant.activation != "identity" or residual is not None:  # the layer's own
+            outcome.has_sum = residual is not None
+            return self._at_once(tensors, options, mode, variant)
+        if mask is not None or variant.per_sample:
+            outcome.obstacle = "it has a mask or a condition"
+        elif not self.can_fuse or not (may_activate or first.is_deferred):
+            pass
+        elif self.following is not None and may_activate:
+            options = training, momentum, eps, self.following, group
+            return _Activated(self._at_once(tensors, options, mode, self.following))
+        elif not (input.is_cpu or input.is_cuda) or is_on_side_stream(input):
             outcome.obstacle = "it ran neither on the CPU nor on a GPU's default stream"
-            return planned(tensors, options, mode)
-        output = planned(tensors, options, mode, partial(self._defer, scope.forward))
-        return output if may_activate or type(output) is not StandIn else settle(output, "")
+        else:
+            output = planned(tensors, options, mode, self._defer)
+            return output if may_activate or type(output) is not StandIn else settle(output, "")
+        return planned(tensors, options, mode)
 
     def _recomputes(self) -> bool:
         """Where hooks or a checkpoint take what is saved, a recipe would only keep it alive."""
-        return self.fusion.recompute and torch.is_grad_enabled() and not may_be_in_checkpoint()
+        return self.fusion.recompute and not self.may_be_in_checkpoint and is_grad_enabled()
 
-    def _activated(self, tensors: BatchTensors, options: BatchNormOptions, mode: str) -> Tensor:
-        if (activation := options.variant.activation) != "identity":
-            self.outcome.activation = activation
-        if self.scope is None or tensors.residual is not None or not self._recomputes():
-            return planned(tensors, options, mode)
-        return planned(tensors, options, mode, partial(_with_recipe, self.scope.forward))
+    def _at_once(self, tensors: Unnamed, options: Unnamed, mode: str, variant: Variant) -> Tensor:
+        if variant.activation != "identity":
+            self.outcome.activation = variant.activation
+        if self.can_fuse and not self.outcome.has_sum and self._recomputes():
+            return planned(tensors, options, mode, self._with_recipe)
+        return planned(tensors, options, mode)
 
-    def _defer(self, forward: Forward, plan: Any, tensors: BatchTensors, *rest: Any) -> Tensor:
-        input, outcome = tensors.input, self.outcome
-        stand_in, call, activated = start(new_stand_in, plan, tensors, *rest)
+    def _with_recipe(self, plan: Any, tensors: Unnamed, *rest: Any) -> Tensor:
+        input, recipes = tensors[0], self.scope.forward.recipes
+        recipes.release_behind(input)
+        output, call = write_at_once(plan, tensors, *rest)
+        if plan.has_backward:
+            recipes.add(call, Kept(input), None, plan.options.variant, output)
+        return output
+
+    def _defer(self, plan: Any, tensors: Unnamed, *rest: Any) -> Tensor:
+        input, outcome, forward = tensors[0], self.outcome, self.scope.forward
+        if not forward.stand_ins:
+            self.scope.prepare_for_stand_ins()
+        stand_in = new_stand_in(input)
+        call, activated = start(stand_in, plan, tensors, *rest)
         outcome.is_deferred, outcome.obstacle = True, "nothing used its output"
         pending = Pending(call, Snapshot(input, forward), context_of(input), forward, outcome)
         if activated is not None:
@@ -163,19 +178,3 @@ class _Call:
                 forward.recipes.release_behind(input)
                 pending.sources = Kept(input), None
         return pending.attach_to(stand_in)
-
-
-def _with_recipe(forward: Forward, plan: Any, tensors: BatchTensors, *rest: Any) -> Tensor:
-    """Write an activated output at once, by the kernel that will recompute it."""
-    input, variant = tensors.input, plan.options.variant
-    forward.recipes.release_behind(input)
-    _, call, activated = start(_nothing, plan, tensors, *rest)
-    output = call.write(input, None, variant, activated)
-    if (node := output.grad_fn) is not None:
-        node.variant = variant  # type: ignore[attr-defined]
-        forward.recipes.add(call, Kept(input), None, variant, output)
-    return output
-
-
-def _nothing(like: Tensor) -> Tensor:
-    return like.new_empty(0)

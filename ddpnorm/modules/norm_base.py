@@ -14,12 +14,11 @@ from torch.fx import Proxy, Tracer
 from torch.nn.utils import parametrize
 
 from .._compat.module import TorchNormBase, batch_norm_state, has_forward_hooks
-from ..backends.interface import BatchTensors, Maybe, Variant
+from ..backends.interface import Maybe, Unnamed, Variant
 from ..distributed.sync_batch_norm import sync_group_of
 from ..distributed.sync_layers import GUARD, UNKNOWN, identity_tensor
 from ..ops.batch_norm import batch_norm
 from ..ops.checkpoint import new_key
-from ..ops.traced import BatchNormOptions
 from .fusion import Fusion
 
 
@@ -97,8 +96,8 @@ class NormBase(TorchNormBase):
         clone.__setstate__(copy.deepcopy(cls.__getstate__(self), memo))
         return clone
 
-    def _tensors(self, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> BatchTensors:
-        """Return a call's tensors, without the buffers that it neither reads nor writes."""
+    def _tensors(self, input: Tensor, residual: Maybe = None, mask: Maybe = None) -> Unnamed:
+        """Return a call's BatchTensors, without the buffers that it neither reads nor writes."""
         weight, bias, mean, var, batches = batch_norm_state(self)
         if (mean is None) != (var is None):
             raise (ValueError if self.training else RuntimeError)(
@@ -108,18 +107,19 @@ class NormBase(TorchNormBase):
             batches = None
         elif not self.track_running_stats:
             mean = var = batches = None
-        return BatchTensors(input, weight, bias, residual, mask, mean, var, batches)
+        return input, weight, bias, residual, mask, mean, var, batches
 
-    def _normalize(self, tensors: BatchTensors, variant: Variant) -> Tensor:
+    def _normalize(self, tensors: Unnamed, variant: Variant) -> Tensor:
+        _, _, _, _, _, mean, _, batches = tensors
         momentum, group = self.momentum, None
-        if momentum is None and tensors.num_batches_tracked is None:
+        if momentum is None and batches is None:
             momentum = 0.0
         if self.sync and self.training:
             guard = getattr(self, GUARD, None)  # which hides the layer's key from compiled code
             group = sync_group_of(self, self._key if guard is None else guard._calls_key)
-        training = self.training or tensors.running_mean is None
+        training = self.training or mean is None
         # As a tensor, eps could change under a plan that depends on it.
-        options = BatchNormOptions(training, momentum, float(self.eps), variant, group)
+        options = training, momentum, float(self.eps), variant, group
         if self._fusion is not None and not is_compiling():
             return self._fusion.run(self, batch_norm, tensors, options)
         return batch_norm(tensors, options, self._key)

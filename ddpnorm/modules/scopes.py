@@ -6,8 +6,10 @@ left. For as long as that runs, any module with hooks of its own also gets plain
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -23,26 +25,36 @@ from .._compat.hooks import (
     remove_hooks,
 )
 from .._compat.module import all_modules, is_compiled
+from .._compat.storage import storage_address
 from ..ops.stand_in import Forward, StandIn, checkpoints_around, settle, tensors_in
 
 
 class Scope:
     """One call of a module."""
 
+    _successors: dict[nn.Module, nn.Module | None] | None = None
+    _hooked: Sequence[nn.Module] = ()
+
     def __init__(
         self, module: nn.Module, frame: FrameType, outer: Scope | None, arguments: Any
     ) -> None:
-        self.module, self.frame, self.outer = module, frame, outer
+        self.module, self.frame, self.outer, self._arguments = module, frame, outer, arguments
         self.checkpoints = checkpoints_around()
-        self._successors: dict[nn.Module, nn.Module | None] | None = None
-        self._hooked: list[nn.Module] = []
-        self.forward: Forward = Forward(arguments) if outer is None else outer.forward
-        if outer is None:
-            self._hooked = [m for m in all_modules(module) if has_other_hooks(m) or is_compiled(m)]
-            for each in self._hooked:
-                put_hooks_first(each, PASSING, _settle_arguments, _settle_output)
-        elif self.checkpoints and not SHOWS_PACKING:
+        self.forward: Forward = Forward() if outer is None else outer.forward
+        if self.checkpoints and not SHOWS_PACKING:
             self.forward.recipes.close()  # looking at what it has saved would recompute it
+
+    def prepare_for_stand_ins(self) -> None:
+        if self.outer is not None:
+            return self.outer.prepare_for_stand_ins()
+        for tensor in tensors_in(self._arguments):
+            with contextlib.suppress(RuntimeError):  # it has no storage
+                self.forward.given.add(storage_address(tensor))
+        add_scope(self.module)  # again, so that it ends before any other hook sees the output
+        inner = all_modules(self.module)[1:]
+        self._hooked = [m for m in inner if has_other_hooks(m) or is_compiled(m)]
+        for module in self._hooked:
+            put_hooks_first(module, PASSING, _settle_arguments, _settle_output)
 
     def successor_of(self, layer: nn.Module) -> nn.Module | None:
         """Return the one module that gets a child's output, if this is a call of a Sequential."""

@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
 from .._compat.modes import is_jit_tracing
-from ..backends.interface import ACTIVATIONS, PLAIN, BatchTensors, Variant, accumulation_dtype
-from ..ops.batch_norm import FrozenTensors, frozen_batch_norm
+from ..backends.interface import ACTIVATIONS, PLAIN, Variant, accumulation_dtype
+from ..ops.batch_norm import frozen_batch_norm
 from ..ops.checkpoint import new_key
 from ..ops.traced import BatchNormOptions
 from ..ops.validation import check_batch_size, check_condition
@@ -147,7 +147,7 @@ class ConditionalBatchNorm2d(NormBase):
         dtype = accumulation_dtype(input.dtype)  # 16 bits would round a small gain away
         weight, bias = 1 + self.gain(cond).to(dtype), self.shift(cond).to(dtype)
         _, _, _, *others = self._tensors(input)
-        return self._normalize(BatchTensors(input, weight, bias, *others), _PER_SAMPLE)
+        return self._normalize((input, weight, bias, *others), _PER_SAMPLE)
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -192,7 +192,7 @@ class FrozenBatchNorm2d(nn.Module):
         if isinstance(input, Proxy):
             return record_call(self, input)
         _check_images(input)
-        tensors = FrozenTensors(input, self.weight, self.bias, self.running_mean, self.running_var)
+        tensors = input, self.weight, self.bias, self.running_mean, self.running_var
         options = BatchNormOptions(False, 0.0, float(self.eps), PLAIN)
         if self._fusion is not None and not is_compiling():
             return self._fusion.run(self, frozen_batch_norm, tensors, options)

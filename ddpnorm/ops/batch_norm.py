@@ -33,6 +33,7 @@ from ..backends.interface import (
     Gradients,
     GradientTensors,
     Maybe,
+    Unnamed,
     Variant,
     Wanted,
     dense_layout,
@@ -52,22 +53,26 @@ _MOST_SIZES, _MOST_VARIANTS = 8, 16
 _new = tuple.__new__  # makes a named tuple in a third of the time that its class takes
 
 
-Planned = Callable[[BatchTensors, BatchNormOptions, str], Tensor]
+Planned = Callable[[Unnamed, Unnamed, str], Tensor]
 
 
 def batch_norm(
-    tensors: BatchTensors, options: BatchNormOptions, key: Maybe, fused: Planned | None = None
+    tensors: Unnamed, options: Unnamed, key: Maybe, fused: Planned | None = None
 ) -> Tensor:
     """Normalize a batch. In training, use all ranks of the group, and update the statistics.
 
-    `key` is the layer's, from new_key(), or None if the statistics are no layer's. `fused` takes
-    the place of planned().
+    Args:
+        tensors, options: The fields of BatchTensors and BatchNormOptions.
+        key: The layer's, from new_key(), or None if the statistics are no layer's.
+        fused: Takes the place of planned().
     """
     if is_watched() or may_be_in_checkpoint() or is_profiling():
+        training, _, _, _, group = options
+        named = options if isinstance(options, BatchNormOptions) else BatchNormOptions(*options)
         # A compiled graph can't tell the ranks that have joined of its collectives.
-        run = _dispatch_uncompiled if options.group is not None and join.sessions else dispatch
+        run = _dispatch_uncompiled if group is not None and join.sessions else dispatch
         op = _OP if fused is None else _OP._replace(planned=fused)
-        return run(op, tensors, options, key, options.training, 0 if options.training else 2)
+        return run(op, BatchTensors(*tensors), named, key, training, 0 if training else 2)
     return (fused or planned)(tensors, options, settings.mode)
 
 
@@ -80,11 +85,11 @@ class FrozenTensors(NamedTuple):
 
 
 def frozen_batch_norm(
-    tensors: FrozenTensors, options: BatchNormOptions, key: Tensor, fused: Planned | None = None
+    tensors: Unnamed, options: BatchNormOptions, key: Tensor, fused: Planned | None = None
 ) -> Tensor:
     """Normalize a batch in eval mode, where the weight and bias are buffers too."""
     op = _FROZEN_OP if fused is None else _FROZEN_OP._replace(planned=partial(_frozen, fused))
-    return dispatch(op, tensors, options, key, False, 4)
+    return dispatch(op, FrozenTensors(*tensors), options, key, False, 4)
 
 
 def batch_moments_of(input: Tensor, mask: Maybe) -> Tensor:
@@ -110,14 +115,19 @@ class _Key(NamedTuple):
     is_alone: bool
     grad_enabled: bool
     is_deferred: bool
-    absent: tuple[bool, ...]  # for each optional tensor but the variance, which goes with the mean
+    no_weight: bool
+    no_bias: bool
+    no_residual: bool
+    no_mask: bool
+    no_statistics: bool
+    no_count: bool
 
 
 def planned(
-    tensors: BatchTensors,
-    options: BatchNormOptions,
+    tensors: Unnamed,
+    options: Unnamed,
     mode: str,
-    defer: Callable[[Plan, BatchTensors, float | None, SyncGroup | None], Tensor] | None = None,
+    defer: Callable[[Plan, Unnamed, float | None, SyncGroup | None], Tensor] | None = None,
 ) -> Tensor:
     """Find a call's plan, and run it. Given `defer`, hand that a plan which writes no output."""
     input, weight, bias, residual, mask, mean, _, batches = tensors
@@ -126,12 +136,12 @@ def planned(
     key = (
         mode, training, eps, momentum is None, variant, group is None, is_grad_enabled(),
         defer is not None,
-        (weight is None, bias is None, residual is None, mask is None,
-         mean is None, batches is None),
+        weight is None, bias is None, residual is None, mask is None, mean is None, batches is None,
     )  # fmt: skip
     size = input.numel()
     plan = _SIZED_PLANS.find(tensors, key, size)
     if plan is None:
+        tensors, options = BatchTensors(*tensors), BatchNormOptions(*options)
         is_contiguous, channels = input.is_contiguous(), input.shape[1]
         if not is_contiguous and _needs_another_layout(input):
             return _in_torchs_layout(tensors, options, mode)
@@ -154,9 +164,7 @@ def planned(
     return plan.normalize(tensors, momentum, None)[0]
 
 
-def _synchronized(
-    plan: Plan, tensors: BatchTensors, momentum: float | None, group: SyncGroup
-) -> Tensor:
+def _synchronized(plan: Plan, tensors: Unnamed, momentum: float | None, group: SyncGroup) -> Tensor:
     input, weight, bias, residual, *_ = tensors
     moments = moments_of_all_ranks(plan, tensors, group)
     if plan.has_backward:
@@ -168,7 +176,8 @@ def _synchronized(
     return output
 
 
-def moments_of_all_ranks(plan: Plan, tensors: BatchTensors, group: SyncGroup) -> Gathered:
+def moments_of_all_ranks(plan: Plan, fields: Unnamed, group: SyncGroup) -> Gathered:
+    tensors = BatchTensors(*fields)
     tag, channels = group.forward_tag(tensors.input), tensors.input.shape[1]
     return awaiting_verdict(gather_once(group, channels, lambda: plan.moments(tensors, tag)))
 
@@ -270,7 +279,7 @@ class Plan:
             _remember(self._variants, variant, plan)
         return plan
 
-    def to_save(self, tensors: BatchTensors) -> tuple[Maybe, ...]:
+    def to_save(self, tensors: Unnamed) -> tuple[Maybe, ...]:
         """Return the input, weight, bias, residual and mask, with None for those not needed."""
         input, weight, bias, residual, mask, _, _, _ = tensors
         return (

@@ -6,7 +6,6 @@ buffers, the collectives and the graph are those of an ordinary call, whatever h
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from torch import Tensor
 from .._compat.autograd import bare_apply
 from .._compat.modes import is_watched, unobserved, without_function_modes
 from ..backends.interface import (
-    BatchTensors,
     GradientTensors,
     Maybe,
+    Unnamed,
     Variant,
     accumulation_dtype,
 )
@@ -32,46 +31,66 @@ class Deferred:
 
     __slots__ = ("affine", "plan", "statistics")
 
-    def __init__(self, plan: Plan, affine: Tensor, statistics: Tensor) -> None:
+    def __init__(self, plan: Plan, affine: Tensor, statistics: Any) -> None:
         self.plan, self.affine, self.statistics = plan, affine, statistics
 
     def write(self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe) -> Tensor:
         """Fill `output`, or a new tensor. The same arguments always give the same bits."""
         if is_watched():
             with without_function_modes(), unobserved():
-                return self._write(input, residual, variant, output)
-        return self._write(input, residual, variant, output)
+                return self.write_unwatched(input, residual, variant, output)
+        return self.write_unwatched(input, residual, variant, output)
 
-    def _write(self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe) -> Tensor:
+    def write_unwatched(
+        self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe
+    ) -> Tensor:
         output = torch.empty_like(input) if output is None else output
         self.plan.writer(input, variant)(input, residual, self.affine, self.statistics, output)
         return output
 
 
 def start(
-    new_stand_in: Callable[[Tensor], Any],
-    plan: Plan,
-    tensors: BatchTensors,
-    momentum: float | None,
-    group: SyncGroup | None,
-) -> tuple[Any, Deferred, Maybe]:
-    """Return a stand-in for the output, the call, and its node's unwritten second output if any."""
+    stand_in: Tensor, plan: Plan, tensors: Unnamed, momentum: float | None, group: SyncGroup | None
+) -> tuple[Deferred, Maybe]:
+    """Put `stand_in` in the graph. Return the call, and the node's unwritten second output."""
     input, weight, bias, _, _, _, _, _ = tensors
     moments = None if group is None else moments_of_all_ranks(plan, tensors, group)
-    stand_in, activated = new_stand_in(input), None
-    if not plan.has_backward:
-        affine, statistics = plan.normalize(tensors, momentum, moments)
-        call = Deferred(plan, affine, statistics)
-    else:
-        rest: Any = plan, tensors, momentum
+    if plan.has_backward:
+        rest: Unnamed = plan, tensors, momentum
         if group is not None and moments is not None:
             rest = *rest, moments, SyncCall(group, moments.verdict)
-        results: list[Deferred] = []
-        activated = _apply(input, weight, bias, None, (rest, stand_in, results))[1]
-        (call,) = results
+        calls: list[Deferred] = []
+        activated = _apply(input, weight, bias, None, (rest, stand_in, calls))[1]
+    else:
+        calls, activated = [Deferred(plan, *plan.normalize(tensors, momentum, moments))], None
     if group is not None and moments is not None:
         group.check(moments.verdict)
-    return stand_in, call, activated
+    return calls[0], activated
+
+
+def write_at_once(
+    plan: Plan, tensors: Unnamed, momentum: float | None, group: SyncGroup | None
+) -> tuple[Tensor, Deferred]:
+    """Return the output of the plan's own variant, and the call that can write it again."""
+    input, weight, bias, _, _, _, _, _ = tensors
+    if group is None and plan.has_backward:  # for which one output is enough
+        calls: list[Deferred] = []
+        return _apply_at_once(input, weight, bias, None, (plan, tensors, momentum, calls)), calls[0]
+    call, activated = start(input.new_empty(0), plan, tensors, momentum, group)
+    if activated is not None:
+        activated.grad_fn.variant = plan.options.variant  # type: ignore[union-attr]
+    return call.write(input, None, plan.options.variant, activated), call
+
+
+class _BatchNormAtOnce(BatchNormFunction):
+    @staticmethod
+    def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Tensor:
+        plan, tensors, momentum, calls = rest
+        affine = BatchNormFunction.forward(
+            ctx, input, weight, bias, None, (plan, tensors, momentum)
+        )
+        calls.append(Deferred(plan, affine, ctx.statistics))
+        return calls[0].write_unwatched(input, None, plan.options.variant, None)
 
 
 class _DeferredBatchNorm(torch.autograd.Function):
@@ -82,7 +101,7 @@ class _DeferredBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Any:
-        rest, stand_in, results = rest
+        rest, stand_in, calls = rest
         ctx.set_materialize_grads(False)
         ctx.call, statistics = None, ()
         if len(rest) == 3:
@@ -91,7 +110,7 @@ class _DeferredBatchNorm(torch.autograd.Function):
             affine, *statistics = SyncBatchNormFunction.forward(
                 ctx, input, weight, bias, None, rest
             )
-        results.append(Deferred(ctx.plan, affine, ctx.statistics))
+        calls.append(Deferred(ctx.plan, affine, ctx.statistics))
         return stand_in, torch.empty_like(input), *statistics
 
     @staticmethod
@@ -171,6 +190,6 @@ class _Relu(torch.autograd.Function):
         return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0), None
 
 
-_apply, record_activation, record_sum, record_relu = map(
-    bare_apply, (_DeferredBatchNorm, _Activation, _Sum, _Relu)
+_apply, _apply_at_once, record_activation, record_sum, record_relu = map(
+    bare_apply, (_DeferredBatchNorm, _BatchNormAtOnce, _Activation, _Sum, _Relu)
 )

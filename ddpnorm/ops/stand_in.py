@@ -47,17 +47,16 @@ class Outcome:
     activation = ""
     has_sum = False
     is_deferred = False
-    obstacle = ""  # why nothing was fused
+    obstacle = "it has not run, or only in a compiler"  # why nothing was fused
 
 
 class Forward:
     """The outermost call of a fused module. No stand-in outlasts it."""
 
-    def __init__(self, arguments: Any) -> None:
+    def __init__(self) -> None:
         self.stand_ins: list[weakref.ref[Tensor]] = []
         self.recipes = Recipes()
-        dense = (t for t in tensors_in(arguments) if are_plain([t]) and t.layout is torch.strided)
-        self.given = set() if is_transforming() else set(map(storage_address, dense))
+        self.given: set[int] = set()  # the addresses of its arguments' storages
 
     def end(self, output: Any) -> None:
         for reference in self.stand_ins:

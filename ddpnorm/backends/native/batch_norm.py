@@ -22,6 +22,7 @@ from ..interface import (
     Gradients,
     GradientTensors,
     Maybe,
+    Unnamed,
     Variant,
     Wanted,
     copy_back,
@@ -39,7 +40,7 @@ class BatchNormKernels:
         layout, has_backward = dense_layout(input) or CONTIGUOUS, options.has_backward
         publishes = options.training and mean is not None
         counts = publishes and batches is not None
-        written_in = operator.attrgetter(*_BUFFERS[: 3 if counts else 2])
+        written_in = operator.itemgetter(*map(BatchTensors._fields.index, _BUFFERS[: 2 + counts]))
         new_record = _record_allocator(input)
         new_statistics = allocator([2 * input.shape[1] + 1], float64, input.device)
         shape, new_batch = input.shape, allocator_like(input) if options.is_sized else None
@@ -79,10 +80,10 @@ class BatchNormKernels:
             return record
 
         def normalize(
-            tensors: BatchTensors, momentum: float | None, moments: Gathered | None
+            tensors: Unnamed, momentum: float | None, moments: Gathered | None
         ) -> tuple[Tensor, Maybe]:
-            sizes = shape if is_sized else tensors.input.shape
-            output = new_batch() if new_batch else empty_like(tensors.input)
+            sizes = shape if is_sized else tensors[0].shape
+            output = new_batch() if new_batch else empty_like(tensors[0])
             statistics = new_statistics() if has_backward else None
             if moments is None:
                 kernel(sizes, momentum, 0, None, None, output, statistics, *tensors)
@@ -94,7 +95,7 @@ class BatchNormKernels:
             return output, statistics
 
         def normalize_copies(
-            tensors: BatchTensors, momentum: float | None, moments: Gathered | None
+            tensors: Unnamed, momentum: float | None, moments: Gathered | None
         ) -> tuple[Tensor, Maybe]:
             input, weight, bias, residual, mask, mean, var, batches = tensors
             transform = dense(weight), dense(bias), dense(residual, layout), dense(mask)

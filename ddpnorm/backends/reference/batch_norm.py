@@ -16,6 +16,7 @@ from ..interface import (
     Gradients,
     GradientTensors,
     Maybe,
+    Unnamed,
     Variant,
     Wanted,
     accumulation_dtype,
@@ -68,8 +69,9 @@ def _checked_values(gathered: Gathered, is_forward: bool) -> Tensor:
 
 
 def _normalize(
-    options: BatchOptions, tensors: BatchTensors, momentum: float | None, moments: Gathered | None
+    options: BatchOptions, fields: Unnamed, momentum: float | None, moments: Gathered | None
 ) -> tuple[Tensor, Maybe]:
+    tensors = BatchTensors(*fields)
     input, transform, eps = tensors.input, transform_of(tensors, options.variant), options.eps
     running = running_of(tensors, momentum)
     fused = _can_fuse(input, transform) and not options.is_deferred
