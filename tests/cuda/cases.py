@@ -31,6 +31,7 @@ class BatchCase:
     synchronized: bool = False
     affine: bool = True
     has_backward: bool = True
+    deferred: bool = False
 
     def results(self, backend, place):
         """Everything that a forward and a backward write. `place` puts a tensor on the device."""
@@ -54,7 +55,7 @@ class BatchCase:
         variant = Variant(self.activation, 0.2, self.per_sample)
         options = BatchOptions(
             self.training, 1e-5, self.momentum is None, variant, self.has_backward
-        )
+        )._replace(is_deferred=self.deferred)
 
         # The other ranks are an empty one, and a copy of this one.
         def gathered(record):
@@ -65,6 +66,9 @@ class BatchCase:
         tag = Tag(FORWARD, layer=1 << 40, requires_grad=2, call=5)
         moments = gathered(forward.moments(tensors, tag)) if self.synchronized else None
         output, statistics = forward.normalize(tensors, self.momentum, moments)
+        if self.deferred:
+            affine, output = output, torch.empty_like(input)
+            backend.batch_norm_output(input, variant)(input, residual, affine, statistics, output)
         results = {"output": output, "running_mean": mean, "running_var": var, "batches": batches}
         if not self.has_backward:
             return results
@@ -225,6 +229,13 @@ BATCH_CASES = {
     "masked silu, channels last": _like(_ODD_COLUMNS, activation="silu", **_FUSED),
     "small maps with a residual": _like("small maps", activation="relu", residual=True),
     "leaky relu": _like(_COLUMNS, activation="leaky_relu"),
+    **{name: _like(_COLUMNS, activation=name) for name in ("relu6", "hardswish", "gelu")},
+    "deferred in one block": _like(_ROWS, ("rows", 3, 3), activation="relu", deferred=True),
+    "deferred in slices": _like(
+        "sliced columns", ("columns", 14, 4), momentum=None, residual=True, deferred=True
+    ),
+    "deferred eval": _like(_ROWS, ("rows", 3, 2), training=False, affine=False, deferred=True),
+    "deferred and synchronized": _like(_ROWS, ("rows", 3, 4), synchronized=True, deferred=True),
     "per sample in one slice": _like(_ROWS, ("rows", 6, 3), per_sample=True, masked=True),
     "samples share a tile": BatchCase((43, 3, 50), ("elements", 33, 3), per_sample=True),
     "samples share a tile, channels last": _last(

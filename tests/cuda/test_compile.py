@@ -53,7 +53,9 @@ def _check_ptx(text):
     assert not re.search(r"\.local\b|\batom\.|\bred\.", text)
     for name, body in re.findall(r"\.entry (\w+)\((.*?)^}", text, re.DOTALL | re.MULTILINE):
         yield name
-        assert re.search("merge_|plan_kernel|BatchTile", name) or "ld.global.nc.v4." in body, name
+        assert (
+            re.search("merge_|plan_kernel|end_stage|BatchTile", name) or "ld.global.nc.v4." in body
+        ), name
         assert not _WRITERS.search(name) or re.search(r"st\.global\.(v4\.|v2\.f64)", body), name
 
 

@@ -19,7 +19,7 @@ from .cases import (
 
 pytestmark = pytest.mark.cuda_sim
 
-_FORWARD = ("forward", "merge_slices", "merge_ranks", "spectral_norm")
+_FORWARD = ("forward", "merge_slices", "merge_ranks", "end_stage", "spectral_norm")
 
 
 def launches(case, dtype=torch.float32, last_blocks=0):
@@ -77,7 +77,7 @@ def test_launch_budgets(name):
         budget = (4, 3)
     else:
         # Two passes, and a merge for each of slices, ranks and, in the backward, samples.
-        budget = (3 + case.synchronized, 3 + case.synchronized + case.per_sample)
+        budget = (3 + case.synchronized + case.deferred, 3 + case.synchronized + case.per_sample)
     forward, backward = planned(case)
     assert 1 <= len(forward) <= budget[0]
     assert getattr(case, "has_backward", True) <= len(backward) <= budget[1]

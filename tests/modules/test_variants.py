@@ -13,7 +13,6 @@ import ddpnorm
 from .. import backends
 from ..support import (
     FLOATS,
-    activate,
     assert_as_accurate,
     assert_identical,
     assert_same,
@@ -24,7 +23,7 @@ from ..support import (
     textbook_batch_norm,
 )
 
-ACTIVATIONS = ["relu", "leaky_relu", "silu", "identity"]
+ACTIVATIONS = ["relu", "leaky_relu", "silu", "relu6", "hardswish", "gelu", "identity"]
 MODES = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 LAYOUTS = pytest.mark.parametrize(
     "layout", [torch.clone, channels_last], ids=["planar", "channels_last"]
@@ -54,6 +53,12 @@ def third_derivative(function, input):
     return value
 
 
+def activate(values, name, slope):
+    if name == "leaky_relu":
+        return F.leaky_relu(values, slope)
+    return values.clone() if name == "identity" else getattr(F, name)(values)
+
+
 def unfused(stock, activation, slope=0.2):
     return lambda input, residual=0: activate(stock(input) + residual, activation, slope)
 
@@ -75,7 +80,7 @@ def test_fused_activation(device, training, layout, activation, operands):
     for shape in SHAPES:
         stock = randomize(nn.BatchNorm2d(shape[1]).double()).train(training)
         layer, grad = fused_twin(stock, activation, device), doubles(*shape)
-        inputs = [layout(doubles(*shape)), doubles(*shape)][:operands]
+        inputs = [layout(doubles(*shape)), 3 * doubles(*shape)][:operands]
         assert_same(
             run(layer, layer, inputs, grad), run(unfused(stock, activation), stock, inputs, grad)
         )
@@ -84,16 +89,19 @@ def test_fused_activation(device, training, layout, activation, operands):
 @backends.on(backends.ALL)
 @LAYOUTS
 @pytest.mark.parametrize("dtype", [t for t in FLOATS if t != torch.float64], ids=str)
-def test_fused_silu_is_as_accurate_as_stock(device, layout, dtype):
+@pytest.mark.parametrize("activation", ["silu", "relu6", "hardswish", "gelu"])
+@pytest.mark.parametrize("operands", [1, 2], ids=["alone", "residual"])
+def test_fused_is_as_accurate_as_stock(device, layout, dtype, activation, operands):
     stock = randomize(nn.BatchNorm2d(37))
+    stock.weight.data *= 3  # to reach every kink
     inputs = [layout((torch.randn(6, 37, 5, 9) * scale).to(dtype)) for scale in (1, 4)]
     inputs[1][0, :, 0, :2] = torch.tensor([-200, 200])  # where exp overflows
     grad, exact = (torch.randn(6, 37, 5, 9) + 1).to(dtype), copy.deepcopy(stock).double()
-    layer = fused_twin(stock, "silu", device)
+    layer, inputs = fused_twin(stock, activation, device), inputs[:operands]
     assert_as_accurate(
         run(layer, layer, inputs, grad),
-        run(unfused(stock, "silu"), stock, inputs, grad),
-        run(unfused(exact, "silu"), exact, [input.double() for input in inputs], grad),
+        run(unfused(stock, activation), stock, inputs, grad),
+        run(unfused(exact, activation), exact, [input.double() for input in inputs], grad),
         dtype,
     )
 

@@ -1,0 +1,90 @@
+"""Fused models on two ranks equal torch's model on the joined batch."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+import ddpnorm
+from ddpnorm.distributed import sync_batch_norm
+
+from ..ranks import run_ranks
+from ..support import assert_same, images
+from ..tools.test_fuse import ALL_FUSED, Written, fusions, network
+
+
+def loss_of(model, input, penalty=False):
+    input = input.detach().requires_grad_()
+    loss = model(input).sin().sum()
+    if penalty:
+        loss = loss + torch.autograd.grad(loss, input, create_graph=True)[0].square().sum()
+    return loss
+
+
+def late_shortcut(m, y, x):
+    """As in a ResNet, the shortcut's layer runs while the other's output is yet to be written."""
+    out = m.bn(y)
+    out += m.other(m.last(x))
+    return m.act(out)
+
+
+def used_twice(m, y, x):
+    out = m.bn(y)
+    return m.last(m.act(out)) * out
+
+
+def with_more_blocks():
+    return nn.Sequential(*network(), Written(late_shortcut), Written(used_twice)).double()
+
+
+def _compare(rank, model, stock, wrapped, penalty=False):
+    torch.manual_seed(1)
+    input = images(5)
+    loss_of(wrapped, input.split(3)[rank], penalty).backward()
+    (loss_of(stock, input, penalty) / 2).backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        if theirs.grad is not None:
+            assert_same(
+                getattr(ours.grad, "full_tensor", lambda g=ours.grad: g)(), theirs.grad, 1e-9
+            )
+    assert_same(dict(model.named_buffers()), dict(stock.named_buffers()))
+
+
+def _synchronized(rank):
+    def fused(build, recompute=True):
+        return ddpnorm.fuse(ddpnorm.convert(build(), sync=True), recompute=recompute), build()
+
+    with ddpnorm.use_backend("native"):
+        for recompute in (False, True):
+            model, stock = fused(network, recompute)
+            spy = mock.patch.object(sync_batch_norm, "gather", wraps=sync_batch_norm.gather)
+            with spy as gather:
+                _compare(rank, model, stock, nn.parallel.DistributedDataParallel(model))
+            assert fusions(model) == ALL_FUSED and gather.call_count == 2 * len(ALL_FUSED)
+
+            for penalty in (False, True):
+                model, stock = fused(with_more_blocks, recompute)
+                if rank == 0:  # so the ranks fuse different layers
+                    for module in (model[1], model[3].act, model[6].bn):
+                        module.register_forward_hook(lambda *_: None)
+                _compare(rank, model, stock, ddpnorm.DistributedDataParallel(model), penalty)
+
+        model, stock = fused(network)
+        wrapped = ddpnorm.DistributedDataParallel(model)
+        _compare(rank, model, stock, lambda x: checkpoint(wrapped, x, use_reentrant=False))
+
+        # A block's output is recomputed for the next, while its own weights are still sharded.
+        model, stock = fused(network)
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in (model[3], model[4], model):
+            fully_shard(module, mesh=mesh)
+        _compare(rank, model, stock, model)
+        assert fusions(model) == ALL_FUSED
+
+
+def test_both_wrappers_and_fully_shard():
+    run_ranks(2, _synchronized)

@@ -1,0 +1,441 @@
+"""`fuse` fuses what people write, saves the memory, and leaves all else as it was."""
+
+import copy
+import ctypes
+import gc
+import pickle
+import re
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.flop_counter import FlopCounterMode
+
+import ddpnorm
+
+from .. import backends
+from ..support import FLOATS, assert_identical, assert_same, channels_last, error, images, randomize
+
+RECOMPUTE = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
+
+
+class Written(nn.Module):
+    """A convolution, and then `rest(self, its output, its input)`."""
+
+    def __init__(self, rest, norm=nn.BatchNorm2d):
+        super().__init__()
+        self.rest, self.act = rest, nn.ReLU()
+        self.conv, self.last = nn.Conv2d(3, 3, 1, bias=False), nn.Conv2d(3, 3, 1)
+        self.bn, self.other = randomize(norm(3)), randomize(norm(3))
+
+    def forward(self, x):
+        return self.rest(self, self.conv(x), x)
+
+
+def basic_block(self, y, x):
+    out = self.other(self.last(self.act(self.bn(y))))
+    out += x
+    return F.relu(out, inplace=True)
+
+
+def network(norm=nn.BatchNorm2d):
+    torch.manual_seed(0)
+    stem = nn.Conv2d(3, 3, 1, bias=False), randomize(norm(3)), nn.SiLU(inplace=True)
+    blocks = Written(basic_block, norm), Written(basic_block, norm)
+    return nn.Sequential(*stem, *blocks, nn.Conv2d(3, 3, 1)).double()
+
+
+def pair(model, recompute=False):
+    return ddpnorm.fuse(copy.deepcopy(model), recompute=recompute), model
+
+
+def step(model, input, call=None):
+    input = input.detach().requires_grad_()
+    output = (call or model)(input)
+    output.sin().sum().backward()
+    return output, input.grad, [p.grad for p in model.parameters()], model.state_dict()
+
+
+def outcomes(model):
+    return re.findall(r"\b((?:un)?fused)=['\"](.*?)['\"][,)]", repr(model))
+
+
+def fusions(model):
+    return [text if kind == "fused" else None for kind, text in outcomes(model)]
+
+
+ALL_FUSED = ["silu", *["relu", "sum+relu"] * 2]
+
+FORWARDS = {
+    "relu": lambda m, y, x: m.act(m.bn(y)),
+    "silu": lambda m, y, x: F.silu(m.bn(y)),
+    "relu6": lambda m, y, x: nn.ReLU6(inplace=True)(m.bn(y)),
+    "hardswish": lambda m, y, x: F.hardswish(m.bn(y)),
+    "gelu": lambda m, y, x: F.gelu(m.bn(y)),
+    "leaky_relu": lambda m, y, x: F.leaky_relu_(m.bn(y), 0.2),
+    "sum": lambda m, y, x: F.silu(x + m.bn(y)),
+    "sum+relu": lambda m, y, x: m.bn(y).add_(x).relu_(),
+}
+
+
+@RECOMPUTE
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_forwards_as_people_write_them(device, recompute, training):
+    for name, rest in FORWARDS.items():
+        stock = Written(lambda m, y, x, rest=rest: m.last(rest(m, y, x))).double().train(training)
+        stock.bn.weight.data *= 4  # to reach every kink
+        input, (model, stock) = images(device=device), pair(stock.to(device), recompute)
+        assert_same(step(model, input), step(stock, input))
+        assert fusions(model)[0] == name
+
+
+@RECOMPUTE
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, ddpnorm.FrozenBatchNorm2d, ddpnorm.SyncBatchNorm])
+def test_each_kind_of_layer(device, recompute, norm):
+    input, (model, plain) = images(device=device), pair(network(norm).to(device), recompute)
+    assert_same(step(model, input), step(plain, input))
+    assert fusions(model) == ALL_FUSED
+    with torch.inference_mode():
+        assert_same(model.eval()(input), plain.eval()(input))
+    assert fusions(model) == ALL_FUSED
+
+
+def batches_kept(model, input):
+    """Return how many tensors of the batch's size a forward leaves alive, with its output."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        output = model(input)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return round(sum(event.nbytes() for event in events) / output.nbytes)
+
+
+def test_memory():
+    input, stock = images(size=32), network()
+    kept = [batches_kept(m, input) for m in (stock, pair(stock)[0], pair(stock, True)[0])]
+    assert kept == [12, 11, 6]  # SiLU's input goes, and then all but the five norms' inputs
+
+
+@backends.on(backends.ALL)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "channels_last"])
+def test_a_recomputed_output_has_the_same_bits_and_updates_nothing(device, dtype, layout):
+    for rest in FORWARDS.values():
+        first = []
+
+        def scaled(m, y, x, rest=rest, first=first):
+            output = rest(m, y, x)
+            first.extend([output.detach().clone(), weakref.ref(output.untyped_storage())])
+            return output * x
+
+        model = ddpnorm.fuse(Written(scaled).to(device, dtype), recompute=True)
+        output = model(layout(images(size=19).to(device, dtype)))
+        state = copy.deepcopy(model.state_dict())
+        assert (first[1]() is None) == (rest is not FORWARDS["sum"])
+        assert_identical(output.grad_fn._saved_self, first[0])
+        assert_identical(model.state_dict(), state)
+
+
+def test_a_write_to_what_a_recomputation_needs_raises():
+    def rest(m, y, x):
+        residual = x * 2
+        output = m.last(F.relu(m.bn(y) + residual))
+        residual.zero_()
+        return output
+
+    model, stock = pair(Written(rest).double())
+    input = images()
+    assert_same(step(model, input), step(stock, input))
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation.*recompute"):
+        step(ddpnorm.fuse(model, recompute=True), input)
+
+
+def written_after_use(m, y, x):
+    hidden = F.silu(m.bn(y))
+    output = m.last(hidden)
+    hidden.mul_(2)
+    return output
+
+
+@RECOMPUTE
+def test_a_write_to_a_saved_output_raises_as_in_torch(recompute):
+    for model in pair(Written(written_after_use).double(), recompute):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            step(model, images())
+
+
+def clamp_data(m, y, x):
+    hidden = F.silu(m.bn(y))
+    hidden.data.clamp_(max=0.5)
+    return m.last(hidden)
+
+
+def replace_data(m, y, x):
+    hidden = F.silu(m.bn(y))
+    hidden.data = hidden.data.sign()
+    return m.last(hidden)
+
+
+def change_weight_first(m, y, x):
+    hidden = m.bn(y)
+    m.bn.bias.data += 1
+    output = m.last(hidden.tanh())
+    m.bn.bias.data -= 1
+    return output
+
+
+def dlpack(m, y, x):
+    hidden = m.bn(y)
+    return hidden * torch.from_dlpack(hidden.detach()).mean()
+
+
+def checkpoint_the_layer_and_its_activation(m, y, x):
+    return checkpoint(lambda y: m.last(m.act(m.bn(y))), y, use_reentrant=False)
+
+
+def reentrant_after_the_layer(m, y, x):
+    return checkpoint(lambda y: m.other(m.act(y)).relu_(), m.bn(y), use_reentrant=True)
+
+
+def penalty_inside(m, y, x):
+    hidden = m.bn(y)
+    output = m.last(F.silu(hidden))
+    return output + torch.autograd.grad(output.sum(), hidden, create_graph=True)[0]
+
+
+@RECOMPUTE
+@pytest.mark.parametrize(
+    "rest",
+    [
+        *(clamp_data, replace_data, change_weight_first, dlpack, penalty_inside),
+        *(checkpoint_the_layer_and_its_activation, reentrant_after_the_layer),
+        lambda m, y, x: torch.vmap(torch.relu)(m.bn(y)),
+        lambda m, y, x: copy.deepcopy(m.bn(y).detach()) * torch.stack([m.other(y), x]).sum(0),
+        lambda m, y, x: m.bn(y.transpose(2, 3)).relu() + m.other(y).float(),
+    ],
+    ids=lambda rest: rest.__name__,
+)
+def test_unusual_forwards(recompute, rest):
+    model, stock = pair(Written(rest).double(), recompute)
+    input = images()
+    assert_same(step(model, input)[:3], step(stock, input)[:3])
+
+
+def test_an_input_that_is_not_torchs_to_move_keeps_its_memory():
+    def rest(m, y, x):
+        view, address = y.numpy(), x.data_ptr()
+        first, second = m.bn(y), m.other(x)
+        view += 1
+        x += 1
+        assert x.data_ptr() == address and view.ctypes.data == y.data_ptr()
+        return first.relu() + second.relu()
+
+    input = images().detach()
+    with torch.no_grad():
+        assert_same(*(model(input.clone()) for model in pair(Written(rest).double())))
+
+
+def test_native_code_that_bypasses_torch_gets_an_error_or_the_values():
+    def rest(m, y, x):
+        hidden = m.bn(y)
+        with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError, match=r"pointer|fuse"):
+            hidden.data_ptr()  # as an extension would
+        return hidden, ctypes.c_double.from_address(hidden.data_ptr()).value
+
+    hidden, first = ddpnorm.fuse(Written(rest).double())(images())
+    assert hidden.view(-1)[0] == first
+
+
+@RECOMPUTE
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints(recompute, reentrant):
+    input = images()
+    for call in (
+        lambda m, x: checkpoint(m, x, use_reentrant=reentrant),
+        lambda m, x: checkpoint_sequential(m, 3, x, use_reentrant=reentrant),
+        lambda m, x: checkpoint(m[3:], m[:3](x), use_reentrant=reentrant),
+    ):
+        model, stock = pair(network(), recompute)
+        assert_same(step(model, input, lambda x: call(model, x)), step(stock, input))  # noqa: B023
+        assert fusions(model)[1:] == ALL_FUSED[1:]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("watch", ["hooks", "dispatch mode", "function mode"])
+def test_a_checkpoint_whose_first_run_alone_is_watched(reentrant, watch):
+    model, stock = pair(network())
+
+    def call(x):
+        if watch != "hooks":
+            with FlopCounterMode(display=False) if "dispatch" in watch else torch.device("cpu"):
+                return checkpoint(model, x, use_reentrant=reentrant)
+        handles = [m.register_forward_hook(lambda *_: None) for m in (model[2], model[3].act)]
+        output = checkpoint(model, x, use_reentrant=reentrant)
+        for handle in handles:
+            handle.remove()
+        return output
+
+    input = images()
+    assert_same(step(model, input, call), step(stock, input))
+
+
+@RECOMPUTE
+def test_autocast(device, recompute):
+    input, exact = images(16, device), network().to(device)
+    results = []
+    for model in pair(copy.deepcopy(exact).float(), recompute):
+        call = torch.autocast(device.type, torch.bfloat16)(model)
+        output, _, grads, _ = step(model, input.float(), call)
+        assert output.dtype == torch.bfloat16
+        results.append((output, torch.cat([grad.flatten() for grad in grads])))
+    output, _, grads, _ = step(exact, input)
+    for ours, stock, wanted in zip(
+        *results, (output, torch.cat([g.flatten() for g in grads])), strict=True
+    ):
+        assert error(ours, wanted) <= 2 * error(stock, wanted)
+
+
+def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
+    model, seen = ddpnorm.fuse(network()), []
+    model[3].act.register_forward_pre_hook(lambda _, args: seen.extend(map(type, args)))
+    model[4].other.register_forward_hook(lambda *call: seen.append(type(call[2])))
+    step(model, images())
+    assert seen == [torch.Tensor] * 2
+    assert fusions(model) == ["silu", None, "sum+relu", "relu", None]
+    assert all("hook" in why for kind, why in outcomes(model) if kind == "unfused")
+    assert len(model[3].act._forward_pre_hooks) == 1
+
+    seen.clear()
+    hook = nn.modules.module.register_module_forward_hook
+    with hook(lambda _, args, output: seen.extend(map(type, (*args, output)))):
+        model(images())
+    assert set(seen) == {torch.Tensor} and not any(fusions(model))
+
+
+def test_it_says_why_a_layer_was_not_fused():
+    model = ddpnorm.fuse(Written(lambda m, y, x: m.bn(y).tanh()).double())
+    model(images())
+    assert outcomes(model) == [
+        ("unfused", "its output went to tanh"),
+        ("unfused", "it has not run, or only in a compiler"),
+    ]
+    assert type(model.bn(images())) is torch.Tensor
+    assert "apart from its parent" in repr(model.bn)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, ValueError])
+def test_an_error_in_the_forward_leaves_nothing_behind(kind):
+    def fail(m, y, x):
+        m.kept = m.bn(y)
+        raise kind
+
+    failing = ddpnorm.fuse(nn.Sequential(Written(fail)).double())
+    for module in (failing, failing[0].act):
+        module.register_forward_hook(lambda *_: None)
+    with pytest.raises(kind):
+        failing(images())
+    other = ddpnorm.fuse(nn.Sequential(nn.BatchNorm2d(3)).double())
+    assert type(other(images())) is type(failing[0].kept) is torch.Tensor
+    assert len(failing[0].act._forward_hooks) == 1
+
+
+@RECOMPUTE
+def test_a_step_needs_no_garbage_collector(recompute):
+    model, storages = ddpnorm.fuse(network(), recompute=recompute), []
+    for block in model[3:5]:
+        block.conv.register_forward_hook(
+            lambda *call: storages.append(weakref.ref(call[2].untyped_storage()))
+        )
+    gc.disable()
+    try:
+        model(images())
+        step(model, images())
+        assert [storage() for storage in storages] == [None] * 4
+    finally:
+        gc.enable()
+
+
+def test_threads_share_a_model_and_an_input():
+    model, stock = (m.eval() for m in pair(network(), recompute=True))
+    input, start = images(), threading.Barrier(4)
+
+    def run(module):
+        start.wait()
+        return [torch.autograd.grad(module(input).sum(), input) for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        *actual, expected = pool.map(run, [model, model, model, stock])
+    assert_same(actual, [expected] * 3)
+
+
+def test_copies_pickles_and_revert():
+    (model, stock), input = pair(network(), recompute=True), images()
+    assert list(model.state_dict()) == list(stock.state_dict())
+    assert all(map(isinstance, model.modules(), map(type, stock.modules())))
+    assert type(model) is nn.Sequential and type(model[3]) is Written
+    model(input), stock(input)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same(step(clone, input), step(copy.deepcopy(stock), input))
+        assert fusions(clone) == ALL_FUSED and "recompute=True" in repr(clone)
+
+    assert "recompute" not in repr(ddpnorm.fuse(model))
+    assert repr(ddpnorm.revert(model)) == repr(stock)
+    assert b"ddpnorm" not in pickle.dumps(model)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="recompute"):
+        ddpnorm.fuse(network(), recompute="no")
+    with pytest.raises(TypeError, match="Module"):
+        ddpnorm.fuse([nn.BatchNorm2d(3)])
+
+
+@pytest.mark.compiler
+def test_compilers_and_exporters_see_the_unfused_model():
+    def graphs(model):
+        found = []
+
+        def backend(graph, _):
+            found.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+            return graph
+
+        torch.compiler.reset()
+        results = step(model, input, torch.compile(model, backend=backend, fullgraph=True))
+        exported = torch.export.export(model.eval(), (input,), strict=False).graph
+        for graph in (exported, torch.fx.symbolic_trace(model).graph):
+            found.append([str(node.target) for node in graph.nodes])
+        traced = torch.jit.trace(model, input, check_trace=False).inlined_graph
+        return results, [
+            *map(len, found[:-2]),
+            found[-2:],
+            [node.kind() for node in traced.nodes()],
+        ]
+
+    input, (model, plain) = images(), pair(ddpnorm.convert(network()), recompute=True)
+    actual, expected = graphs(model), graphs(plain)
+    assert_same(actual[0], expected[0])
+    assert actual[1] == expected[1]
+
+
+def with_a_break(m, y, x):
+    hidden = m.bn(y)
+    torch._dynamo.graph_break()
+    return m.last(hidden.relu())
+
+
+@pytest.mark.compiler
+@RECOMPUTE
+def test_compiled_and_uncompiled_parts(recompute):
+    torch.compiler.reset()
+    swish = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager", fullgraph=True)
+    parts = [with_a_break, lambda m, y, x: swish(m.bn(y)), lambda m, y, x: m.bn(y), basic_block]
+    model, stock = pair(nn.Sequential(*map(Written, parts)).double(), recompute)
+    model[0].compile(backend="aot_eager")
+    model[3] = torch.compile(model[3], backend="aot_eager")
+    input = images()
+    for steps in range(4):
+        with torch.compiler.set_stance("fail_on_recompile" if steps > 1 else "default"):
+            assert_same(step(model, input)[:3], step(stock, input)[:3])
