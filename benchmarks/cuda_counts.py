@@ -1,6 +1,6 @@
 """Counts each operation's CUDA launches and bytes moved, on the simulator. Nothing is timed.
 
-    python benchmarks/cuda_counts.py [--quick] [--json FILE]
+    python benchmarks/cuda_counts.py [--quick] [--resnet BATCH] [--json FILE]
 
 A pass is as many bytes as the tensor holds. Every global load and store is counted, whether a GPU
 would serve it from a cache or from memory.
@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import ddpnorm
 from ddpnorm.backends.interface import (
     PLAIN,
     BatchOptions,
@@ -30,7 +32,7 @@ from ddpnorm.backends.interface import (
     Wanted,
 )
 from ddpnorm.distributed.records import BACKWARD, FORWARD, TAG_SIZE, Tag, awaiting_verdict
-from tests import simulator
+from tests import backends, simulator
 
 # Each operation below is a generator that yields after its forward, and then runs its backward.
 Operation = Callable[[torch.Tensor], Iterator[None]]
@@ -142,10 +144,64 @@ def table_row(row: dict[str, Any]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+# Torch's kernels can't be simulated, so each counts as the passes that it needs at the least.
+TORCH_PASSES = {"aten::add_": 3, "aten::relu_": 2, "aten::threshold_backward": 3}
+
+
+class Unit(torch.nn.Module):
+    """A batch norm of a ResNet, and what follows it."""
+
+    def __init__(self, channels: int, following: str) -> None:
+        super().__init__()
+        self.bn, self.following = ddpnorm.BatchNorm2d(channels), following
+
+    def forward(self, operands: Iterator[torch.Tensor]) -> torch.Tensor:
+        """They come by an iterator, since `fuse` copies the outermost call's own arguments."""
+        input, residual = operands
+        out = self.bn(input)
+        if "sum" in self.following:
+            out += residual
+        return out.relu_() if "relu" in self.following else out
+
+
+def resnet50_units() -> Counter[tuple[int, int, str]]:
+    """How many layers have each number of channels, side of a map, and following operations."""
+    units, side = Counter({(64, 112, "relu"): 1}), 56
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        units[width, side, "relu"] += 1  # before the stride
+        side = side if width == 64 else side // 2
+        units[width, side, "relu"] += 2 * blocks - 1
+        units[4 * width, side, "sum, relu"] += blocks
+        units[4 * width, side, ""] += 1  # the shortcut's
+    return units
+
+
+def resnet50_bytes(fuse: bool, samples: int, layout: torch.memory_format) -> float:
+    """The bytes that its norms, sums and activations move in a step, for each float16 image."""
+    total = 0
+    for (channels, side, following), layers in resnet50_units().items():
+        unit = ddpnorm.fuse(Unit(channels, following)) if fuse else Unit(channels, following)
+        batch = torch.randn(samples, channels, side, side).to(torch.float16, memory_format=layout)
+        inputs = [batch.clone().requires_grad_() for _ in range(2)]
+        with (
+            backends.use("cuda_sim"),
+            simulator.device().record() as launches,
+            torch.autograd.profiler.profile(record_shapes=True) as profile,
+        ):
+            torch.autograd.grad(
+                unit(iter(inputs)), [*inputs, *unit.parameters()], batch, allow_unused=True
+            )
+        events = (e for e in profile.function_events if e.input_shapes[:1] == [list(batch.shape)])
+        moved = sum(TORCH_PASSES.get(event.name, 0) for event in events) * batch.nbytes
+        total += layers * (moved + sum(launch.read + launch.written for launch in launches))
+    return total / samples
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="only the small problems")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every launch here")
+    parser.add_argument("--resnet", type=int, metavar="BATCH", help="also count ResNet-50's layers")
     arguments = parser.parse_args()
 
     print("Counts from the simulator, forward + backward. These are not timings.\n")
@@ -156,6 +212,12 @@ def main() -> None:
         if not arguments.quick or math.prod(problem[1]) < 1 << 20:
             rows.append(count(*problem))
             print(table_row(rows[-1]), flush=True)
+    if arguments.resnet:
+        print(f"\nResNet-50 at batch {arguments.resnet}: MB for each float16 image\n")
+        print("| Layout | Converted | Fused |\n|---|--:|--:|")
+        for layout in (torch.contiguous_format, torch.channels_last):
+            sizes = (resnet50_bytes(fuse, arguments.resnet, layout) / 1e6 for fuse in (False, True))
+            print(f"| {layout} | {' | '.join(f'{size:.1f}' for size in sizes)} |", flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps({"source": "simulator", "counts": rows}, indent=1))
 

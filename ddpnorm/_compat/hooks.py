@@ -1,5 +1,6 @@
 """A module's hooks, which torch has no way to list, and whether a compiler may see them run."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,14 @@ LASTING, PASSING = -1, -2
 def is_in_compiled_call() -> bool:
     """Return whether a graph is being traced, or this is Python that runs between two graphs."""
     return is_compiling() or _frame_callback is None or _frame_callback() is not None
+
+
+def call_before_compiling(callback: Callable[..., None]) -> None:
+    """Have Dynamo call this before it looks at a frame's arguments, until it is next reset."""
+    if (module := sys.modules.get("torch._dynamo.callback")) is not None:
+        handler = module.callback_handler
+        if callback not in handler.start_callbacks:
+            handler.register_start_callback(callback)
 
 
 def put_hooks_first(

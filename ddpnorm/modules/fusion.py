@@ -27,7 +27,7 @@ from ..ops.stand_in import (
 )
 from ..ops.traced import BatchNormOptions
 from .activations import variant_of
-from .scopes import Scope, current_scope
+from .scopes import Scope, call_compiled_functions, current_scope
 
 # The forwards that return their batch norm's output untouched.
 BARE_FORWARDS: set[Callable[..., Any]] = set()
@@ -140,6 +140,8 @@ class _Call:
             return _Activated(self._at_once(tensors, options, mode, self.following))
         elif not (input.is_cpu or input.is_cuda) or is_on_side_stream(input):
             outcome.obstacle = "it ran neither on the CPU nor on a GPU's default stream"
+        elif first is outcome and self.scope.root in call_compiled_functions:
+            outcome.obstacle = "the model calls a compiled function"
         else:
             output = planned(tensors, options, mode, self._defer)
             return output if may_activate or type(output) is not StandIn else settle(output, "")

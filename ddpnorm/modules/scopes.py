@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -19,6 +20,7 @@ from .._compat.autograd import SHOWS_PACKING
 from .._compat.hooks import (
     LASTING,
     PASSING,
+    call_before_compiling,
     has_other_hooks,
     is_in_compiled_call,
     put_hooks_first,
@@ -41,12 +43,14 @@ class Scope:
         self.module, self.frame, self.outer, self._arguments = module, frame, outer, arguments
         self.checkpoints = checkpoints_around()
         self.forward: Forward = Forward() if outer is None else outer.forward
+        self.root: nn.Module = module if outer is None else outer.root
         if self.checkpoints and not SHOWS_PACKING:
             self.forward.recipes.close()  # looking at what it has saved would recompute it
 
     def prepare_for_stand_ins(self) -> None:
         if self.outer is not None:
             return self.outer.prepare_for_stand_ins()
+        call_before_compiling(_settle_for_compiler)
         for tensor in tensors_in(self._arguments):
             with contextlib.suppress(RuntimeError):  # it has no storage
                 self.forward.given.add(storage_address(tensor))
@@ -75,6 +79,9 @@ class Scope:
 
 
 _SEQUENTIAL = nn.Sequential.forward
+
+# The outermost modules that defer nothing, since each stand-in would make a function recompile.
+call_compiled_functions: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class _Thread(threading.local):
@@ -116,6 +123,11 @@ def leave(module: nn.Module, args: Any, output: Any) -> None:
             scope = current_scope()
         if scope is not None and scope.module is module:
             scope.end(output)
+
+
+def _settle_for_compiler(*_: Any) -> None:
+    if (scope := current_scope()) and scope.forward.settle("its output went to a compiler"):
+        call_compiled_functions.add(scope.root)
 
 
 def _settle_arguments(module: nn.Module, args: Any, kwargs: Any = None) -> None:

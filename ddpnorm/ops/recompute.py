@@ -9,16 +9,18 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from torch import Tensor, strided
+import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .._compat.autograd import ACCUMULATORS, next_node_number, number_of, saved_slots
+from .._compat.modes import unobserved, without_function_modes
 from .._compat.storage import is_copy_on_write, lazy_clone
 from .._compat.tensor import are_plain, version
 from ..backends.interface import Variant
 from .deferred import Deferred
 
-_LONGEST_CHAIN = 64  # of recipes that each need the one before, which is made by recursion
+_LONGEST_CHAIN = 16  # of recipes that each need the one before, which is made by recursion
 
 
 class Kept:
@@ -32,6 +34,9 @@ class Kept:
 
     def is_unchanged(self) -> bool:
         return version(self._tensor) == self._version
+
+    def peek(self) -> Tensor:
+        return self._tensor
 
     def take(self) -> Tensor:
         if not self.is_unchanged():
@@ -65,13 +70,26 @@ class Recipe:
 
     def makes(self, tensor: Tensor) -> bool:
         """Return whether this is the output, and still has the values that it was given."""
-        return (
-            are_plain([tensor])
-            and tensor.layout is strided
-            and tensor.untyped_storage() is self.storage()
-            and is_copy_on_write(tensor)
-            and _form(tensor) == self._form
-        )
+        is_dense = are_plain([tensor]) and tensor.layout is torch.strided
+        if not is_dense or tensor.untyped_storage() is not self.storage():
+            return False
+        if _form(tensor) != self._form:
+            return False
+        if is_copy_on_write(tensor):
+            return True
+        # The mark is gone. But a few operators clear it though they only read.
+        if not self.is_unchanged() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        with without_function_modes(), unobserved():
+            return torch.equal(tensor, self.peek()) and _mark(tensor)
+
+    def is_unchanged(self) -> bool:
+        _, input, residual, _ = self._parts
+        return input.is_unchanged() and (residual is None or residual.is_unchanged())
+
+    def peek(self) -> Tensor:
+        call, input, residual, variant = self._parts
+        return call.write(input.peek(), residual and residual.peek(), variant, None)
 
     def for_one_more_user(self, _: object = None) -> Recipe:
         self._users = self._waiting = self._users + 1
@@ -84,6 +102,11 @@ class Recipe:
         self._waiting = self._waiting - 1 or self._users  # a retained graph starts again
         self._made = None if self._waiting == self._users else output
         return output
+
+
+def _mark(output: Tensor) -> bool:
+    """Leave a mark that any write clears, even one that torch doesn't count, as through `.data`."""
+    return lazy_clone(output.detach()) is not None
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
@@ -109,12 +132,9 @@ class Recipes:
         variant: Variant,
         output: Tensor,
     ) -> Recipe | None:
-        # A lazy clone leaves a mark that any write clears, even one through `.data` or NumPy.
-        if (isinstance(residual, Kept) and not residual.is_unchanged()) or lazy_clone(
-            output.detach()
-        ) is None:
-            return None
         recipe = Recipe(call, input, residual, variant, output)
+        if (residual is not None and not recipe.is_unchanged()) or not _mark(output):
+            return None
         self._by_node[number_of(output.grad_fn)] = recipe
         return recipe
 

@@ -58,10 +58,15 @@ class Forward:
         self.recipes = Recipes()
         self.given: set[int] = set()  # the addresses of its arguments' storages
 
+    def settle(self, obstacle: str) -> bool:
+        """Settle the stand-ins that are alive, and return whether there were any."""
+        alive = [tensor for each in self.stand_ins if type(tensor := each()) is StandIn]
+        for tensor in alive:
+            settle(tensor, obstacle)
+        return bool(alive)
+
     def end(self, output: Any) -> None:
-        for reference in self.stand_ins:
-            if type(tensor := reference()) is StandIn:
-                settle(tensor, "the forward returned or kept its output")
+        self.settle("the forward returned or kept its output")
         if self.recipes:
             for tensor in tensors_in(output):
                 self.recipes.release_behind(tensor)

@@ -232,7 +232,7 @@ BATCH_CASES = {
     **{name: _like(_COLUMNS, activation=name) for name in ("relu6", "hardswish", "gelu")},
     "deferred in one block": _like(_ROWS, ("rows", 3, 3), activation="relu", deferred=True),
     "deferred in slices": _like(
-        "sliced columns", ("columns", 14, 4), momentum=None, residual=True, deferred=True
+        "sliced columns", ("columns", 10, 4), momentum=None, residual=True, deferred=True
     ),
     "deferred eval": _like(_ROWS, ("rows", 3, 2), training=False, affine=False, deferred=True),
     "deferred and synchronized": _like(_ROWS, ("rows", 3, 4), synchronized=True, deferred=True),

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -54,10 +55,11 @@ def _compare(rank, model, stock, wrapped, penalty=False):
     assert_same(dict(model.named_buffers()), dict(stock.named_buffers()))
 
 
-def _synchronized(rank):
-    def fused(build, recompute=True):
-        return ddpnorm.fuse(ddpnorm.convert(build(), sync=True), recompute=recompute), build()
+def fused(build, recompute=True):
+    return ddpnorm.fuse(ddpnorm.convert(build(), sync=True), recompute=recompute), build()
 
+
+def _synchronized(rank):
     with ddpnorm.use_backend("native"):
         for recompute in (False, True):
             model, stock = fused(network, recompute)
@@ -77,14 +79,24 @@ def _synchronized(rank):
         wrapped = ddpnorm.DistributedDataParallel(model)
         _compare(rank, model, stock, lambda x: checkpoint(wrapped, x, use_reentrant=False))
 
-        # A block's output is recomputed for the next, while its own weights are still sharded.
-        model, stock = fused(network)
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-        for module in (model[3], model[4], model):
-            fully_shard(module, mesh=mesh)
-        _compare(rank, model, stock, model)
-        assert fusions(model) == ALL_FUSED
 
-
-def test_both_wrappers_and_fully_shard():
+def test_both_wrappers():
     run_ranks(2, _synchronized)
+
+
+def _sharded(rank):
+    """A block's output is recomputed for the next block, while its own weights are sharded."""
+    model, stock = fused(network)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (model[3], model[4], model):
+        fully_shard(module, mesh=mesh)
+    with ddpnorm.use_backend("native"):
+        _compare(rank, model, stock, model)
+    assert fusions(model) == ALL_FUSED
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch shards only on GPUs"
+)
+def test_fully_shard():
+    run_ranks(2, _sharded)

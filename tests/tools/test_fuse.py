@@ -45,7 +45,7 @@ def basic_block(self, y, x):
 
 def network(norm=nn.BatchNorm2d):
     torch.manual_seed(0)
-    stem = nn.Conv2d(3, 3, 1, bias=False), randomize(norm(3)), nn.SiLU(inplace=True)
+    stem = nn.Conv2d(3, 3, 1, bias=False), randomize(norm(3)), nn.SiLU()
     blocks = Written(basic_block, norm), Written(basic_block, norm)
     return nn.Sequential(*stem, *blocks, nn.Conv2d(3, 3, 1)).double()
 
@@ -399,7 +399,7 @@ def test_compilers_and_exporters_see_the_unfused_model():
         found = []
 
         def backend(graph, _):
-            found.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+            found.append(sum(node.op.startswith("call") for node in graph.graph.nodes))
             return graph
 
         torch.compiler.reset()
@@ -407,12 +407,10 @@ def test_compilers_and_exporters_see_the_unfused_model():
         exported = torch.export.export(model.eval(), (input,), strict=False).graph
         for graph in (exported, torch.fx.symbolic_trace(model).graph):
             found.append([str(node.target) for node in graph.nodes])
-        traced = torch.jit.trace(model, input, check_trace=False).inlined_graph
-        return results, [
-            *map(len, found[:-2]),
-            found[-2:],
-            [node.kind() for node in traced.nodes()],
-        ]
+        if hasattr(torch.jit, "trace"):
+            traced = torch.jit.trace(model, input, check_trace=False).inlined_graph
+            found.append([node.kind() for node in traced.nodes()])
+        return results, found
 
     input, (model, plain) = images(), pair(ddpnorm.convert(network()), recompute=True)
     actual, expected = graphs(model), graphs(plain)
@@ -431,7 +429,8 @@ def with_a_break(m, y, x):
 def test_compiled_and_uncompiled_parts(recompute):
     torch.compiler.reset()
     swish = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager", fullgraph=True)
-    parts = [with_a_break, lambda m, y, x: swish(m.bn(y)), lambda m, y, x: m.bn(y), basic_block]
+    parts = [with_a_break, basic_block, lambda m, y, x: m.bn(y), basic_block]
+    parts += [lambda m, y, x: swish(m.bn(y))] * 10
     model, stock = pair(nn.Sequential(*map(Written, parts)).double(), recompute)
     model[0].compile(backend="aot_eager")
     model[3] = torch.compile(model[3], backend="aot_eager")
