@@ -62,7 +62,7 @@ class Recipe:
         output: Tensor,
     ) -> None:
         self._parts = call, input, residual, variant
-        self.depth = 1 if residual is None else residual.depth + 1
+        self.depth: int = 1 if residual is None else residual.depth + 1
         self.storage = weakref.ref(output.untyped_storage())
         self._form = _form(output)
         self._users = self._waiting = 0
@@ -89,7 +89,9 @@ class Recipe:
 
     def peek(self) -> Tensor:
         call, input, residual, variant = self._parts
-        return call.write(input.peek(), residual and residual.peek(), variant, None)
+        return call.write(
+            input.peek(), None if residual is None else residual.peek(), variant, None
+        )
 
     def for_one_more_user(self, _: object = None) -> Recipe:
         self._users = self._waiting = self._users + 1
@@ -98,7 +100,8 @@ class Recipe:
     def take(self) -> Tensor:
         if (output := self._made) is None:
             call, input, residual, variant = self._parts
-            output = call.write(input.take(), residual and residual.take(), variant, None)
+            added = None if residual is None else residual.take()
+            output = call.write(input.take(), added, variant, None)
         self._waiting = self._waiting - 1 or self._users  # a retained graph starts again
         self._made = None if self._waiting == self._users else output
         return output

@@ -10,6 +10,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -131,9 +132,9 @@ class Pending:
         return stand_in
 
     def write(self, variant: Variant, output: Maybe = None) -> Tensor:
-        input, residual = self.input.values, self.residual and self.residual.values
-        if residual is not None:
-            self.outcome.has_sum = True
+        input, residual = self.input.values, None
+        if self.residual is not None:
+            residual, self.outcome.has_sum = self.residual.values, True
         if not is_on_side_stream(input):
             return self.call.write(input, residual, variant, output)
         with torch.cuda.stream(default := torch.cuda.default_stream(input.device)):
@@ -171,7 +172,9 @@ class StandIn(Tensor):
         return next((found[key] for key, twin in plain.items() if twin is result), result)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Serve the callers that pass Python by, such as TorchScript."""
         with without_function_modes():
             for tensor in tensors_in((args, kwargs)):
@@ -344,11 +347,9 @@ _FUSIBLE: dict[Any, Callable[..., Maybe]] = {
     F.hardtanh: _hardtanh,
     F.gelu: _gelu,
     F.leaky_relu: _leaky_relu,
-    F.leaky_relu_: lambda *args, **kwargs: _leaky_relu(*args, **kwargs, inplace=True),
+    F.leaky_relu_: partial(_leaky_relu, inplace=True),
     **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), _add),
-    **dict.fromkeys(
-        (Tensor.add_, Tensor.__iadd__), lambda *args, **kwargs: _add(*args, **kwargs, inplace=True)
-    ),
+    **dict.fromkeys((Tensor.add_, Tensor.__iadd__), partial(_add, inplace=True)),
 }
 _METADATA = {
     DONE_BY_APPLY,

@@ -283,7 +283,7 @@ def test_bad_arguments_are_named_and_change_nothing(make, arguments, exception, 
     assert_identical(layer.state_dict(), before)
 
 
-@pytest.mark.parametrize("option", [{"activation": "gelu"}, {"negative_slope": float("nan")}])
+@pytest.mark.parametrize("option", [{"activation": "tanh"}, {"negative_slope": float("nan")}])
 def test_bad_options_are_named(option):
     with pytest.raises(ValueError, match=f"expected {next(iter(option))}"):
         ddpnorm.BatchNormAct2d(3, **option)
