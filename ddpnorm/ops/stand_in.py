@@ -355,5 +355,8 @@ _METADATA = {
     DONE_BY_APPLY,
     Tensor.size,
     Tensor.dim,
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+    ),
 }
