@@ -107,7 +107,7 @@ def through_data(tensor):
 
 
 USES = [
-    *(Square.apply, Halve.apply, lambda x: Reverse.apply(x).clone(), in_no_grad),
+    *(Square.apply, Halve.apply, lambda x: Reverse.apply(x).clone(), in_no_grad, through_data),
     lambda x: StraightThrough.apply(x, F.silu(x)),
     lambda x: x + float(x.detach().numpy().mean()),
     lambda x: F.relu(x) * x,
@@ -180,8 +180,9 @@ class Block(nn.Module):
             self.log.append(y)
         elif kind == 2:
             norm(input * 2)  # and drops the result
-        elif kind == 3 and not torch.is_grad_enabled():
-            rng.choice([torch.Tensor.neg_, through_data, *scripts()])(rng.choice([input, residual]))
+        elif kind == 3:  # torch's backward would read what is written through `.data`
+            unseen = [] if torch.is_grad_enabled() else [through_data]
+            rng.choice([torch.Tensor.neg_, *unseen, *scripts()])(rng.choice([input, residual]))
             self.log.append(input)
         elif kind == 4:
             return rng.choice(scripts())(y)
