@@ -28,7 +28,7 @@ from .._compat.hooks import (
 )
 from .._compat.module import all_modules, is_compiled
 from .._compat.storage import storage_address
-from ..ops.stand_in import Forward, StandIn, checkpoints_around, settle, tensors_in
+from ..ops.stand_in import Forward, checkpoints_around, settle_all, tensors_in
 
 
 class Scope:
@@ -131,15 +131,10 @@ def _settle_for_compiler(*_: Any) -> None:
 
 
 def _settle_arguments(module: nn.Module, args: Any, kwargs: Any = None) -> None:
-    _settle_all((args, kwargs), "its output went to a module that is hooked or compiled")
+    if not is_in_compiled_call():
+        settle_all((args, kwargs), "its output went to a module that is hooked or compiled")
 
 
 def _settle_output(module: nn.Module, args: Any, output: Any) -> None:
-    _settle_all(output, "its output went to a hook")
-
-
-def _settle_all(tree: Any, obstacle: str) -> None:
     if not is_in_compiled_call():
-        for tensor in tensors_in(tree):
-            if type(tensor) is StandIn:
-                settle(tensor, obstacle)
+        settle_all(output, "its output went to a hook")

@@ -62,8 +62,7 @@ class Forward:
     def settle(self, obstacle: str) -> bool:
         """Settle the stand-ins that are alive, and return whether there were any."""
         alive = [tensor for each in self.stand_ins if type(tensor := each()) is StandIn]
-        for tensor in alive:
-            settle(tensor, obstacle)
+        settle_all(alive, obstacle)
         return bool(alive)
 
     def end(self, output: Any) -> None:
@@ -221,6 +220,12 @@ def settle(stand_in: StandIn, obstacle: str) -> Tensor:
     return stand_in
 
 
+def settle_all(tree: Any, obstacle: str) -> None:
+    for tensor in tensors_in(tree):
+        if type(tensor) is StandIn:
+            settle(tensor, obstacle)
+
+
 def _write_plain(stand_in: StandIn, obstacle: str) -> tuple[Tensor, Pending]:
     pending: Pending = vars(stand_in).pop("pending")
     pending.activated, pending.outcome.obstacle = None, obstacle
@@ -351,12 +356,10 @@ _FUSIBLE: dict[Any, Callable[..., Maybe]] = {
     **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), _add),
     **dict.fromkeys((Tensor.add_, Tensor.__iadd__), partial(_add, inplace=True)),
 }
+# These settle nothing. `device` does, since a checkpoint reads that before it saves its inputs.
 _METADATA = {
     DONE_BY_APPLY,
     Tensor.size,
     Tensor.dim,
-    *(
-        getattr(Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "requires_grad")
-    ),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "requires_grad")),
 }

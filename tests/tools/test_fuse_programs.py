@@ -209,7 +209,7 @@ def add_hooks(model, rng, log):
     ]
 
 
-def run_step(model, seed, step, shape):
+def run_step(model, seed, step, shape, may_offload):
     """Return all that a step computes, with the error's text in place of gradients that raise."""
     rng, log = random.Random(f"{seed} {step}"), model.log
     torch.manual_seed(seed + step)
@@ -222,7 +222,9 @@ def run_step(model, seed, step, shape):
     input = torch.randn(shape, dtype=torch.float64, requires_grad=True)
     if len(shape) == 4 and rng.random() < 0.5:
         input = input.contiguous(memory_format=torch.channels_last)
-    contexts = {"no grad": torch.no_grad, "offloaded": torch.autograd.graph.save_on_cpu}
+    contexts = {"no grad": torch.no_grad}
+    if may_offload:  # which would keep torch from raising for a program that is wrong
+        contexts["offloaded"] = torch.autograd.graph.save_on_cpu
     log.clear()
     try:
         with contexts.get(kind, contextlib.nullcontext)():
@@ -261,21 +263,17 @@ def compare(seed, recompute):
     dims = rng.randint(1, 3)
     plain = Block(rng, dims, 1, []).double()
     fused = ddpnorm.fuse(copy.deepcopy(plain), recompute=recompute)
-    # Torch's layers would count a checkpointed batch twice, and may save stale statistics.
-    state_of = ddpnorm.convert(copy.deepcopy(plain))
     compared = fusions = 0
     for step in range(3):
-        plain.load_state_dict(fused.state_dict())
+        plain.load_state_dict(fused.state_dict())  # torch's backward has counted batches again
         shape = (4, CHANNELS, *[3] * dims)
-        expected, converted, actual = (
-            run_step(m, seed, step, shape) for m in (plain, state_of, fused)
-        )
+        expected, actual = (run_step(m, seed, step, shape, m is fused) for m in (plain, fused))
         wanted, got = expected.pop("gradients", None), actual.pop("gradients", None)
         assert_same(actual, expected, 1e-9)
         fusions += repr(fused).count(" fused=")
         if isinstance(wanted, tuple) and not (isinstance(got, str) and "recomputed" in got):
             assert not isinstance(got, str), got
-            assert_same(got, wanted if plain.training else converted["gradients"], 1e-7)
+            assert_same(got, wanted, 1e-7)
             compared += 1
     return compared, fusions
 
