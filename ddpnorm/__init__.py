@@ -16,6 +16,7 @@ from .modules.variants import BatchNormAct2d, ConditionalBatchNorm2d, FrozenBatc
 from .tools.cached import cached
 from .tools.convert import convert, revert
 from .tools.fork_state import fork_state
+from .tools.fuse import fuse
 from .tools.protect import protect
 from .tools.recalibrate import recalibrate
 
@@ -35,6 +36,7 @@ __all__ = [
     "convert",
     "fork_state",
     "functional",
+    "fuse",
     "multitask_backward",
     "parametrizations",
     "pcgrad",

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from .._compat.module import own_buffers
+from .._compat.module import drop_state_dict_hooks, own_buffers
 
 Rule = Literal["mean", "min", "max", "sum", "moments", "local"]
 
@@ -96,6 +96,11 @@ def check_dtype(name: str, dtype: torch.dtype, rule: str, is_count: bool) -> Non
     }
     if not is_suitable[rule]:
         raise TypeError(f"the rule {rule!r} can't pool {name}, whose dtype is {dtype}")
+
+
+def remove_rules(module: nn.Module) -> None:
+    if vars(module).pop(_ATTRIBUTE, None) is not None:
+        drop_state_dict_hooks(module, lambda hook: hook is _note_load)
 
 
 def rules_of(module: nn.Module) -> Mapping[str, Rule]:

@@ -17,10 +17,13 @@ from .._compat.module import (
     own_buffers,
     prepend_load_hook,
 )
+from ..distributed import held_buffers
+from ..distributed.buffer_rules import remove_rules
 from ..distributed.sync_layers import GUARD, is_synchronized
 from ..modules.batch_norm import TWINS, ModuleT
 from ..modules.conversion import checked_modules, convert_batch_norms, describe_layer, warn_about
 from ..modules.derived import add_guard, become, can_change_forward, is_ours, recipe_of
+from ..modules.guard.replay import remove_call_hook
 from ..modules.norm_base import NormBase
 from ..modules.scopes import remove_scope
 from ..modules.spectral_base import PowerIteration, find_spectral_norms
@@ -125,9 +128,12 @@ def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
     """
     left, now_local, still_synchronized = [], [], []
     before: nn.Module | None = None
-    for path, module in checked_modules(model):
+    modules = checked_modules(model)
+    held_buffers.release(model)
+    for path, module in modules:
         was_synchronized = is_synchronized(module)
-        remove_scope(module)
+        for remove in (remove_scope, remove_call_hook, remove_rules):
+            remove(module)
         if isinstance(module, NormBase | FrozenBatchNorm2d):
             vars(module).pop("_fusion", None)
         if not _revert_module(module, sync, before):

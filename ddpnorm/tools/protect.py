@@ -16,7 +16,7 @@ from ..distributed.sync_layers import GUARD, identify_layers
 from ..modules.batch_norm import ModuleT
 from ..modules.conversion import describe_layer, warn_about
 from ..modules.derived import add_guard, can_change_forward
-from ..modules.guard.replay import note_hooked_call
+from ..modules.guard.replay import add_call_hook
 from ..modules.spectral_base import PowerIteration
 from ..modules.variants import FrozenBatchNorm2d
 from .convert import convert_layers
@@ -63,8 +63,8 @@ def protect(
             add_guard(each)
         elif has_buffers:
             left.append(describe_layer(path, each))
-        elif _may_change_state(each) and note_hooked_call not in forward_pre_hooks(each).values():
-            each.register_forward_pre_hook(note_hooked_call, prepend=True)
+        elif _may_change_state(each):
+            add_call_hook(each)
         settings = vars(each).get(GUARD)
         if settings is not None and settings.redirects and (sync or settings.sync):
             settings.sync = True
@@ -106,7 +106,9 @@ def _may_change_state(module: nn.Module) -> bool:
     if hasattr(module, "original_name"):  # it is scripted, and takes no hook
         return False
     hooks = [*forward_pre_hooks(module).values(), *forward_hooks(module).values()]
-    has_other_hooks = any(not isinstance(hook, PowerIteration) for hook in hooks)
+    has_other_hooks = any(
+        not str(getattr(hook, "__module__", "")).startswith("ddpnorm.") for hook in hooks
+    )
     is_folded = hasattr(module, "bn")  # a convolution for quantization, which reads the statistics
     return has_other_hooks or "forward" in vars(module) or is_folded
 

@@ -217,6 +217,13 @@ def test_class_machinery_is_undisturbed():
     assert model[0](1) == 2
 
 
+def test_revert_leaves_no_hook_or_rule():
+    model = nn.Sequential(nn.utils.weight_norm(linear()), quantization.MinMaxObserver())
+    ddpnorm.protect(ddpnorm.protect(model), sync=True)
+    assert pickle.dumps(model).count(b"note_hooked_call") == 1
+    assert b"ddpnorm" not in pickle.dumps(ddpnorm.revert(model))
+
+
 def test_a_shallow_copy_runs_on_itself_and_a_module_is_freed_at_once():
     model = ddpnorm.protect(module(lambda self, x: x * self.gain, gain=2))
     other = copy.copy(model)

@@ -20,7 +20,13 @@ from ..._compat.checkpoint import (
     warn_if_checkpoints_are_hidden,
 )
 from ..._compat.modes import without_function_modes
-from ..._compat.module import all_modules, children_of, has_forward_hooks, own_buffers
+from ..._compat.module import (
+    all_modules,
+    children_of,
+    forward_pre_hooks,
+    has_forward_hooks,
+    own_buffers,
+)
 from ...distributed.sync_layers import GUARD
 from ..snapshot import Snapshot
 from ..state import state_tensors
@@ -122,7 +128,18 @@ def note_access(module: nn.Module, name: str, value: Any) -> None:
         opaque.check_access(module, name, value, mode)
 
 
+def add_call_hook(module: nn.Module) -> None:
+    """Let checkpoints see the calls of a module that must keep its exact class."""
+    remove_call_hook(module)
+    module.register_forward_pre_hook(note_hooked_call, prepend=True)
+
+
+def remove_call_hook(module: nn.Module) -> None:
+    hooks = forward_pre_hooks(module)
+    for key in [key for key, hook in hooks.items() if hook is note_hooked_call]:
+        del hooks[key]
+
+
 def note_hooked_call(module: nn.Module, args: Any) -> None:
-    """A forward pre-hook, for a module of torch's that has state but must keep its exact class."""
     if not is_compiling() and may_be_in_checkpoint():
         add_to_snapshots(all_modules(module), active_mode())
