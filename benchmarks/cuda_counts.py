@@ -9,6 +9,7 @@ would serve it from a cache or from memory.
 import argparse
 import json
 import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from typing import Any
 
 import torch
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import ddpnorm

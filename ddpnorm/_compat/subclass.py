@@ -1,5 +1,8 @@
 """Tensors that have no memory yet, and how one becomes a plain tensor in place."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from . import find
+from .modes import is_profiling, without_function_modes
 
 NAMES = (
     "torch.Tensor._make_wrapper_subclass",
@@ -17,6 +21,7 @@ NAMES = (
     "torch._C._storage_address",
     "torch.Tensor._use_count",
     "torch._C._is_fwd_grad_enabled",
+    "torch.autograd._enable_record_function",
 )
 (
     _make_wrapper,
@@ -27,6 +32,7 @@ NAMES = (
     _storage_of,
     _count_users,
     _forward_grad_enabled,
+    _record_operators,
 ) = map(find, NAMES)
 _forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # not in 2.6
 
@@ -46,8 +52,44 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
 
 def exchange(first: Tensor, second: Tensor) -> None:
     """Make each of two Python objects the other's tensor. Their attributes stay where they are."""
-    first.__class__, second.__class__ = second.__class__, first.__class__
     _swap(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def can_exchange(tensor: Tensor) -> bool:
+    """Return False if a profiler that records shapes has seen it, and keeps a weak reference."""
+    if is_profiling():
+        other = torch.empty(0)
+        try:
+            _swap(tensor, other)
+        except RuntimeError:
+            return False
+        _swap(tensor, other)
+    return True
+
+
+class _Thread(threading.local):
+    is_hidden = False
+
+
+_thread = _Thread()
+
+
+def as_plain_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Within this, no `__torch_function__` runs, and no profiler takes a reference to a tensor."""
+    return _unrecorded() if is_profiling() and not _thread.is_hidden else without_function_modes()
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    with without_function_modes(), torch.profiler.record_function("ddpnorm::batch_norm_output"):
+        _thread.is_hidden = True
+        _record_operators(False)
+        try:
+            yield
+        finally:
+            _record_operators(True)
+            _thread.is_hidden = False
 
 
 def is_held(tensor: Tensor) -> bool:

@@ -19,10 +19,12 @@ from torch import Tensor, is_grad_enabled
 
 from .._compat.autograd import own_slot
 from .._compat.checkpoint import find_regions, may_be_in_checkpoint
-from .._compat.modes import active_tracer, is_transforming, is_watched, without_function_modes
+from .._compat.modes import active_tracer, is_transforming, is_watched
 from .._compat.storage import is_copy_on_write, lazy_clone, storage_address
 from .._compat.subclass import (
     DONE_BY_APPLY,
+    as_plain_tensors,
+    can_exchange,
     exchange,
     in_graph_as,
     is_held,
@@ -155,7 +157,7 @@ class StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with without_function_modes():
+        with as_plain_tensors():
             fuse = _FUSIBLE.get(func)
             if fuse is not None and (result := fuse(*args, **kwargs)) is not None:
                 return result
@@ -165,7 +167,8 @@ class StandIn(Tensor):
             plain = {key: settle(t, _went_to(func)) for key, t in found.items()}
         if found and all(plain[key] is tensor for key, tensor in found.items()):
             return func(*args, **kwargs)
-        args, kwargs = map_tensors(StandIn, lambda t: plain.get(id(t), t), (args, kwargs))
+        if is_in_function():  # where no graph is recorded, so a twin will do
+            args, kwargs = map_tensors(StandIn, lambda t: plain.get(id(t), t), (args, kwargs))
         with without_subclass_functions():
             result = func(*args, **kwargs)
         return next((found[key] for key, twin in plain.items() if twin is result), result)
@@ -175,7 +178,7 @@ class StandIn(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Serve the callers that pass Python by, such as TorchScript."""
-        with without_function_modes():
+        with as_plain_tensors():
             for tensor in tensors_in((args, kwargs)):
                 if type(tensor) is StandIn and tensor.pending is not None:
                     _give_memory(tensor, _write_plain(tensor, "its output went to native code")[0])
@@ -198,21 +201,21 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 def settle(stand_in: StandIn, obstacle: str) -> Tensor:
     """Make a stand-in a plain tensor, and return it.
 
-    An autograd Function knows its arguments by their identity in C++, so while one that has been
-    given the stand-in runs, this returns a plain twin in its place.
+    An autograd Function knows its running arguments by their identity in C++, and so does a
+    profiler that has seen them. Such a stand-in only gets memory, and a plain twin is returned.
     """
-    must_stay = is_in_function()
-    with without_function_modes(), _inference_mode_of(stand_in):
+    with as_plain_tensors(), _inference_mode_of(stand_in):
         values, pending = None, None
+        must_stay = (is_held(stand_in) and is_in_function()) or not can_exchange(stand_in)
         if stand_in.pending is not None:
             values, pending = _write_plain(stand_in, obstacle)
-        if values is None or is_held(stand_in):
+        if values is None or must_stay or is_held(stand_in):
             if values is not None:
                 _give_memory(stand_in, values)
             with without_subclass_dispatch():
                 values, pending = stand_in.detach(), None  # which shares its count of writes
         plain = in_graph_as(stand_in, values)
-        if must_stay and is_held(stand_in):
+        if must_stay:
             return plain
         exchange(stand_in, plain)
         if pending is not None:
@@ -262,7 +265,7 @@ def _if_fusible(tensor: Any) -> Pending | None:
 
 
 def _activate(stand_in: Any, variant: Variant, inplace: bool) -> Maybe:
-    if (pending := _if_fusible(stand_in)) is None:
+    if (pending := _if_fusible(stand_in)) is None or (inplace and not can_exchange(stand_in)):
         return None
     if pending.node is None:
         output = pending.write(variant)
@@ -337,9 +340,8 @@ def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = F
 
 
 def _gelu(input: Any, approximate: str = "none", out: Maybe = None) -> Maybe:
-    return (
-        _activate(input, Variant("gelu"), False) if approximate == "none" and out is None else None
-    )
+    is_exact = approximate == "none" and out is None
+    return _activate(input, Variant("gelu"), False) if is_exact else None
 
 
 # Each takes its key's arguments, and returns the result, or None if it can't be fused after all.

@@ -20,6 +20,7 @@ import ddpnorm
 
 from .. import backends
 from ..support import FLOATS, assert_identical, assert_same, channels_last, error, images, randomize
+from .test_fuse_programs import Halve
 
 RECOMPUTE = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 
@@ -313,6 +314,20 @@ def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
     with hook(lambda _, args, output: seen.extend(map(type, (*args, output)))):
         model(images())
     assert set(seen) == {torch.Tensor} and not any(fusions(model))
+
+
+@RECOMPUTE
+def test_under_a_profiler_that_records_shapes(recompute):
+    model, stock = pair(network(), recompute)
+    unusual = pair(
+        Written(lambda m, y, x: Halve.apply(m.bn(y)).add_(x).relu_()).double(), recompute
+    )
+    input = images()
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        assert_same(step(model, input), step(stock, input))
+        assert_same(*(step(each, input) for each in unusual))
+    assert fusions(model) == ALL_FUSED
+    assert "ddpnorm::batch_norm_output" in {event.name for event in profile.function_events}
 
 
 def test_it_says_why_a_layer_was_not_fused():

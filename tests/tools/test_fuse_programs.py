@@ -88,8 +88,8 @@ def scripts():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of its deprecation
         unit = torch.jit.CompilationUnit(
-            "def pure(x):\n  return x.sin()\n"
-            "def writes(x):\n  return x.mul_(0.5)\n"
+            "def pure(x):\n  return x.flip(0)\n"
+            "def writes(x):\n  return x.neg_()\n"
             "def same(x):\n  return x\n"
         )
     return [unit.pure, unit.writes, unit.same]
