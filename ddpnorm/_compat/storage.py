@@ -1,6 +1,5 @@
 """Copy-on-write storages. Two can share memory, and whichever is first written gets a copy then."""
 
-import contextlib
 from collections.abc import Callable
 
 from torch import Tensor
@@ -18,10 +17,10 @@ storage_address: Callable[[Tensor], int] = _data_address
 
 def lazy_clone(tensor: Tensor) -> Tensor | None:
     """Return a copy that shares the tensor's memory for now, or None if that memory can't move."""
-    if tensor.untyped_storage().resizable():  # as NumPy's and shared memory are not
-        with contextlib.suppress(RuntimeError):  # some allocators can't share a block
-            return _lazy_clone(tensor)
-    return None
+    try:  # NumPy's memory and shared memory aren't resizable
+        return _lazy_clone(tensor) if tensor.untyped_storage().resizable() else None
+    except RuntimeError:  # some allocators can't share a block
+        return None
 
 
 def for_reading(tensor: Tensor) -> Tensor | int:

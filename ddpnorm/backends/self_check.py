@@ -17,6 +17,7 @@ from .interface import (
     Maybe,
     SpectralOptions,
     SpectralTensors,
+    Variant,
     Wanted,
 )
 from .loader import Unavailable
@@ -31,7 +32,7 @@ Results = Iterator[tuple[str, Maybe]]
 def check(backend: Backend, device: torch.device | str) -> None:
     """Raise `Unavailable` if a result differs. The reference runs on the CPU, in float64."""
     for dtype, tolerance in _TOLERANCES.items():
-        for cases in (_spectral_norm, _spectral_norms, _batch_norm):
+        for cases in (_spectral_norm, _spectral_norms, _batch_norm, _deferred_batch_norm):
             actual = cases(backend, partial(_values, dtype, dtype, device))
             expected = cases(reference, partial(_values, dtype, torch.float64, "cpu"))
             with torch.no_grad():
@@ -106,3 +107,13 @@ def _batch_norm(backend: Backend, draw: Draw) -> Results:
             yield "batch norm's weight gradient", grad_weight
         else:
             yield "batch norm's verdict on the ranks' tags", sums.verdict
+
+
+def _deferred_batch_norm(backend: Backend, draw: Draw) -> Results:
+    input, residual, output = (draw(3, 5, 8, phase=phase) for phase in (1, 2, 3))
+    tensors = BatchTensors(input, draw(5, phase=4), draw(5, phase=5))
+    forward = backend.batch_norm_forward(tensors, BatchOptions(True, 1e-5, is_deferred=True))
+    affine, statistics = forward.normalize(tensors, 0.5, None)
+    assert statistics is not None
+    backend.batch_norm_output(input, Variant("gelu"))(input, residual, affine, statistics, output)
+    yield "a deferred batch norm's output", output

@@ -55,7 +55,7 @@ class Fusion:
         """Call `op`, which is batch_norm() or frozen_batch_norm(), as the layer would have."""
         if is_in_compiled_call():
             return op(tensors, options, layer._key)
-        if StandIn in map(type, tensors):
+        if type(tensors[0]) is StandIn or type(tensors[3]) is StandIn:  # the input, or a residual
             obstacle = "its output went to another batch norm"
             tensors = tuple(settle(t, obstacle) if type(t) is StandIn else t for t in tensors)
         if is_jit_tracing(tensors[0]):

@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
@@ -34,7 +35,8 @@ from ..ops.stand_in import Forward, checkpoints_around, settle_all, tensors_in
 class Scope:
     """One call of a module."""
 
-    _successors: dict[nn.Module, nn.Module | None] | None = None
+    _successors: dict[nn.Module, nn.Module] | None = None
+    depth = 0  # how far up the stack `frame` was last found, and so where to look first
     _hooked: Sequence[nn.Module] = ()
 
     def __init__(
@@ -63,11 +65,13 @@ class Scope:
     def successor_of(self, layer: nn.Module) -> nn.Module | None:
         """Return the one module that gets a child's output, if this is a call of a Sequential."""
         if self._successors is None:
-            self._successors = {}
-            if type(self.module).forward is _SEQUENTIAL and "forward" not in vars(self.module):
-                children = list(self.module)  # type: ignore[call-overload]
-                for child, following in zip(children, [*children[1:], None], strict=True):
-                    self._successors[child] = None if child in self._successors else following
+            is_plain = type(self.module).forward is _SEQUENTIAL and "forward" not in vars(
+                self.module
+            )
+            children = list(self.module) if is_plain else []  # type: ignore[call-overload]
+            self._successors = dict(pairwise(children))
+            if len(set(children)) < len(children):
+                self._successors = {a: b for a, b in pairwise(children) if children.count(a) == 1}
         return self._successors.get(layer)
 
     def end(self, output: Any) -> None:
@@ -94,11 +98,17 @@ _thread = _Thread()
 def current_scope() -> Scope | None:
     """Return the innermost call. Torch runs no hook after a KeyboardInterrupt, so this checks."""
     while (scope := _thread.scope) is not None:
-        frame: FrameType | None = sys._getframe(1)
+        try:
+            if sys._getframe(scope.depth) is scope.frame:
+                return scope
+        except ValueError:  # the stack is not that deep
+            pass
+        frame: FrameType | None = sys._getframe()
+        scope.depth = 0
         while frame is not None:
             if frame is scope.frame:
                 return scope
-            frame = frame.f_back
+            frame, scope.depth = frame.f_back, scope.depth + 1
         scope.end(None)
     return None
 

@@ -138,7 +138,8 @@ class Recipes:
         recipe = Recipe(call, input, residual, variant, output)
         if (residual is not None and not recipe.is_unchanged()) or not _mark(output):
             return None
-        self._by_node[number_of(output.grad_fn)] = recipe
+        self._by_node[number := number_of(output.grad_fn)] = recipe
+        self._seen.add(number)  # what is behind it was released before it was made
         return recipe
 
     def source_of(self, residual: Tensor) -> Kept | Recipe:

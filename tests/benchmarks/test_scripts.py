@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from statistics import geometric_mean, median
@@ -57,9 +58,19 @@ def test_host_time_has_a_row_for_each_layer_and_kind_of_work(tmp_path):
     assert works == ["training step", "inference", "checkpointed step"]
 
 
+def test_fuse_has_a_row_for_each_rival(tmp_path):
+    _, report = run_script("fused_models.py", tmp_path, "--quick", "--only", "U-Net", "YOLO-like")
+    peaks = {(row["model"], row["with"]): row["peak_bytes"] for row in report["rows"]}
+    assert len(peaks) == 8
+    for model in ("U-Net", "YOLO-like"):
+        assert peaks[model, "fuse, recompute=True"] < peaks[model, "fuse"] < peaks[model, "torch"]
+
+
 @pytest.mark.cuda_sim
 def test_counts_are_labeled_and_add_up(tmp_path):
-    result, report = run_script("cuda_counts.py", tmp_path, "--quick")
+    result, report = run_script("cuda_counts.py", tmp_path, "--quick", "--resnet", "2")
+    converted, fused = re.search(r"contiguous_format \| (\S+) \| (\S+)", result.stdout).groups()
+    assert 220 < float(fused) <= 225 < 305 < float(converted)
     assert "not timings" in result.stdout
     row = next(row for row in report["counts"] if row["shape"] == "256x512")
     (launch,) = row["forward"]

@@ -229,7 +229,9 @@ BATCH_CASES = {
     "masked silu, channels last": _like(_ODD_COLUMNS, activation="silu", **_FUSED),
     "small maps with a residual": _like("small maps", activation="relu", residual=True),
     "leaky relu": _like(_COLUMNS, activation="leaky_relu"),
-    **{name: _like(_COLUMNS, activation=name) for name in ("relu6", "hardswish", "gelu")},
+    "relu6": _like(_COLUMNS, activation="relu6"),
+    "hardswish": _like(_ROWS, activation="hardswish"),
+    "gelu on small maps": _like("small maps", activation="gelu"),
     "deferred in one block": _like(_ROWS, ("rows", 3, 3), activation="relu", deferred=True),
     "deferred in slices": _like(
         "sliced columns", ("columns", 10, 4), momentum=None, residual=True, deferred=True

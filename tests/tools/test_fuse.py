@@ -106,6 +106,13 @@ def test_each_kind_of_layer(device, recompute, norm):
     assert fusions(model) == ALL_FUSED
 
 
+def test_a_layer_that_is_twice_in_a_sequential():
+    norm, relu = randomize(nn.BatchNorm2d(3)), nn.ReLU()
+    model, stock = pair(nn.Sequential(norm, nn.Tanh(), norm, relu, norm, relu, norm).double())
+    input = images()
+    assert_same(step(model, input), step(stock, input))
+
+
 def batches_kept(model, input):
     """Return how many tensors of the batch's size a forward leaves alive, with its output."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
@@ -453,3 +460,23 @@ def test_compiled_and_uncompiled_parts(recompute):
     for steps in range(4):
         with torch.compiler.set_stance("fail_on_recompile" if steps > 1 else "default"):
             assert_same(step(model, input)[:3], step(stock, input)[:3])
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is visible")
+def test_side_streams():
+    def on_a_side_stream(call):
+        side.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(side):
+            output = call()
+        torch.cuda.default_stream().wait_stream(side)
+        return output
+
+    def rest(m, y, x):
+        first = m.bn(y)
+        return on_a_side_stream(lambda: first.relu() * m.other(y).relu())
+
+    side, input = torch.cuda.Stream(), images(device="cuda")
+    model, stock = pair(Written(rest).double().cuda(), recompute=True)
+    assert_same(step(model, input), step(stock, input))
+    assert fusions(model) == [None, None]
