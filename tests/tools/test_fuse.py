@@ -20,6 +20,7 @@ import ddpnorm
 
 from .. import backends
 from ..support import FLOATS, assert_identical, assert_same, channels_last, error, images, randomize
+from .test_fuse_programs import Halve
 
 RECOMPUTE = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 
@@ -103,6 +104,13 @@ def test_each_kind_of_layer(device, recompute, norm):
     with torch.inference_mode():
         assert_same(model.eval()(input), plain.eval()(input))
     assert fusions(model) == ALL_FUSED
+
+
+def test_a_layer_that_is_twice_in_a_sequential():
+    norm, relu = randomize(nn.BatchNorm2d(3)), nn.ReLU()
+    model, stock = pair(nn.Sequential(norm, nn.Tanh(), norm, relu, norm, relu, norm).double())
+    input = images()
+    assert_same(step(model, input), step(stock, input))
 
 
 def batches_kept(model, input):
@@ -315,6 +323,20 @@ def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
     assert set(seen) == {torch.Tensor} and not any(fusions(model))
 
 
+@RECOMPUTE
+def test_under_a_profiler_that_records_shapes(recompute):
+    model, stock = pair(network(), recompute)
+    unusual = pair(
+        Written(lambda m, y, x: Halve.apply(m.bn(y)).add_(x).relu_()).double(), recompute
+    )
+    input = images()
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        assert_same(step(model, input), step(stock, input))
+        assert_same(*(step(each, input) for each in unusual))
+    assert fusions(model) == ALL_FUSED
+    assert "ddpnorm::batch_norm_output" in {event.name for event in profile.function_events}
+
+
 def test_it_says_why_a_layer_was_not_fused():
     model = ddpnorm.fuse(Written(lambda m, y, x: m.bn(y).tanh()).double())
     model(images())
@@ -438,3 +460,23 @@ def test_compiled_and_uncompiled_parts(recompute):
     for steps in range(4):
         with torch.compiler.set_stance("fail_on_recompile" if steps > 1 else "default"):
             assert_same(step(model, input)[:3], step(stock, input)[:3])
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU is visible")
+def test_side_streams():
+    def on_a_side_stream(call):
+        side.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(side):
+            output = call()
+        torch.cuda.default_stream().wait_stream(side)
+        return output
+
+    def rest(m, y, x):
+        first = m.bn(y)
+        return on_a_side_stream(lambda: first.relu() * m.other(y).relu())
+
+    side, input = torch.cuda.Stream(), images(device="cuda")
+    model, stock = pair(Written(rest).double().cuda(), recompute=True)
+    assert_same(step(model, input), step(stock, input))
+    assert fusions(model) == [None, None]
