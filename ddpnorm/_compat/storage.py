@@ -12,7 +12,9 @@ _lazy_clone, _is_cow, _data_address = map(find, NAMES)
 # Whether nothing has asked for a pointer to write with, since the tensor was lazily cloned.
 is_copy_on_write: Callable[[Tensor], bool] = _is_cow
 # Where a tensor's storage starts. Unlike data_ptr(), this doesn't count as a write.
-storage_address: Callable[[Tensor], int] = _data_address
+storage_address: Callable[[Tensor], int] = _data_address or (
+    lambda tensor: tensor.untyped_storage().data_ptr()
+)
 
 
 def lazy_clone(tensor: Tensor) -> Tensor | None:
@@ -21,6 +23,11 @@ def lazy_clone(tensor: Tensor) -> Tensor | None:
         return _lazy_clone(tensor) if tensor.untyped_storage().resizable() else None
     except RuntimeError:  # some allocators can't share a block
         return None
+
+
+def mark(tensor: Tensor) -> bool:
+    """Try to leave a mark that any write clears, even one that torch doesn't count."""
+    return bool(_lazy_clone and _is_cow) and lazy_clone(tensor.detach()) is not None
 
 
 def for_reading(tensor: Tensor) -> Tensor | int:

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._compat.autograd import NO_TASK, current_task
 from .._compat.module import all_modules, own_buffers
+from .._compat.storage import is_copy_on_write, mark
 from .._compat.tensor import version
 from . import comm
 from .buffer_packs import Pack
@@ -27,6 +28,16 @@ class _Held(NamedTuple):
     version: int | None
     own: Tensor  # what the buffer held. A collective or `.data` can write without a new version.
     first: Tensor
+    is_marked: bool
+
+    def was_written(self) -> bool:
+        """The mark shows a write of the same values, as by `ReduceOp.MAX` on the largest rank."""
+        buffer = self.buffer
+        if version(buffer) != self.version or not _are_equal(buffer, self.own):
+            return True
+        # numpy() clears the mark too, but makes the storage unresizable.
+        is_cleared = self.is_marked and not is_copy_on_write(buffer)
+        return is_cleared and buffer.untyped_storage().resizable()
 
 
 @dataclass
@@ -47,7 +58,7 @@ def hold(model: nn.Module, pack: Pack, own: Tensor, first: Tensor) -> None:
         holdings = _holdings.setdefault(module, _Holdings())
         if not holdings.by_name:
             holdings.hooks.append(module.register_state_dict_pre_hook(_before_saving))
-        holdings.by_name[name] = _Held(buffer, version(buffer), *both)
+        holdings.by_name[name] = _Held(buffer, version(buffer), *both, mark(buffer))
     hook = model.register_forward_pre_hook(_before_forward, prepend=True)
     _holdings.setdefault(model, _Holdings()).hooks.append(hook)
 
@@ -58,8 +69,7 @@ def pending(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
         (held.buffer, held.first)
         for name, held in _holdings.get(module, _Holdings()).by_name.items()
         if own_buffers(module).get(name) is held.buffer
-        and version(held.buffer) == held.version
-        and _are_equal(held.buffer, held.own)
+        and not held.was_written()
         and not _are_equal(held.own, held.first)
     ]
 

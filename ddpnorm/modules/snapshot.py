@@ -18,7 +18,7 @@ from .._compat.module import (
 from .._compat.tensor import version, view_base
 from ..distributed.buffer_rules import baselines_of
 from ..ops.checkpoint import mark_replayed
-from ..ops.memory import Memory, storage_address, unseen, view_like, watch
+from ..ops.memory import Memory, plain_address, unseen, view_like, watch
 from .state import ATOMS, container_in, is_trained, tables_of
 
 
@@ -110,7 +110,7 @@ class Snapshot:
             self._add_value(each)
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        alias, memory, address = tensor.detach(), None, storage_address(tensor)
+        alias, memory, address = tensor.detach(), None, plain_address(tensor)
         is_usually_constant = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         if address and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj()):
             if address not in self._memories:
@@ -216,7 +216,7 @@ class Copies:
     def _copy(self, kept: _KeptTensor) -> Tensor:
         copy, base = self._values(kept), view_base(kept.tensor)
         is_view = base is not None and base.dtype == copy.dtype
-        if is_view and storage_address(self.of(base)) == storage_address(copy) != 0:
+        if is_view and plain_address(self.of(base)) == plain_address(copy) != 0:
             place = copy.shape, copy.stride(), copy.storage_offset()
             copy = self.of(base).as_strided(*place)  # a compiler must know that it is a view
         elif isinstance(kept.tensor, nn.Parameter):

@@ -25,7 +25,7 @@ from .._compat.module import (
 )
 from .._compat.tensor import is_partitioned, version, view_base
 from ..distributed.sync_layers import GUARD
-from ..ops.memory import storage_address
+from ..ops.memory import plain_address
 from .norm_base import NormBase
 from .spectral_base import PowerIteration
 from .variants import FrozenBatchNorm2d
@@ -124,7 +124,7 @@ class StateVersions:
         changed = {}
         for place, tensor in state_tensors(self._modules).items():
             old, old_version = self._before.get(place, (None, None))
-            is_written = version(tensor) != old_version or storage_address(tensor) in written
+            is_written = version(tensor) != old_version or plain_address(tensor) in written
             if old is not tensor or is_written:
                 changed[place] = tensor
         return changed

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._compat.checkpoint import is_in_checkpoint
 from .._compat.modes import is_watched, without_dispatch_modes, without_function_modes
+from .._compat.storage import storage_address
 from .._compat.tensor import are_plain, from_weak_reference
 
 # Up to this many bytes, a new copy is cheaper than a comparison, for which a GPU's host must wait.
@@ -31,10 +32,10 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def storage_address(tensor: Tensor) -> int:
+def plain_address(tensor: Tensor) -> int:
     """Return the address that a tensor shares with its views, or 0 if it has no plain memory."""
     try:
-        return tensor.untyped_storage().data_ptr() if are_plain((tensor,)) else 0
+        return storage_address(tensor) if are_plain((tensor,)) else 0
     except RuntimeError:  # it is sparse, or a transform's stand-in
         return 0
 
@@ -90,7 +91,7 @@ class Memory:
 
 
 def keep_before_write(tensor: Tensor) -> None:
-    memory = watched.get(storage_address(tensor))
+    memory = watched.get(plain_address(tensor))
     # Outside a checkpoint, a write to a trained parameter is an optimizer's step.
     if memory is not None and (not memory.is_trainable or is_in_checkpoint()):
         with unseen():
@@ -99,5 +100,5 @@ def keep_before_write(tensor: Tensor) -> None:
 
 def watch(tensor: Tensor) -> Memory:
     """Return the tensor's memory, which is kept only if a protected call is about to write it."""
-    address, is_trainable = storage_address(tensor), tensor.requires_grad and tensor.is_leaf
+    address, is_trainable = plain_address(tensor), tensor.requires_grad and tensor.is_leaf
     return watched.get(address) or watched.setdefault(address, Memory(tensor, is_trainable))

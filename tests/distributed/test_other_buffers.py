@@ -81,7 +81,7 @@ def all_ranks_validate_on_and_save_the_first_ranks(rank):
     ):
         net, router, first = after_a_step(rank)
         ddpnorm.check_replicas(net)
-        pickle.loads(pickle.dumps(net.module)).state_dict()
+        assert router.load.numpy().sum() == len(shard(rank))
         assert torch.equal(router.shift, shard(rank).mean(0))
         before = collectives_so_far()
         with torch.inference_mode():
@@ -99,6 +99,17 @@ def what_the_script_wrote_stands(rank):
     state = router.state_dict()
     assert state["load"].sum() == len(shard(0)) + len(shard(1))
     assert torch.equal(state["shift"], shard(rank).mean(0))
+
+    net, router, _ = after_a_step(rank)
+    dist.all_reduce(router.shift, dist.ReduceOp.MAX)
+    pickle.loads(pickle.dumps(net.module)).state_dict()
+    assert torch.equal(router.state_dict()["shift"], shard(0).mean(0).maximum(shard(1).mean(0)))
+
+    # Such a collective may leave all of a rank's values as they were.
+    net, router = wrapped()
+    net(shard(0) + rank).sum().backward()
+    dist.all_reduce(router.shift, dist.ReduceOp.MAX)
+    assert_close(router.state_dict()["shift"], shard(0).mean(0) + 1)
 
     # Nothing that was held back outlives a later sync.
     _, router, _ = after_a_step(rank)

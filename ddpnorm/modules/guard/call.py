@@ -19,7 +19,7 @@ from ..._compat.checkpoint import (
 )
 from ..._compat.module import all_modules, own_buffers
 from ..._compat.tensor import may_be_saved, version
-from ...ops.memory import shared_copy, storage_address, unseen, watch
+from ...ops.memory import plain_address, shared_copy, unseen, watch
 from ..state import state_tensors, tensors_in
 from .lost_gradients import is_from_a_first_run
 
@@ -80,7 +80,7 @@ class Call:
             for name, buffer in own_buffers(self.module).items()
             if buffer is not None and buffer is not self._buffers.get(name)
             if not (buffer.requires_grad or is_from_a_first_run(buffer))
-            if storage_address(buffer) and may_be_saved(buffer)
+            if plain_address(buffer) and may_be_saved(buffer)
         }
 
     @unseen()
@@ -88,9 +88,9 @@ class Call:
         """Copy the buffers that only autograd shares. It saved them before they were assigned."""
         others = state_tensors(all_modules(self.module))
         others.update(tensors_in((self.arguments, self.output, self._buffers)))
-        addresses = list(map(storage_address, others.values()))
+        addresses = list(map(plain_address, others.values()))
         for name, buffer in buffers.items():
-            if addresses.count(storage_address(buffer)) == 1 and buffer.grad is None:
+            if addresses.count(plain_address(buffer)) == 1 and buffer.grad is None:
                 own_buffers(self.module)[name] = buffer.clone()
 
 

@@ -11,7 +11,7 @@ from ..._compat.module import TorchNormBase, all_modules, spectral_hooks
 from ...distributed.buffer_rules import rules_of
 from ...distributed.comm import group_to_sync
 from ...distributed.sync_layers import GUARD, settings_of
-from ...ops.memory import storage_address
+from ...ops.memory import plain_address
 from ..spectral_base import PowerIteration
 from ..state import Place, StateVersions
 from .mode import StateMode
@@ -34,7 +34,7 @@ def watch_for_local_state(mode: StateMode, stack: contextlib.ExitStack) -> None:
             place[:2]
             for place, tensor in changed.items()
             if not (tensor.requires_grad or _is_pooled(place))
-            if storage_address(tensor) not in mode.running_statistics
+            if plain_address(tensor) not in mode.running_statistics
         }
         if local:
             _warn_once(root, local)

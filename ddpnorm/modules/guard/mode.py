@@ -27,7 +27,7 @@ from ..._compat.function_modes import (
 )
 from ..._compat.modes import without_function_modes
 from ...ops.functional import BatchNormArguments, instance_norm
-from ...ops.memory import SMALL, keep_before_write, shared_copy, storage_address, unseen
+from ...ops.memory import SMALL, keep_before_write, plain_address, shared_copy, unseen
 from . import lost_gradients
 from .batch_norm import redirected_batch_norm
 from .call import Call
@@ -65,11 +65,11 @@ class StateMode(TorchFunctionMode):
         return self.calls[-1].module is module and self.calls[-1].is_in_no_new_region()
 
     def add_state(self, tensors: Iterable[Tensor]) -> None:
-        self._state.update((storage_address(tensor), tensor) for tensor in tensors)
+        self._state.update((plain_address(tensor), tensor) for tensor in tensors)
         self._state.pop(0, None)
 
     def is_state(self, tensor: Tensor) -> bool:
-        owner = None if tensor.requires_grad else self._state.get(storage_address(tensor))
+        owner = None if tensor.requires_grad else self._state.get(plain_address(tensor))
         if isinstance(owner, nn.Parameter):
             return owner.nbytes <= SMALL or owner in _changing_parameters
         return owner is not None
@@ -90,7 +90,7 @@ class StateMode(TorchFunctionMode):
         for tensor in written:
             self._before_write(tensor)
         if func is F.batch_norm:
-            self.running_statistics.update(map(storage_address, written))
+            self.running_statistics.update(map(plain_address, written))
         if not is_grad_enabled():
             return self._run(func, args, kwargs)
 
@@ -128,13 +128,13 @@ class StateMode(TorchFunctionMode):
             return copies.get(id(value), value)
 
         result = self._run(func, replaced(args), {k: replaced(v) for k, v in kwargs.items()})
-        addresses = set(map(storage_address, copies.values()))
-        if addresses.isdisjoint(map(storage_address, tensors_among([result]))):
+        addresses = set(map(plain_address, copies.values()))
+        if addresses.isdisjoint(map(plain_address, tensors_among([result]))):
             return result
         return self._run(func, args, kwargs)  # it makes a view, as `buffer.to(input)` may
 
     def _before_write(self, tensor: Tensor) -> None:
-        address = storage_address(tensor)
+        address = plain_address(tensor)
         keep_before_write(tensor)
         if (owner := self._state.get(address)) is None:
             return
@@ -144,7 +144,7 @@ class StateMode(TorchFunctionMode):
         if (region := self.calls[-1].regions.replaying) is not None:  # it may have saved this state
             with unseen():
                 replace_recomputed(
-                    region, lambda t: t.clone() if storage_address(t) == address else t
+                    region, lambda t: t.clone() if plain_address(t) == address else t
                 )
 
 

@@ -15,7 +15,7 @@ from ..._compat.checkpoint import find_regions, recomputed_function
 from ..._compat.module import all_modules, own_buffers
 from ...distributed.sync_layers import GUARD
 from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay
-from ...ops.memory import shared_copy, storage_address, unseen
+from ...ops.memory import plain_address, shared_copy, unseen
 from ..snapshot import Snapshot
 from .call import Call
 from .late_writes import install
@@ -45,7 +45,7 @@ def check_access(module: nn.Module, name: str, value: Any, mode: StateMode | Non
     with unseen():
         for region in _new_opaque_regions([*recording, replaying], mode):
             first = vars(region).setdefault("_ddpnorm_accessed", {})
-            is_tensor = isinstance(value, Tensor) and storage_address(value)
+            is_tensor = isinstance(value, Tensor) and plain_address(value)
             if region is not replaying:
                 first.setdefault((module, name), shared_copy(value) if is_tensor else value)
             elif torch.is_grad_enabled() and not _is_same(first.get((module, name), value), value):
