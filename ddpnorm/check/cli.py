@@ -1,57 +1,76 @@
-"""The command line: runs the script and any ranks that it starts under a Watcher, and reports."""
+"""The command line: runs a script as Python would, under a Watcher, and reports."""
 
 from __future__ import annotations
 
 import argparse
+import atexit
+import builtins
 import contextlib
-import functools
-import json
+import importlib.util
 import os
-import runpy
-import subprocess
+import pkgutil
+import shutil
 import sys
-import tempfile
-import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from types import ModuleType
+from typing import Any, TextIO
 
-from .store import Store, wait_until
-from .watcher import Enough, Watcher
-
-# Those of this process, and any that a fork has brought along.
-_watchers: list[Watcher] = []
+from .processes import collect_from_children, watching_children
 
 
 def main(arguments: list[str]) -> int:
-    steps, program, rest = _parse(arguments)
-    watcher, status, was_stopped = Watcher(steps), 0, False
-    _watchers.append(watcher)
-    with tempfile.TemporaryDirectory(prefix="ddpnorm-check-") as folder:
-        options = [] if steps is None else ["--steps", str(steps)]
-        wrap = functools.partial(functools.partial, _run_child, steps, folder)
-        try:
-            with watcher.watching(), _checked_too(wrap, program, options):
-                _run(program, rest)
-        except Enough:
-            was_stopped = True
-        except SystemExit as exit:
-            status = _status_of(exit)
-        except BaseException as error:
-            _print_traceback(error)
-            status = 1
-        for file in sorted(Path(folder).glob("*.json")):
-            _add_child(watcher, json.loads(file.read_text()))
+    # The script may replace or close standard output.
+    output = open(os.dup(1), "w", errors="backslashreplace")  # noqa: SIM115
+    return check(arguments, output, _wind_down, os._exit)
 
-    _conclude(watcher, status != 0, was_stopped, lambda: _print_report(watcher, status))
-    if status and watcher.stores.latest is not None:
-        # A process group with a collective that will never finish can't be destroyed.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    return status or int(bool(watcher.findings.entries))
+
+def check(
+    arguments: list[str],
+    output: TextIO,
+    wind_down: Callable[[], None],
+    exit_now: Callable[[int], object],
+) -> int:
+    """Run the script, write the report, and return the exit status."""
+    steps, program, rest = _parse(arguments)
+    with watching_children(steps) as process:
+        watcher, ending = process.watcher, process.ending
+
+        def report(status: int) -> int:
+            process.before_exit = lambda status: status
+            collect_from_children(process.folder, watcher.findings)
+            is_due = ending.conclude(has_failed=status != 0)
+            collect_from_children(process.folder, watcher.findings)  # ranks among them have ended
+            shutil.rmtree(process.folder, ignore_errors=True)
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            if is_due:
+                with contextlib.suppress(OSError):
+                    output.write(f"\n{watcher.findings.report()}\n")
+                    output.flush()
+            ending.finish()
+            return status or int(
+                is_due and bool(watcher.findings.problems or ending.has_any_failed)
+            )
+
+        process.before_exit = report
+        status = _run(program, rest)
+        # After a failure or a stop, the script's threads may never end.
+        if not (status or watcher.has_had_enough):
+            wind_down()
+        has_failed, status = status != 0, process.before_exit(status)
+    if has_failed and watcher.stores.latest is not None:
+        exit_now(status)  # a group with a collective that will never finish can't be destroyed
+    return status
+
+
+def _wind_down() -> None:
+    """Do now what Python does at exit, since threads and exit handlers are part of the script."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def _parse(arguments: list[str]) -> tuple[int | None, list[str], list[str]]:
@@ -75,148 +94,55 @@ def _parse(arguments: list[str]) -> tuple[int | None, list[str], list[str]]:
     return given.steps, ["-m", name] if given.is_module else [name], rest
 
 
-def _run(program: list[str], arguments: list[str]) -> None:
+def _run(program: list[str], arguments: list[str]) -> int:
+    """Return the script's exit status. Unlike runpy, leave it as `__main__` for its threads."""
     sys.argv = [program[-1], *arguments]
-    if len(program) == 2:
-        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
-    else:
-        # As for `python script`, its folder takes the place of the current one.
-        sys.path[: int(sys.path[:1] == [os.getcwd()])] = [str(Path(program[0]).resolve().parent)]
-        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        spec = _find_module(program[1]) if len(program) == 2 else _find_script(program[0])
+        loader: Any = spec.loader
+        vars(script).update(__file__=spec.origin, __loader__=loader, __builtins__=builtins)
+        if len(program) == 2:
+            script.__spec__, script.__package__, sys.argv[0] = spec, spec.parent, str(spec.origin)
+        exec(loader.get_code(spec.name), vars(script))
+    except SystemExit as exit:
+        return _status_of(exit)
+    except BaseException as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next
+        with contextlib.suppress(Exception):
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 1
+    return 0
+
+
+def _find_module(name: str) -> ModuleSpec:
+    spec = importlib.util.find_spec(name)
+    if spec is None:
+        raise SystemExit(f"No module named {name}")
+    return spec if spec.submodule_search_locations is None else _find_module(f"{name}.__main__")
+
+
+class _UncachedLoader(SourceFileLoader):
+    def get_code(self, name: str | None) -> Any:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _find_script(name: str) -> ModuleSpec:
+    path = os.path.abspath(name)
+    archive = pkgutil.get_importer(path)  # a folder or a zip file has one
+    # As for `python script`, its folder takes the place of the current one.
+    folder = path if archive else str(Path(path).resolve().parent)
+    sys.path[: int(sys.path[:1] == [os.getcwd()])] = [folder]
+    if archive is None:
+        return ModuleSpec("__main__", _UncachedLoader("__main__", path), origin=path)
+    if (spec := archive.find_spec("__main__")) is None:
+        raise SystemExit(f"can't find __main__.py in {name}")
+    return spec
 
 
 def _status_of(exit: SystemExit) -> int:
     if exit.code is None or isinstance(exit.code, int):
         return exit.code or 0
-    print(exit.code, file=sys.stderr)
+    with contextlib.suppress(Exception):
+        sys.stderr.write(f"{exit.code}\n")
     return 1
-
-
-def _print_traceback(error: BaseException) -> None:
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        trace = trace.tb_next
-    traceback.print_exception(type(error), error, trace)
-
-
-def _print_report(watcher: Watcher, status: int) -> None:
-    notes = {
-        "the script failed, so only what ran before that was checked.": status != 0,
-        "no module was called, so nothing was checked.": not watcher.has_seen_a_module,
-        "compiled code is not checked. TORCHDYNAMO_DISABLE=1 runs it uncompiled.": (
-            watcher.has_seen_compiled
-        ),
-    }
-    report = watcher.findings.report(
-        watcher.steps, [note for note, holds in notes.items() if holds]
-    )
-    print(f"\n{report}", flush=True)
-
-
-def _run_child(
-    steps: int | None, folder: str, target: Callable[..., Any], /, *args: Any, **named: Any
-) -> None:
-    """In a process that the script has started. It leaves its findings for the parent."""
-    while _watchers:
-        _watchers.pop().hooks.close()
-    watcher, has_failed, was_stopped = Watcher(steps), True, False
-
-    def leave_findings() -> None:
-        seen = {"modules": watcher.has_seen_a_module, "compiled": watcher.has_seen_compiled}
-        summary = {"findings": watcher.findings.entries, "steps": watcher.steps, **seen}
-        draft = Path(folder, f"{os.getpid()}.draft")
-        if draft.parent.exists():
-            draft.write_text(json.dumps(summary))
-            draft.rename(draft.with_suffix(".json"))
-
-    try:
-        with watcher.watching():
-            target(*args, **named)
-        has_failed = False
-    except Enough:
-        has_failed, was_stopped = False, True
-    finally:
-        _conclude(watcher, has_failed, was_stopped, leave_findings)
-
-
-def _add_child(watcher: Watcher, summary: dict[str, Any]) -> None:
-    watcher.findings.merge(summary["findings"])
-    watcher.steps = max(watcher.steps, summary["steps"])
-    watcher.has_seen_a_module |= summary["modules"]
-    watcher.has_seen_compiled |= summary["compiled"]
-
-
-# These start workers, which don't train.
-_HELPERS = ("torch.utils.data", "torch._inductor", "multiprocessing", "concurrent")
-
-
-@contextlib.contextmanager
-def _checked_too(
-    wrap: Callable[[Any], Any], program: list[str], options: list[str]
-) -> Iterator[None]:
-    """Carry the check into the ranks that the script starts.
-
-    `wrap` is given each new process's target. `program` is the script, or -m and the module.
-    """
-    start, construct = BaseProcess.start, subprocess.Popen.__init__
-
-    def start_checked(process: Any) -> None:
-        target = getattr(process, "_target", None)
-        if target is not None and not str(getattr(target, "__module__", "")).startswith(_HELPERS):
-            process._target = wrap(target)
-        start(process)
-
-    def construct_checked(process: Any, args: Any, *rest: Any, **named: Any) -> None:
-        """Add the check to a command with which Lightning runs the script for a further rank."""
-        is_a_rank = "LOCAL_RANK" in (named.get("env") or {})
-        again = [[sys.executable, *program], [sys.executable, os.path.abspath(program[0])]]
-        if is_a_rank and isinstance(args, list) and args[: 1 + len(program)] in again:
-            args = [sys.executable, "-m", "ddpnorm", "check", *options, *args[1:]]
-        construct(process, args, *rest, **named)
-
-    with (
-        mock.patch.object(BaseProcess, "start", start_checked),
-        mock.patch.object(subprocess.Popen, "__init__", construct_checked),
-    ):
-        yield
-
-
-# How long a rank waits for the others to end. After a failure they may be stuck in a collective.
-_SECONDS, _SECONDS_AFTER_FAILURE = 60, 3
-
-
-def _conclude(
-    watcher: Watcher, has_failed: bool, was_stopped: bool, report: Callable[[], None]
-) -> None:
-    """Merge the other ranks' findings into the watcher's, and call `report` on one rank."""
-    store, is_due = watcher.stores.latest, True
-    if store is None:
-        return report()
-    with contextlib.suppress(RuntimeError):  # the store may have gone with its rank
-        store.put("ended", {"has_failed": has_failed, "was_cut_short": has_failed or was_stopped})
-        wait_until(lambda: _have_all(store, "ended") or _has_any_failed(store), _SECONDS)
-        wait_until(lambda: _have_all(store, "ended"), _SECONDS_AFTER_FAILURE)
-        watcher.finish()
-        is_late = store.count("reports", 0) > 0 and bool(watcher.findings.entries)
-        store.put("findings", watcher.findings.entries)
-        wait_until(lambda: _have_all(store, "findings"), _SECONDS_AFTER_FAILURE)
-        for rank in range(store.size):
-            watcher.findings.merge(store.get("findings", rank) or {})
-        is_due = store.count("reports") == 1 or is_late
-    if is_due:
-        report()
-    # A launcher ends every rank when one fails, and the first rank may hold the store.
-    with contextlib.suppress(RuntimeError):
-        store.put("done", True)
-        wait_until(lambda: _have_all(store, "done"), _SECONDS_AFTER_FAILURE)
-        store.count("gone")
-        if store.rank == 0:
-            wait_until(lambda: store.count("gone", 0) == store.size, 1)
-
-
-def _have_all(store: Store, topic: str) -> bool:
-    return all(store.get(topic, rank) is not None for rank in range(store.size))
-
-
-def _has_any_failed(store: Store) -> bool:
-    return any((store.get("ended", rank) or {}).get("has_failed") for rank in range(store.size))

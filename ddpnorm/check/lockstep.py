@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import weakref
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -25,34 +24,36 @@ from ..distributed.reducer.outputs import find_tensors
 from ..distributed.sync_layers import is_synchronized
 from ..modules.norm_base import NormBase
 from ..ops.checkpoint import is_recomputing
-from .report import Call, Findings, Inspection
+from .inspection import Abort, Call, Inspection
+from .report import Findings
 from .store import Store, Stores, wait_until
 
 # After this, a rank goes on to the collective itself. The others may just be busy.
 _PATIENCE_SECONDS = 20
 _FIX = (
-    "On every rank, call this layer in the same order and mode, and use its output in the loss. "
+    "On every rank, call this layer in the same order and mode, and use its output in the loss.\n"
     "Or keep it local: layer.sync = False"
 )
 Ranks = tuple[int, ...]
 
 
 class Lockstep(Inspection):
+    subject = "synchronized layers"
+
     def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings)
-        self._stores = stores
+        super().__init__(findings, stores)
         self._counts: collections.Counter[tuple[Store, Ranks]] = collections.Counter()
         self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have been called
         self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._ending: tuple[int, set[Ranks]] = (NO_TASK, set())
         self._has_absentees = False
 
-    def wrapped(self, wrapper: nn.Module) -> None:
+    def wrapped(self, wrapper: Any) -> None:
         self._wrapped.update(filter(_is_layer, all_modules(wrapper)))
 
     def before(self, call: Call) -> None:
         layer = call.module
-        if not _is_layer(layer) or self._stores.current() is None:
+        if not _is_layer(layer) or self.stores.current() is None:
             return
         self._layers.add(layer)
         # Ours keep what they gathered for a recomputation.
@@ -66,7 +67,7 @@ class Lockstep(Inspection):
         elif module in self._layers and module.training and _is_layer(module):
             has_collective = any(tensor.requires_grad for tensor in find_tensors(call.args[:1]))
             if has_collective and isinstance(output, Tensor) and output.grad_fn is not None:
-                output.grad_fn.register_prehook(lambda _: self._meet_at(module, "backward"))
+                output.grad_fn.register_prehook(self.safely(self._meet_at, module, "backward"))
 
     def stepped(self, parameters: list[Tensor]) -> None:
         if bare := [layer for layer in self._layers if layer not in self._wrapped]:
@@ -80,22 +81,22 @@ class Lockstep(Inspection):
                 self._meet(ranks, {"event": "an optimizer step"})
 
     def _watch_backward(self, wrapper: Any, output: object) -> None:
-        if self._stores.current() is None or _may_have_joined(wrapper):
+        if self.stores.current() is None or _may_have_joined(wrapper):
             return
         layers = list(filter(_is_layer, all_modules(wrapper)))
         self._wrapped.update(layers)
         if layers and wrapper.require_backward_grad_sync:
-            hook = partial(self._reach_output, weakref.ref(wrapper), set(map(_ranks, layers)))
+            hook = self.safely(self._reach_output, weakref.ref(wrapper), set(map(_ranks, layers)))
             for tensor in find_tensors(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(unserializable_hook(hook))
 
-    def _reach_output(self, wrapper: Any, groups: set[Ranks], _: Tensor) -> None:
+    def _reach_output(self, wrapper: Any, groups: set[Ranks]) -> None:
         if task_is_restricted() or not getattr(wrapper(), "require_backward_grad_sync", False):
             return
         if self._ending[0] != current_task():
             self._ending = current_task(), set()
-            call_when_task_ends(partial(self._end_backward, self._ending[1]))
+            call_when_task_ends(self.safely(self._end_backward, self._ending[1]))
         self._ending[1].update(groups)
 
     def _end_backward(self, groups: set[Ranks]) -> None:
@@ -109,7 +110,7 @@ class Lockstep(Inspection):
         self._meet(_ranks(layer), {"event": direction, "layer": place, **identity})
 
     def _meet(self, ranks: Ranks, own: dict[str, Any]) -> None:
-        store = self._stores.current()
+        store = self.stores.current()
         if store is None or len(ranks) < 2 or join.sessions or self._has_absentees:
             return
         self._counts[store, ranks] += 1
@@ -141,8 +142,8 @@ class Lockstep(Inspection):
         detail = "; ".join(
             f"rank {rank} is at {_describe(event)}" for rank, event in events.items()
         )
-        self.findings.add_place("disagreement", _FIX, first["layer"], detail)
-        raise RuntimeError(f"the ranks are about to disagree on a synchronized layer: {detail}")
+        self.findings.add("disagreement", first["layer"], detail, 1.0, _FIX)
+        raise Abort(f"the ranks are about to disagree on a synchronized layer: {detail}")
 
 
 def _may_have_joined(wrapper: TorchDDP) -> bool:

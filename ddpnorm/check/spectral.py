@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._compat.modes import without_function_modes
 from .._compat.module import (
     TorchParametrization,
     all_modules,
@@ -20,10 +20,16 @@ from .._compat.module import (
     spectral_hooks,
 )
 from .._compat.tensor import address, first_unusual
+from .._compat.watching import is_scripted
 from ..backends.interface import SpectralOptions
 from ..backends.reference.spectral_norm import normalized_and_saved
 from ..ops.checkpoint import is_recomputing
-from .report import RECALIBRATE, Call, Findings, Inspection, frames
+from .inspection import Call, Inspection
+from .kinds import RECALIBRATE
+from .names import frames, is_rehearsal
+from .report import Findings
+from .store import Stores
+from .summary import is_due
 
 # How far the norm may be above its estimate. Vectors that are being trained lag, most at first.
 _LIMIT, _LIMIT_IN_TRAINING = 1.1, 2.0
@@ -34,8 +40,10 @@ _WATCHED_CALLS = 3
 
 
 class StaleVectors(Inspection):
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    subject = "spectral norms in eval mode"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
         self._trained: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._evaluations: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -49,7 +57,7 @@ class StaleVectors(Inspection):
                 self._see(module, hook, hooked_tensors(module, hook.name))
         if isinstance(module, TorchParametrization):
             vectors = parametrization_vectors(module)
-            if vectors and not _is_being_registered():
+            if vectors and not is_being_registered():
                 self._see(module, module, (call.args[0], *vectors))
 
     def _see(self, module: nn.Module, norm: Any, tensors: tuple[Tensor, ...]) -> None:
@@ -57,15 +65,14 @@ class StaleVectors(Inspection):
             self._trained[norm] = weakref.ref(tensors[1])
             return
         count = self._evaluations[norm] = self._evaluations.get(norm, 0) + 1
-        is_due = count & (count - 1) == 0 or count % 16 == 0
-        if not is_due or first_unusual(tensors) or _is_lightnings_trial():
+        if not is_due(count) or first_unusual(tensors) or is_rehearsal():
             return
         estimate, norm_ = (_sigma(norm, tensors, iterations) for iterations in (0, _ITERATIONS))
         is_live = norm in self._trained or self._is_copied(tensors[1])
         if norm_ > estimate * (_LIMIT_IN_TRAINING if is_live else _LIMIT):
             detail = f"it divides by {estimate:.3g}, and the norm is {norm_:.3g}"
             fix = f"{RECALIBRATE}  # before eval. Without batch norms, batches may be []."
-            self.findings.add("stale", fix, module, detail)
+            self.findings.add("stale", module, detail, abs(norm_ / estimate - 1), fix)
 
     def _is_copied(self, u: Tensor) -> bool:
         """Return whether `u` equals that of a layer in training, as a moving average's may."""
@@ -83,23 +90,20 @@ def _sigma(norm: Any, tensors: tuple[Tensor, ...], iterations: int) -> float:
     weight, u, v = (tensor.detach().clone() for tensor in tensors)
     operator = getattr(norm, "convolution", None)
     options = SpectralOptions(iterations, norm.dim, False, 0.0, operator=operator)
-    return float(1 / normalized_and_saved(weight, u, v, options)[1][-2].real)
+    return float(1 / normalized_and_saved(weight, u, v, options)[1][-2].real) or math.ulp(0)
 
 
-def _is_being_registered() -> bool:
+def is_being_registered() -> bool:
     return any(frame.f_code.co_name == "register_parametrization" for frame in frames())
-
-
-def _is_lightnings_trial() -> bool:
-    """Return whether Lightning is validating before it trains, which it then discards."""
-    return any(frame.f_code.co_name == "_run_sanity_check" for frame in frames())
 
 
 class IdleHooks(Inspection):
     """Finds a weight that is used before its hook has run, and so is the bare parameter."""
 
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    subject = "spectral norms' hooks"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
         self._have_run: weakref.WeakSet[Any] = weakref.WeakSet()
         self._calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
@@ -107,12 +111,12 @@ class IdleHooks(Inspection):
         model = call.module
         self._have_run.update(spectral_hooks(model))
         # The mode would turn a transformer's inference path off, and so change its rounding.
-        if not call.is_outermost or not (model.training or torch.is_grad_enabled()):
+        if call.outer is not None or not (model.training or torch.is_grad_enabled()):
             return
         self._calls[model] = self._calls.get(model, 0) + 1
         if self._calls[model] > _WATCHED_CALLS or is_recomputing():
             return
-        modules = all_modules(model)
+        modules = [module for module in all_modules(model) if not is_scripted(module)]
         idle = {
             address(weight): (module, hook)
             for module in modules
@@ -128,9 +132,14 @@ class IdleHooks(Inspection):
         if "mode" in call.notes:
             call.notes["mode"].__exit__(None, None, None)
 
-    def note_use(self, module: nn.Module, hook: Any) -> None:
-        if hook not in self._have_run:
-            self.findings.add("idle hook", _PARAMETRIZE, module, hook.name)
+    def note_use(self, values: list[Any], idle: dict[int, tuple[nn.Module, Any]]) -> None:
+        for value in values:
+            is_bare = type(value) is Tensor and not value.requires_grad
+            if is_bare and (found := idle.get(address(value) or -1)):
+                module, hook = found
+                if hook not in self._have_run:
+                    detail = f"{hook.name} gets no gradient"
+                    self.findings.add("idle hook", module, detail, 1.0, _PARAMETRIZE)
 
 
 class _Products(TorchFunctionMode):
@@ -142,9 +151,5 @@ class _Products(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").strip("_")
         if not is_compiling() and name.startswith(_PRODUCTS):
-            with without_function_modes():
-                for value in (*args, *kwargs.values()):
-                    is_bare = type(value) is Tensor and not value.requires_grad
-                    if is_bare and (found := self._idle.get(address(value) or -1)):
-                        self._owner.note_use(*found)
+            self._owner.safely(self._owner.note_use, [*args, *kwargs.values()], self._idle)()
         return func(*args, **kwargs)

@@ -1,88 +1,134 @@
-"""Finds running statistics that are not finite, or that 16 bits keep from moving."""
+"""Finds running statistics that are not finite, or that don't move when they should, or do."""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._compat.module import TorchBatchNorm, is_instance_norm, own_buffers
+from .._compat.module import TorchBatchNorm, is_instance_norm, own_buffers, own_parameters
 from ..distributed.sync_layers import GUARD, is_synchronized
-from ..modules.derived import is_ours
 from ..modules.norm_base import NormBase
-from .report import CONVERT, PROTECT, RECALIBRATE, Call, Findings, Inspection, users_line
+from .inspection import Call, Inspection
+from .kinds import CONVERT, RECALIBRATE
+from .layers import is_statistic, is_tracking_batch_norm
+from .names import is_rehearsal, users_line
+from .report import Findings, how_far, percent
+from .store import Stores
+from .summary import Summary, difference, fingerprint, is_readable, summarize
 
 _NARROW = (torch.bfloat16, torch.float16)
 # Stalled is this many lost updates in a row, from batches that are on average this far away.
 _LOST_UPDATES, _GAP = 5, 0.05
+# How far other statistics must move a layer's output to be worth a word.
+_LIMIT, _LIMIT_IF_FROZEN = 0.1, 0.01
 _WIDEN = "layer.float()  # after casting the model. It still takes 16-bit inputs."
+_SKIP = "Update them only from a batch that is finite."
+_FREEZE = "layer.eval()  # after each model.train(). Or save the buffers with the parameters."
+
+
+def mismatch(used: Tensor, right: Tensor) -> float:
+    """Return the relative error of normalizing by `used` data whose statistics are `right`.
+
+    Each is a variance and a mean, stacked.
+    """
+    scale = (used[0] + 1e-5).rsqrt()
+    stretch, shift = (right[0] + 1e-5).sqrt() * scale - 1, (right[1] - used[1]) * scale
+    return float((stretch.square() + shift.square()).mean().sqrt().nan_to_num(0, 0))
+
+
+def batch_statistics(call: Call, width: int) -> Tensor | None:
+    """Return the variance and the mean of a batch norm's input, if it counts every element."""
+    has_mask = any(isinstance(x, Tensor) and x.dtype == torch.bool for x in call.args)
+    input = call.args[0] if call.args and not has_mask else None
+    if not is_readable(input) or input.shape[1:2] != (width,) or input.numel() <= width:
+        return None
+    dims = [0, *range(2, input.dim())]
+    return torch.stack(torch.var_mean(input.detach().float(), dims, correction=0))
+
+
+def _stored(layer: Any) -> Tensor:
+    return torch.stack([layer.running_var, layer.running_mean]).detach().float()
+
+
+def _has_statistics(layer: nn.Module) -> bool:
+    return is_tracking_batch_norm(layer) and is_readable(own_buffers(layer)["running_var"])
 
 
 class NotFinite(Inspection):
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
-        self._called: dict[int, nn.Module] = {}  # since the last look
+    subject = "running statistics"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        self._names: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
+
+    def before(self, call: Call) -> None:
+        module = call.module
+        if not (buffers := own_buffers(module)):
+            return
+        if module not in self._names:
+            # Any other buffer that starts out infinite is a bound or a placeholder.
+            self._names[module] = [
+                name
+                for name, buffer in buffers.items()
+                if not {"mean", "var", "variance", "std"}.isdisjoint(name.split("_"))
+                and (is_statistic(module, name) or not is_readable(buffer) or _is_finite(buffer))
+            ]
+        call.shared.setdefault("with buffers", set()).add(module)
 
     def after(self, call: Call, output: object) -> None:
-        if own_buffers(call.module):
-            self._called[id(call.module)] = call.module
-        if call.is_outermost and self._called:
-            called, self._called = list(self._called.values()), {}
-            self._look([(module, *named) for module in called for named in _statistics(module)])
-
-    @torch.no_grad()
-    def _look(self, found: list[tuple[nn.Module, str, Tensor]]) -> None:
+        if call.outer is not None:
+            return
+        found = [
+            (module, name, buffer)
+            for module in call.shared.get("with buffers", ())
+            for name in self._names[module]
+            if is_readable(buffer := own_buffers(module).get(name))
+        ]
         for device in {buffer.device for _, _, buffer in found}:
             here = [each for each in found if each[2].device == device]
-            if torch.cat([buffer.flatten() for _, _, buffer in here]).isfinite().all():
+            if _is_finite(torch.cat([b.detach().flatten() for _, _, b in here])) or is_rehearsal():
                 continue
             for module, name, buffer in here:
-                if not buffer.isfinite().all():
-                    self.findings.add("not finite", _fix(module), module, name)
+                if share := float((~buffer.isfinite()).float().mean()):
+                    detail = f"{percent(share)} of {name}"
+                    self.findings.add("not finite", module, detail, 1 + share, _fix(module))
 
 
-def _statistics(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [
-        (name, buffer)
-        for name, buffer in own_buffers(module).items()
-        if not {"mean", "var", "variance", "std"}.isdisjoint(name.split("_"))
-        and type(buffer) is Tensor
-        and buffer.is_floating_point()
-        and not buffer.is_meta
-    ]
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())
 
 
 def _fix(module: nn.Module) -> str:
-    if is_ours(module):
+    if isinstance(module, NormBase):  # it skips such a batch, so they were loaded like this
         return RECALIBRATE
     is_known = isinstance(module, TorchBatchNorm)
-    return f"{CONVERT if is_known else PROTECT}  # its batch norms skip a batch that isn't finite"
+    return f"{CONVERT}  # its batch norms skip a batch that isn't finite" if is_known else _SKIP
 
 
 class Stalls(Inspection):
-    def __init__(self, findings: Findings) -> None:
-        super().__init__(findings)
+    subject = "16-bit statistics"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
         # For each statistic: how many updates in a row it has lost, and the sum of their gaps.
         self._streaks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
     def before(self, call: Call) -> None:
         layer, mean = call.module, own_buffers(call.module).get("running_mean")
-        if type(mean) is not Tensor or mean.dtype not in _NARROW or not layer.training:
+        if not is_readable(mean) or mean.dtype not in _NARROW or not layer.training:
             return
         tracks = getattr(layer, "track_running_stats", True) and hasattr(layer, "running_var")
         # Our layers dither their updates, so only some of those are lost.
         may_stall = tracks and getattr(layer, "momentum", 0) != 0 and not _is_our_own(layer)
         # Otherwise the input's own statistics are not the ones that it tracks.
-        is_plain = not (is_synchronized(layer) or is_instance_norm(layer))
-        has_mask = any(isinstance(x, Tensor) and x.dtype == torch.bool for x in call.args)
-        input = call.args[0] if call.args and not has_mask else None
-        if not (may_stall and is_plain and type(input) is Tensor):
-            return
-        if input.shape[1:2] == mean.shape and input.numel() > len(mean):
-            batch = torch.var_mean(input.detach().float(), [0, *range(2, input.dim())])
-            call.notes["statistics"] = _stored(layer), torch.stack(batch)
+        is_plain = mean.dim() == 1 and not (is_synchronized(layer) or is_instance_norm(layer))
+        if may_stall and is_plain and (batch := batch_statistics(call, len(mean))) is not None:
+            count = call.args[0].numel() / len(mean)
+            batch[0] *= count / (count - 1)
+            call.notes["statistics"] = _stored(layer), batch
 
     def after(self, call: Call, output: object) -> None:
         if "statistics" not in call.notes or output is None:
@@ -92,14 +138,102 @@ class Stalls(Inspection):
         is_lost, (count, gaps) = _stored(layer) == before, self._streaks.get(layer, (0, 0))
         count, gaps = (count + 1) * is_lost, (gaps + (batch - before) / scale) * is_lost
         self._streaks[layer] = count, gaps.nan_to_num()
-        if ((count >= _LOST_UPDATES) & (gaps.abs() > _GAP * count)).any():
-            dtype = layer.get_buffer("running_mean").dtype
-            self.findings.add("stalled", _WIDEN, layer, str(dtype), users_line())
+        if (gap := float((gaps.abs() / count).where(count >= _LOST_UPDATES, 0).max())) > _GAP:
+            detail = f"{layer.get_buffer('running_mean').dtype}, up to {how_far(gap)}"
+            self.findings.add("stalled", layer, detail, gap, _WIDEN)
 
 
 def _is_our_own(layer: nn.Module) -> bool:
     return isinstance(layer, NormBase) and GUARD not in vars(layer)
 
 
-def _stored(layer: Any) -> Tensor:
-    return torch.stack([layer.running_var, layer.running_mean]).detach().float()
+class _Start(NamedTuple):
+    """A batch norm at its first call."""
+
+    statistics: int  # their fingerprint
+    parameter: weakref.ref[Tensor]  # one of its own, or else of the nearest module around it
+    value: Summary | None  # of that parameter
+
+
+class LeftBehind(Inspection):
+    """Finds a batch norm whose parameters follow those of one in training, but not its buffers."""
+
+    subject = "copies of the model"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        self._trained: weakref.WeakKeyDictionary[nn.Module, _Start] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[nn.Module, _Start] = weakref.WeakKeyDictionary()
+        self._steps = 0
+        self._looked: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+    def before(self, call: Call) -> None:
+        layer = call.module
+        if not _has_statistics(layer):
+            return
+        self._steps += layer.training
+        if layer in self._trained or self._looked.get(layer) == self._steps:
+            return
+        owners = (list(each.module.parameters()) for each in call.outward())
+        if not (parameters := next(filter(None, owners), None)):
+            return
+        parameter = parameters[-1]
+        statistics = fingerprint([summarize(_stored(layer))])
+        now = _Start(statistics, weakref.ref(parameter), summarize(parameter))
+        if layer.training:
+            self._trained[layer] = now
+        elif parameter.grad is None and not is_rehearsal():
+            self._looked[layer] = self._steps
+            self._compare(layer, now, self._copies.setdefault(layer, now))
+
+    def _compare(self, copy: nn.Module, now: _Start, first: _Start) -> None:
+        followed = {}
+        for layer, start in list(self._trained.items()):
+            # Where the copy's parameter stood when its statistics were what they still are.
+            origins = [each.value for each in (first, start) if each.statistics == now.statistics]
+            origins = [origin for origin in origins if difference(now.value, origin)]
+            if origins and layer.num_features == copy.num_features:
+                goal = summarize(start.parameter())
+                if (left := difference(now.value, goal)) < difference(origins[0], goal):
+                    followed[layer] = left
+        if followed:
+            used = _stored(copy)
+            if (off := min(mismatch(used, _stored(f).to(used)) for f in followed)) > _LIMIT:
+                fix = f"{RECALIBRATE}  # on the copy, before eval"
+                self.findings.add("left behind", copy, f"its output is {how_far(off)}", off, fix)
+
+
+class FrozenLayers(Inspection):
+    """Finds a batch norm whose statistics move in training, though its parameters never do."""
+
+    subject = "frozen batch norms"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        # Its parameters' fingerprint, its statistics and the line at its first call. None once it
+        # has turned out not to be frozen, as a GAN's critic and a momentum encoder do.
+        self._starts: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # since the last step
+
+    def before(self, call: Call) -> None:
+        layer = call.module
+        if not (layer.training and _has_statistics(layer)) or self._starts.get(layer, 1) is None:
+            return
+        parameters = [p for p in own_parameters(layer).values() if p is not None]
+        if parameters and not any(parameter.requires_grad for parameter in parameters):
+            values = fingerprint(map(summarize, parameters))
+            if layer not in self._starts:
+                self._starts[layer] = values, _stored(layer), users_line()
+            if values == self._starts[layer][0]:
+                return self._called.add(layer)
+        self._starts[layer] = None
+        self._called.discard(layer)
+        self.findings.withdraw("frozen", layer)
+
+    def stepped(self, parameters: list[Tensor]) -> None:
+        called, self._called = self._called, weakref.WeakSet()
+        for layer in called:
+            (_, first, line), now = self._starts[layer], _stored(layer)
+            if (off := mismatch(first.to(now), now)) > _LIMIT_IF_FROZEN:
+                detail = f"its first statistics are now {how_far(off)}"
+                self.findings.add("frozen", layer, detail, off, _FREEZE, line=line)

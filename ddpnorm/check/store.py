@@ -5,6 +5,7 @@ A collective would have to match the script's own, which is the very thing in do
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import time
@@ -15,16 +16,21 @@ import torch.distributed as dist
 
 from .._compat.distributed import default_store
 
+_numbers = itertools.count()  # groups that follow one another may share a store
+
 
 class Store:
     """One process group's store, in which each rank has a message on each topic."""
 
-    def __init__(self, source: Any, number: int) -> None:
+    def __init__(self, source: Any) -> None:
         self.source = source
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"ddpnorm check {restarts} {number}", source)
+        self._store = dist.PrefixStore(f"ddpnorm check {restarts} {next(_numbers)}", source)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.put("present", True)
+
+    def close(self) -> None:
+        self.source, self._store = None, dist.PrefixStore("", dist.HashStore())
 
     def put(self, topic: str, message: Any) -> None:
         self._store.set(f"{topic}/{self.rank}", json.dumps(message))
@@ -44,18 +50,27 @@ class Store:
 class Stores:
     """Follows the default process group, which a script may start at any time, and again."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_forked: bool = False) -> None:
         self.latest: Store | None = None
-        self._made = 0
+        self._parents = _source() if is_forked else None  # its connection is the parent's
 
     def current(self) -> Store | None:
-        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        if (source := _source()) is None or source is self._parents:
             return None
-        store = default_store()
-        if store is not None and (self.latest is None or self.latest.source is not store):
-            self._made += 1
-            self.latest = Store(store, self._made)
+        if self.latest is None or self.latest.source is not source:
+            self.latest = Store(source)
         return self.latest
+
+    def release(self) -> None:
+        """Let go of the store, whose port or file the script may want for its next group."""
+        if self.latest is not None:
+            self.latest.close()
+        self.latest = None
+
+
+def _source() -> Any:
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return default_store() if has_ranks else None
 
 
 def wait_until(is_done: Callable[[], object], seconds: float) -> bool:

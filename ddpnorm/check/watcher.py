@@ -4,137 +4,183 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules import module as module_hooks
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._compat.autograd import SavedTensors
 from .._compat.dynamo import call_uncompiled
-from .._compat.modes import active_tracer, without_dispatch_modes
-from .._compat.module import is_compiled
-from .buffer_writes import PendingBackwards, Recomputations
+from .._compat.module import own_buffers
+from .._compat.watching import (
+    after_each_module,
+    compiled_graphs,
+    following_checkpoints,
+    is_scripted,
+)
+from .buffer_writes import PendingBackwards
+from .checkpoints import Checkpoints
+from .inspection import Call, Calls, Inspection, can_look, look
 from .lockstep import Lockstep
-from .report import Call, Findings, frames
+from .names import frames
+from .rank_state import DiscardedState, FewSamples, UnsyncedState
+from .repeats import RepeatedPasses
+from .replicas import Replicas
+from .report import EVALUATIONS, LAYERS, MODULES, STEPS, Findings
 from .spectral import IdleHooks, StaleVectors
-from .statistics import NotFinite, Stalls
+from .statistics import FrozenLayers, LeftBehind, NotFinite, Stalls
 from .store import Stores
-from .wrappers import Replicas, UnusedParameters
+from .unused import UnusedParameters
+
+_INSPECTIONS = (
+    *(RepeatedPasses, NotFinite, Stalls, LeftBehind, FrozenLayers, StaleVectors, IdleHooks),
+    *(UnusedParameters, Replicas, DiscardedState, UnsyncedState, FewSamples, Lockstep),
+)
+_COMPILED = "compiled code is not checked. TORCHDYNAMO_DISABLE=1 runs it uncompiled."
+_SCRIPTED = "TorchScript is not checked. PYTORCH_JIT=0 runs it as Python."
+_TRACED = "calls under torch.func, forward-mode differentiation or a tracer are not checked."
 
 
-class Enough(BaseException):
+class Enough(SystemExit):
     """Ends the script after the steps that were asked for. `except Exception` lets it pass."""
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
+class Census(Inspection):
+    """Counts what has been seen, so that the report can say what its verdict rests on."""
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._graphs = compiled_graphs()
+
+    def before(self, call: Call) -> None:
+        module = call.module
+        if call.outer is None:
+            self.findings.count(MODULES)
+            self.stores.current()
+        if any(buffer is not None for buffer in own_buffers(module).values()):
+            if not module.training:
+                self.findings.count(EVALUATIONS)
+            if module not in self._layers:
+                self._layers.add(module)
+                self.findings.count(LAYERS)
+
+    def wrapped(self, wrapper: Any) -> None:
+        self.findings.note_trainer()
+        self.stores.current()
+
+    def stepped(self, parameters: list[Tensor]) -> None:
+        self.findings.note_trainer()
+
+    def finish(self) -> None:
+        if compiled_graphs() > self._graphs:
+            self.findings.remark("compiled", _COMPILED)
 
 
 class Watcher:
     def __init__(self, most_steps: int | None) -> None:
-        self.findings, self.stores = findings, stores = Findings(), Stores()
-        self.steps, self._most_steps = 0, most_steps
-        self.has_seen_a_module = self.has_seen_compiled = False
-        self._thread = _Thread()
-        self._saved = SavedTensors()
-        self._inspections = [
-            PendingBackwards(findings, self._saved),
-            *(kind(findings) for kind in (Recomputations, NotFinite, Stalls)),
-            *(kind(findings) for kind in (StaleVectors, UnusedParameters, IdleHooks)),
-            *(kind(findings, stores) for kind in (Replicas, Lockstep)),
+        self.most_steps, self._saved = most_steps, SavedTensors()
+        self.start_over(Stores())
+
+    def start_over(self, stores: Stores) -> None:
+        """Forget everything, as a forked process must."""
+        self.findings, self.stores, self._calls = Findings(), stores, Calls()
+        self._checkpoints = Checkpoints(self.findings, stores, self._calls)
+        self.inspections: list[Inspection] = [
+            Census(self.findings, stores),
+            self._checkpoints,
+            PendingBackwards(self.findings, stores, self._saved),
+            *(kind(self.findings, stores) for kind in _INSPECTIONS),
         ]
-        self.hooks = contextlib.ExitStack()
+
+    @property
+    def has_had_enough(self) -> bool:
+        return self.findings.seen.get(STEPS, 0) == self.most_steps
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self.hooks as hooks:
-            for handle in (
-                module_hooks.register_module_forward_pre_hook(self._before),
-                module_hooks.register_module_forward_hook(self._after, always_call=True),
-                register_optimizer_step_post_hook(self._stepped),
-            ):
-                hooks.enter_context(handle)
-            hooks.enter_context(_after_each_wrapper(self._wrapped))
-            hooks.enter_context(self._saved.following_hooks())
+        with (
+            register_module_forward_pre_hook(self._before),
+            after_each_module(self._after),
+            register_optimizer_step_pre_hook(self._stepping),
+            register_optimizer_step_post_hook(self._stepped),
+            _after_each_wrapper(lambda wrapper: self.tell(lambda each: each.wrapped(wrapper))),
+            self._saved.following_hooks(),
+            following_checkpoints(
+                lambda preserves_rng: self._checkpoints.listen(preserves_rng),
+                lambda why: self.findings.remark(why, f"{why}, so some checkpoints go unchecked."),
+            ),
+        ):
             yield
 
-    def finish(self) -> None:
-        for inspection in self._inspections:
-            inspection.finish()
+    def tell(self, function: Callable[[Inspection], object]) -> None:
+        look(self.inspections, function)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not is_compiling():
             call_uncompiled(lambda: self._enter(module, args))
 
-    def _after(self, module: nn.Module, args: object, output: object) -> None:
+    def _after(self, module: nn.Module, args: object, *rest: Any) -> None:
         if not is_compiling():
-            call_uncompiled(lambda: self._leave(module, output))
+            call_uncompiled(lambda: self._leave(module, *rest[::-1]))
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if active_tracer() not in (None, "a dispatch mode"):
-            return
-        calls = self._thread.calls
-        calls.append(Call(module, args, calls[-1] if calls else None))
-        self.has_seen_a_module = True
-        self.has_seen_compiled |= is_compiled(module)
-        with _unseen():
-            for inspection in self._inspections:
-                inspection.before(calls[-1])
+        if is_scripted(module):
+            self.findings.remark("scripted", _SCRIPTED)
+        elif not can_look():
+            self.findings.remark("traced", _TRACED)
+        else:
+            call = self._calls.innermost = Call(module, args, self._calls.innermost)
+            self.tell(lambda each: each.before(call))
 
-    def _leave(self, module: nn.Module, output: object) -> None:
-        calls = self._thread.calls
-        if calls and calls[-1].module is module:
-            call = calls.pop()
-            with _unseen():
-                for inspection in self._inspections:
-                    inspection.after(call, output)
+    def _leave(self, module: nn.Module, output: object, kwargs: Any = None) -> None:
+        call = self._calls.innermost
+        if call is not None and call.module is module:
+            self._calls.innermost, call.kwargs = call.outer, kwargs or {}
+            self.tell(lambda each: each.after(call, output))
 
-    def _wrapped(self, wrapper: nn.Module) -> None:
-        self.stores.current()
-        for inspection in self._inspections:
-            inspection.wrapped(wrapper)
+    def _stepping(self, optimizer: Optimizer, *_: object) -> None:
+        if not is_compiling() and not _is_inner_step():
+            self.tell(lambda each: each.stepping(_parameters(optimizer)))
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
-        if is_compiling():
-            return
-        # One optimizer may step another, as a sharded one does.
-        caller = sys._getframe(1).f_code
-        if sum(frame.f_code is caller for frame in frames()) > 1:
-            return
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        for inspection in self._inspections:
-            inspection.stepped(parameters)
-        self.steps += 1
-        if self.steps == self._most_steps:
-            raise Enough
+        if not is_compiling() and not _is_inner_step():
+            self.tell(lambda each: each.stepped(_parameters(optimizer)))
+            self.findings.count(STEPS)
+            # A pool would wait forever for a worker that had stopped.
+            if self.has_had_enough and not multiprocessing.current_process().daemon:
+                raise Enough
 
 
-def _unseen() -> AbstractContextManager[object]:
-    """Hide work from selective checkpointing, which expects the same operators in both runs."""
-    return without_dispatch_modes() if active_tracer() else contextlib.nullcontext()
+def _is_inner_step() -> bool:
+    """Return whether a hook's optimizer is stepped by another, as in a sharded one."""
+    caller = sys._getframe(2).f_code
+    return sum(frame.f_code is caller for frame in frames()) > 1
 
 
-@contextlib.contextmanager
-def _after_each_wrapper(notify: Any) -> Iterator[None]:
-    """Call `notify` with each new DDP wrapper. Torch has no hook for that."""
-    cls: Any = TorchDDP
-    construct = cls.__init__
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _after_each_wrapper(notify: Callable[[Any], None]) -> Any:
+    """Return a context in which `notify` gets each new DDP wrapper. Torch has no hook for that."""
+    construct = TorchDDP.__init__
 
     @functools.wraps(construct)
-    def construct_and_notify(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def construct_and_notify(self: Any, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         notify(self)
 
-    cls.__init__ = construct_and_notify
-    try:
-        yield
-    finally:
-        cls.__init__ = construct
+    return mock.patch.object(TorchDDP, "__init__", construct_and_notify)

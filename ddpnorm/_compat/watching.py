@@ -1,0 +1,165 @@
+"""What `check` needs and torch has no way to ask, such as a view of both runs of a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+
+from . import describe_missing, find
+from .autograd import may_ignore_statistics
+
+_FIRST_RUN_HOOKS = "torch.utils.checkpoint._checkpoint_hook"
+_FirstRunHooks = find(_FIRST_RUN_HOOKS)
+_current_node = find("torch._C._current_autograd_node") or (lambda: None)
+_tracing_state = find("torch._C._get_tracing_state") or (lambda: None)
+_HOOKS_WITH_KWARGS = find("torch.nn.modules.module._global_forward_hooks_with_kwargs")
+
+# These save workspaces or seeds, which they may leave partly uninitialized.
+_SAVE_SCRATCH = ("Attention", "Ctc", "EmbeddingBag", "Rnn")
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Return whether this is TorchScript, which keeps its tensors outside Python's dicts."""
+    return not isinstance(module._buffers, dict)
+
+
+def is_recording() -> bool:
+    """Return whether the JIT's tracer or a CUDA graph would record any operator that runs now."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing or _tracing_state() is not None
+
+
+def compiled_graphs() -> int:
+    """Return how many graphs Dynamo has made in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return counters.get("stats", {}).get("unique_graphs", 0)
+
+
+def broadcasts_buffers(wrapper: Any) -> bool:
+    own = vars(wrapper)
+    return own.get("forward_sync_buffers", own.get("broadcast_buffers", True))
+
+
+def is_in_memory(tensor: Tensor) -> bool:
+    """Return whether a tensor is dense, and has storage. FSDP frees that of a live tensor."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        return False
+    try:
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:  # it belongs to a torch.func transform
+        return False
+
+
+@contextlib.contextmanager
+def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook(module, args, kwargs, output)`, or after an error `hook(module, args, None)`."""
+    with module_hooks.register_module_forward_hook(hook, with_kwargs=True, always_call=True) as key:
+        try:
+            yield
+        finally:
+            (_HOOKS_WITH_KWARGS or {}).pop(key.id, None)  # the handle leaves this behind
+
+
+def may_unpack_scratch() -> bool:
+    """Return whether the running node may have saved constants that its gradient doesn't read."""
+    node = _current_node()
+    if node is None or may_ignore_statistics(node):
+        return True
+    return any(word in node.name() for word in _SAVE_SCRATCH)
+
+
+class Listener(Protocol):
+    """Is told about one of torch's checkpoints. It must not raise."""
+
+    def run(self) -> AbstractContextManager[list[Any]]:
+        """Surround the first run or a recomputation. A reentrant one lists its result."""
+
+    def saved(self, tensor: Tensor) -> object:
+        """See a tensor that a non-reentrant first run saves, and return a token for it."""
+
+    def recomputed(self, token: Any, tensor: Tensor) -> None:
+        """See what the backward gets in place of that tensor."""
+
+
+@contextlib.contextmanager
+def following_checkpoints(
+    listen: Callable[[bool], Listener], note_loss: Callable[[str], None]
+) -> Iterator[None]:
+    """Give each of torch's checkpoints the listener `listen(preserve_rng_state)`."""
+    function: Any = torch.utils.checkpoint.CheckpointFunction
+    forward = function.forward
+
+    def start(ctx: Any, run: Callable[..., Any], preserves_rng: bool, *args: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            run = functools.partial(_run, listen(preserves_rng), run, True)
+        return forward(ctx, run, preserves_rng, *args)
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(function, "forward", staticmethod(start)))
+        if _FirstRunHooks is None:
+            note_loss(describe_missing(_FIRST_RUN_HOOKS))
+        else:
+            patches.enter_context(mock.patch(_FIRST_RUN_HOOKS, _listening_hooks(listen)))
+        yield
+
+
+def _run(listener: Listener, function: Any, gives: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with listener.run() as results:
+        result = function(*args, **kwargs)
+        results += [result] * gives
+    return result
+
+
+def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
+    base: Any = _FirstRunHooks
+
+    class Hooks(base):
+        def __init__(self, frame: Any) -> None:
+            super().__init__(frame)
+            pack, unpack, recompute = self.pack_hook, self.unpack_hook, frame.recompute_fn
+            self._listener = listener = listen(_preserves_rng(recompute))
+
+            # find_regions() knows this hook by its name, and reads `frame` from its closure.
+            @functools.wraps(pack)
+            def pack_and_tell(tensor: Tensor) -> Any:
+                holder = pack(tensor)
+                holder.token = None if frame.forward_completed else listener.saved(tensor)
+                return holder
+
+            def unpack_and_tell(holder: Any) -> Tensor:
+                tensor = unpack(holder)
+                listener.recomputed(holder.token, tensor)
+                return tensor
+
+            self.pack_hook, self.unpack_hook = pack_and_tell, unpack_and_tell
+            frame.recompute_fn = functools.partial(_run, listener, recompute, False)
+
+        def __enter__(self) -> None:
+            self._first_run = self._listener.run()
+            self._first_run.__enter__()
+            super().__enter__()
+
+        def __exit__(self, *error: Any) -> None:
+            super().__exit__(*error)
+            self._first_run.__exit__(None, None, None)
+
+    return Hooks
+
+
+def _preserves_rng(recompute: Any) -> bool:
+    names = recompute.__code__.co_freevars if inspect.isfunction(recompute) else ()
+    name = "preserve_rng_state"
+    return name not in names or recompute.__closure__[names.index(name)].cell_contents

@@ -1,0 +1,299 @@
+"""Verifies each checkpoint: compares its recomputation with a summary of its first run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._compat.autograd import NO_TASK, call_when_task_ends, current_task
+from .._compat.checkpoint import find_regions, is_torch_checkpoint, may_be_in_checkpoint
+from .._compat.module import all_modules
+from .._compat.watching import is_scripted, may_unpack_scratch
+from .inspection import Call, Calls, Inspection
+from .layers import State, fix_for, is_replayed, is_unread, state_of
+from .names import users_line
+from .report import CHECKPOINTS, Findings, how_far
+from .store import Stores
+from .summary import Summary, difference, fingerprint, summarize, summarize_all
+
+# Rounding errors grow a little in each layer. A fault makes the difference jump by this factor.
+_JUMP = 10
+_KEEP_MODE = "Call train() or eval() after the backward, and not before it."
+_KEEP_PARAMETERS = (
+    "Change parameters after the backward, and not before it.\n"
+    "If the forward updates one that no gradient trains, freeze it and call ddpnorm.protect."
+)
+_PRESERVE_RNG = "checkpoint(..., preserve_rng_state=True)  # if it draws random numbers"
+_PASS_IN = (
+    "Read any global, and draw from any generator but torch's own, before the checkpoint.\n"
+    "Pass the values in as arguments, and leave them unchanged until the backward."
+)
+
+
+class Event(NamedTuple):
+    """Tensors that a first run made: a module's inputs or outputs, or one that it saved."""
+
+    summaries: list[Summary | None]
+    authors: tuple[nn.Module, ...]  # the modules that were running, innermost first
+
+
+@dataclass(eq=False)
+class Tape:
+    """Summarizes one checkpoint's first run. It lives as long as the checkpoint's graph."""
+
+    owner: Checkpoints
+    preserves_rng: bool = True
+    line: str | None = None
+    outer: Tape | None = None  # whose recomputation will provide this one's inputs
+    events: dict[object, Event] = field(default_factory=dict)
+    start: dict[nn.Module, State] = field(default_factory=dict)
+    end: dict[nn.Module, State] | None = None
+    # For the latest recomputation: how far each event is off, and which feed the backward.
+    offs: dict[object, float] = field(default_factory=dict)
+    used: set[object] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[list[Any]]:
+        run = Run(self)
+        self.owner.safely(self.owner.open, run)()
+        try:
+            yield run.results
+        finally:
+            self.owner.safely(self.owner.close, run)()
+
+    def saved(self, tensor: Tensor) -> object:
+        key = len(self.events), tensor.requires_grad
+        self.owner.safely(self._record_saved, key, tensor)()
+        return key
+
+    def recomputed(self, key: Any, tensor: Tensor) -> None:
+        if key in self.events:
+            self.owner.safely(self._compare_saved, key, tensor)()
+
+    def _record_saved(self, key: object, tensor: Tensor) -> None:
+        self.events[key] = Event([summarize(tensor)], self.owner.running())
+
+    def _compare_saved(self, key: tuple[int, bool], tensor: Tensor) -> None:
+        self.used.add(key)
+        if key[1] or not may_unpack_scratch():
+            self.compare(key, [summarize(tensor)])
+
+    def compare(self, key: object, summaries: list[Summary | None]) -> None:
+        if key in self.events and len(first := self.events[key].summaries) == len(summaries):
+            self.offs[key] = max(map(difference, summaries, first), default=0.0)
+
+    def first_difference(self) -> tuple[Event, float] | None:
+        """Return where the runs part by more than rounding, and the most that the backward sees."""
+        culprit, noise, tolerance, worst = None, 0.0, 0.0, 0.0
+        for key, event in self.events.items():
+            off, known = self.offs.get(key, 0.0), [each for each in event.summaries if each]
+            # A float32 result of 16-bit inputs is only as precise as they are.
+            tolerance = max([tolerance, *(s.tolerance for s in known if s.dtype.is_floating_point)])
+            limit = max([tolerance, *(each.tolerance for each in known)])
+            if culprit is None and off > max(limit, _JUMP * noise):
+                culprit = event
+            noise = max(noise, off)
+            # If the backward used nothing, it has raised.
+            if culprit is not None and off > limit and (key in self.used or not self.used):
+                worst = max(worst, off)
+        return (culprit, worst) if culprit is not None and worst else None
+
+
+class Run:
+    """The first run of a checkpoint, or a recomputation."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self.is_first = tape, tape.end is None
+        self.start = tape.start if self.is_first else {}
+        self.end: dict[nn.Module, State] = {}
+        self.results: list[Any] = []
+        self._counts: collections.Counter[object] = collections.Counter()
+
+    def see(self, what: object, event: Event) -> object:
+        self._counts[what] += 1
+        key = what, self._counts[what]
+        if self.is_first:
+            self.tape.events[key] = event
+        else:
+            self.tape.compare(key, event.summaries)
+        return key
+
+
+class _Runs(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Run] = []
+
+
+class Checkpoints(Inspection):
+    subject = "checkpoints"
+
+    def __init__(self, findings: Findings, stores: Stores, calls: Calls) -> None:
+        super().__init__(findings, stores)
+        self._calls, self._runs = calls, _Runs()
+        self._unjudged: collections.deque[Run] = collections.deque()
+
+    def listen(self, preserves_rng: bool) -> Tape:
+        return Tape(self, preserves_rng)
+
+    def running(self) -> tuple[nn.Module, ...]:
+        call = self._calls.innermost
+        return tuple(each.module for each in call.outward()) if call else ()
+
+    def open(self, run: Run) -> None:
+        runs, tape = self._runs.open, run.tape
+        if run.is_first:
+            if current_task() == NO_TASK and not runs:
+                self.finish()  # a backward that raised has called nothing back
+            tape.line = users_line()
+            tape.outer = runs[-1].tape if runs and runs[-1].is_first else None
+            # The checkpoint may run a method of the module around it.
+            tape.start.update({module: state_of(module) for module in self.running()[:1]})
+        else:
+            tape.offs, tape.used = {}, set()
+            run.start = {module: state_of(module) for module in tape.start}
+        runs.append(run)
+
+    def close(self, run: Run) -> None:
+        if run not in self._runs.open:
+            return
+        del self._runs.open[self._runs.open.index(run) :]
+        for result in run.results:
+            run.tape.used.add(run.see("result", Event(summarize_all(result), self.running())))
+        run.results.clear()
+        run.end = {module: state_of(module) for module in run.start}
+        if run.is_first:
+            run.tape.end = run.end
+        else:
+            self._unjudged.append(run)
+            if current_task() != NO_TASK:
+                call_when_task_ends(self.safely(self.finish))
+
+    def before(self, call: Call) -> None:
+        if may_be_in_checkpoint():
+            self._open_hand_written(call)
+        if runs := self._listening():
+            event = Event(summarize_all(call.args), self.running()[1:])
+            for run in runs:
+                run.see((id(call.module), "inputs"), event)
+                if run.is_first and call.module not in run.start:
+                    inside = itertools.filterfalse(is_scripted, all_modules(call.module))
+                    run.start.update({m: state_of(m) for m in inside if m not in run.start})
+
+    def after(self, call: Call, output: object) -> None:
+        if output is not None and (runs := self._listening()):
+            event = Event(summarize_all(output), (call.module, *self.running()))
+            for run in runs:
+                run.see((id(call.module), "outputs"), event)
+        if run := call.notes.get("run"):
+            run.results += [output] * (output is not None)
+            self.close(run)
+
+    def _listening(self) -> list[Run]:
+        """Return the runs that this code is part of. A recomputation belongs to none around it."""
+        runs = self._runs.open
+        return runs[max((i for i, run in enumerate(runs) if not run.is_first), default=0) :]
+
+    def _open_hand_written(self, call: Call) -> None:
+        """In any other autograd Function, treat each outermost call as a checkpoint of its own.
+
+        Its backward may do anything, so a call counts as a recomputation only on the same inputs.
+        """
+        if any("run" in each.notes for each in call.outward()):
+            return
+        recording, replaying, _ = find_regions()
+        region = recording[0] if recording else replaying
+        if region is None or is_torch_checkpoint(region):
+            return
+        if not any(inputs := summarize_all(call.args)):
+            return
+        options = [each for each in call.args if isinstance(each, int | float | str)]
+        key = call.module, fingerprint(inputs), *options
+        tapes = vars(region).setdefault("_ddpnorm_check", {}).setdefault(key, [])
+        if recording:
+            tapes.append(Tape(self))
+        if recording or len(tapes) == 1:
+            call.notes["run"] = Run(tapes[-1])
+            self.open(call.notes["run"])
+
+    def finish(self) -> None:
+        while self._unjudged:
+            self._judge(self._unjudged.popleft())
+
+    def _judge(self, run: Run) -> None:
+        tape = run.tape
+        self.findings.count(CHECKPOINTS)
+        if tape.outer is not None and tape.outer.first_difference():
+            return
+        twice = _written_twice(run)
+        if (found := tape.first_difference()) is None:
+            for module, (detail, off, names) in twice.items():
+                fix = fix_for(module, names)
+                self.findings.add("rewritten", module, detail, off, fix, line=tape.line)
+            return
+        (_, authors), off = found
+        place = authors[0] if authors else "the checkpointed function"
+        cause, fixes = self._cause(run, authors)
+        fixes += [fix_for(module, names) for module, (_, _, names) in twice.items()]
+        self.findings.add(
+            "recomputed", place, f"{how_far(off)}{cause}", off, *fixes, line=tape.line
+        )
+        for module, (detail, _, _) in twice.items():
+            self.findings.add("recomputed", module, f"written twice, {detail}", 0.0)
+
+    def _cause(self, run: Run, authors: tuple[nn.Module, ...]) -> tuple[str, list[str]]:
+        """Name the state that changed between the runs, as near to the first difference as any."""
+        tape, inside = run.tape, dict(authors[0].named_modules()) if authors else {}
+        for path, module in [*inside.items(), *(("its caller", m) for m in authors[1:])]:
+            if module not in tape.start or not (names := _changed(tape.start[module], run, module)):
+                continue
+            if "training" in names:
+                fix, names = _KEEP_MODE, ["the mode"]
+            elif not tape.start[module].trainable.isdisjoint(names):
+                fix = _KEEP_PARAMETERS
+            else:
+                fix = fix_for(module, names)
+            return f", after {', '.join(names)}{f' of {path}' * bool(path)} changed", [fix]
+        return "", [_PRESERVE_RNG] * (not tape.preserves_rng) + [_PASS_IN]
+
+
+def _changed(first: State, run: Run, module: nn.Module) -> list[str]:
+    """Return what a recomputation found otherwise than its first run did, and may have read."""
+    again = run.start[module]
+    names = [name for name, value in first.plain.items() if again.plain.get(name, value) != value]
+    names += [
+        n for n, summary in first.tensors.items() if difference(again.tensors.get(n), summary)
+    ]
+    names += [name for name in again.tensors if name in first.plain]  # it was None
+    return [
+        name
+        for name in dict.fromkeys(names)
+        if name in first.trainable or not (is_replayed(module, name) or is_unread(module, name))
+    ]
+
+
+def _written_twice(run: Run) -> dict[nn.Module, tuple[str, float, list[str]]]:
+    """Describe the state that a recomputation wrote, and left otherwise than its first run did."""
+    found = {}
+    for module, once in (run.tape.end or {}).items():
+        start, end = run.start[module].tensors, run.end[module].tensors
+        details, worst = {}, 0.0
+        for name, expected in once.tensors.items():
+            is_state = name in once.stored or not run.tape.first_difference()
+            if not (is_state and difference(end.get(name), start.get(name))):
+                continue
+            off = difference(end[name], expected)
+            if not expected.dtype.is_floating_point and 0 < off < math.inf:
+                details[name] = f"{name} counts twice"
+            elif expected.tolerance < off < math.inf:
+                details[name], worst = f"{name} is {how_far(off)}", max(worst, off)
+        if details:
+            found[module] = ", ".join(details.values()), worst, list(details)
+    return found

@@ -1,0 +1,146 @@
+"""Brings the findings of all ranks together on one, when the script or its process group ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+
+from .inspection import Inspection
+from .report import RANKS
+from .store import Store, wait_until
+from .watcher import Watcher
+
+# How long rank 0 waits for the others to end. After a failure they may be stuck in a collective.
+_SECONDS, _SECONDS_AFTER_FAILURE = 60, 3
+_FAILED = "the script failed{}, so only what ran before that was checked."
+
+
+class Ending:
+    """Rank 0 reports for all. Another rank does only if rank 0 is stuck or has gone."""
+
+    def __init__(self, watcher: Watcher, can_print: bool) -> None:
+        self._watcher = watcher
+        self.start_over(can_print)
+
+    def start_over(self, can_print: bool) -> None:
+        self._can_print = can_print
+        self._rank: int | None = None
+        self._handed_over: set[tuple[str, str]] | None = None  # the news that another reports
+
+    @property
+    def has_any_failed(self) -> bool:
+        return any(topic.startswith("failed") for topic in self._watcher.findings.remarks)
+
+    @contextlib.contextmanager
+    def before_the_group_goes(self) -> Iterator[None]:
+        destroy = dist.destroy_process_group
+
+        @functools.wraps(destroy)
+        def part_and_destroy(group: Any = None) -> None:
+            if group is None or group is dist.group.WORLD:
+                self._part(has_failed=False, was_cut_short=sys.exc_info()[1] is not None)
+                self._watcher.stores.release()
+            destroy(group)
+
+        with (
+            mock.patch.object(dist, "destroy_process_group", part_and_destroy),
+            mock.patch.object(dist.distributed_c10d, "destroy_process_group", part_and_destroy),
+        ):
+            yield
+
+    def conclude(self, has_failed: bool) -> bool:
+        """Return whether this process has a report to give. Call `finish` once it has."""
+        self._watcher.tell(lambda inspection: inspection.finish())
+        # Whether the failure of a child that is no rank matters is for the script to say.
+        if has_failed and (self._store() or self._rank is not None or self._can_print):
+            where = "" if self._rank is None else f" on rank {self._rank}"
+            self._watcher.findings.remark(f"failed{where}", _FAILED.format(where))
+        self._part(has_failed, was_cut_short=has_failed or self._watcher.has_had_enough)
+        return self._handed_over is None or not self._news() <= self._handed_over
+
+    def finish(self) -> None:
+        """Release the ranks that failed. A launcher ends every rank when the first one exits."""
+        with contextlib.suppress(RuntimeError):
+            if store := self._watcher.stores.latest:
+                store.put("reported", True)
+
+    def _news(self) -> set[tuple[str, str]]:
+        findings = self._watcher.findings
+        news = {(kind, place) for kind, e in findings.entries.items() for place in e["places"]}
+        return news | {(topic, "") for topic in findings.remarks if topic.startswith("failed")}
+
+    def _part(self, has_failed: bool, was_cut_short: bool) -> None:
+        if store := self._store():
+            with contextlib.suppress(RuntimeError):  # the store may have gone with its rank
+                self._exchange(store, has_failed, was_cut_short)
+
+    def _store(self) -> Store | None:
+        with contextlib.suppress(RuntimeError):
+            self._watcher.stores.current()
+        if store := self._watcher.stores.latest:
+            self._rank, self._watcher.findings.seen[RANKS] = store.rank, store.size
+        return store
+
+    def _exchange(self, store: Store, has_failed: bool, was_cut_short: bool) -> None:
+        watcher, messages = self._watcher, {}
+        watcher.tell(lambda inspection: inspection.finish())
+        watcher.tell(lambda each: messages.update({each.subject: each.message()}))
+        store.put("findings", {"data": watcher.findings.data, "messages": messages})
+        store.put("ended", {"has_failed": has_failed, "was_cut_short": was_cut_short})
+
+        if store.rank == 0:
+            self._wait_for_the_others(store)
+        elif has_failed and self._can_print:
+            wait_until(lambda: store.get("ended", 0), _SECONDS_AFTER_FAILURE)
+        is_taken = store.count("reporters", 0) > 0
+        if store.rank == 0 or (has_failed and self._can_print and not store.get("ended", 0)):
+            is_taken = store.count("reporters") > 1
+            if not is_taken:
+                return self._collect(store)
+        # A rank that comes after the report has only its own news to add.
+        self._handed_over = set() if is_taken and not self._was_collected(store) else self._news()
+        if has_failed and self._can_print:
+            wait_until(lambda: _from_any(store, "reported"), 2 * _SECONDS_AFTER_FAILURE)
+
+    def _wait_for_the_others(self, store: Store) -> None:
+        def have_ended(ranks: range | list[int]) -> bool:
+            return all(store.get("ended", rank) for rank in ranks)
+
+        def has_any_failed() -> bool:
+            return any(ending["has_failed"] for ending in _from_any(store, "ended"))
+
+        # A rank that has never been present may be running without the check.
+        checked = [rank for rank in range(store.size) if store.get("present", rank)]
+        wait_until(lambda: have_ended(checked) or has_any_failed(), _SECONDS)
+        wait_until(lambda: have_ended(range(store.size)), _SECONDS_AFTER_FAILURE)
+
+    def _collect(self, store: Store) -> None:
+        watcher, others = self._watcher, [r for r in range(store.size) if r != store.rank]
+        posts = {rank: post for rank in others if (post := store.get("findings", rank))}
+        store.put("collected", list(posts))
+        for post in posts.values():
+            watcher.findings.merge(post["data"])
+        if silent := ", ".join(str(rank) for rank in others if rank not in posts):
+            text = f"rank {silent} failed or had not ended, so its findings are missing here."
+            watcher.findings.remark("silent", text)
+
+        def compare(inspection: Inspection) -> None:
+            inspection.finish()
+            theirs = {r: post["messages"].get(inspection.subject) for r, post in posts.items()}
+            inspection.compare({rank: each for rank, each in theirs.items() if each is not None})
+
+        watcher.tell(compare)
+
+    def _was_collected(self, store: Store) -> bool:
+        wait_until(lambda: _from_any(store, "collected"), _SECONDS_AFTER_FAILURE)
+        return any(store.rank in ranks for ranks in _from_any(store, "collected"))
+
+
+def _from_any(store: Store, topic: str) -> list[Any]:
+    return [m for rank in range(store.size) if (m := store.get(topic, rank)) is not None]

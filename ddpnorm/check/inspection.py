@@ -1,0 +1,113 @@
+"""The base of the classes that each look for one family of faults."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from .._compat.dynamo import call_uncompiled
+from .._compat.modes import active_tracer, without_dispatch_modes, without_function_modes
+from .._compat.watching import is_recording
+from .report import Findings
+from .store import Stores
+
+
+class Abort(RuntimeError):
+    """The one error that `check` lets reach the script, which would otherwise hang or abort."""
+
+
+class Call:
+    """One call of a module. Inspections keep what they need from its start in `notes`."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], outer: Call | None) -> None:
+        self.module, self.args, self.outer = module, args, outer
+        self.kwargs: dict[str, Any] = {}  # torch tells them only at the call's end
+        self.shared: dict[str, Any] = {} if outer is None else outer.shared  # with the outermost
+        self.notes: dict[str, Any] = {}
+
+    def outward(self) -> Iterator[Call]:
+        """Yield this call, and then those around it."""
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call.outer
+
+
+class Calls(threading.local):
+    innermost: Call | None = None
+
+
+class Inspection:
+    subject = "the script"  # what goes unchecked if this fails
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        self.findings, self.stores = findings, stores
+
+    def before(self, call: Call) -> None:
+        """Look at a call, ahead of the module's own hooks."""
+
+    def after(self, call: Call, output: object) -> None:
+        """Look at a call's result. `output` is None if it raised."""
+
+    def wrapped(self, wrapper: Any) -> None:
+        """Look at a DDP wrapper that has just been constructed."""
+
+    def stepping(self, parameters: list[Tensor]) -> None:
+        """Look at the parameters of an optimizer that is about to take a step."""
+
+    def stepped(self, parameters: list[Tensor]) -> None:
+        """Look at the parameters of an optimizer that has taken a step."""
+
+    def message(self) -> Any:
+        """Return JSON for rank 0's `compare`, since this rank is ending."""
+
+    def compare(self, messages: dict[int, Any]) -> None:
+        """Look at the messages of the ranks that have ended."""
+
+    def finish(self) -> None:
+        """Draw any last conclusions, since the script has ended."""
+
+    def safely(self, function: Callable[..., object], *args: Any) -> Callable[..., None]:
+        """Return a hook that calls `function(*args)` as `look` does, whatever it is called with."""
+        return functools.partial(_ignoring_arguments, self, functools.partial(function, *args))
+
+    def note_failure(self, error: Exception) -> None:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        text = f"check itself failed on {self.subject}, so some went unchecked ({cause})."
+        self.findings.remark(self.subject, text)
+
+
+def _ignoring_arguments(inspection: Inspection, function: Callable[[], object], *_: Any) -> None:
+    look([inspection], lambda _: function())
+
+
+def can_look() -> bool:
+    """Return False while the script's operators are being traced, as ours would be."""
+    return (
+        not is_compiling() and active_tracer() in (None, "a dispatch mode") and not is_recording()
+    )
+
+
+def look(inspections: Iterable[Inspection], function: Callable[[Any], object]) -> None:
+    """Call `function` with each inspection, unseen by the script. An error becomes a note."""
+
+    def call_each() -> None:
+        # Selective checkpointing, for one, expects the same operators in both runs.
+        hidden = without_dispatch_modes() if active_tracer() else contextlib.nullcontext()
+        with hidden, without_function_modes():
+            for inspection in inspections:
+                try:
+                    function(inspection)
+                except Abort:
+                    raise
+                except Exception as error:
+                    inspection.note_failure(error)
+
+    if can_look():
+        call_uncompiled(call_each)

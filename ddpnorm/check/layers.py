@@ -1,0 +1,90 @@
+"""What a module's state is, which of it belongs to a norm, and so which call makes it safe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .._compat.module import (
+    TorchBatchNorm,
+    TorchNormBase,
+    TorchParametrization,
+    own_buffers,
+    own_parameters,
+    spectral_hooks,
+)
+from ..modules.derived import is_ours
+from ..modules.norm_base import NormBase
+from ..modules.spectral_base import PowerIteration
+from ..modules.variants import FrozenBatchNorm2d
+from .kinds import CONVERT, PROTECT
+from .summary import Summary, summarize
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class State(NamedTuple):
+    """All that a module holds itself, by name."""
+
+    tensors: dict[str, Summary]
+    plain: dict[str, object]  # numbers, flags and strings
+    trainable: set[str]
+    stored: set[str]  # buffers and frozen parameters
+
+
+def state_of(module: nn.Module) -> State:
+    parameters, buffers = own_parameters(module), own_buffers(module)
+    # A hook, as a spectral norm's, makes these anew in each call.
+    derived = [name.removesuffix("_orig") for name in parameters]
+    attributes = {n: value for n, value in vars(module).items() if n not in derived}
+    held = {n: t for n, t in attributes.items() if isinstance(t, Tensor) and not t.requires_grad}
+    held |= {**buffers, **parameters}
+    trainable = {name for name, p in parameters.items() if p is not None and p.requires_grad}
+    return State(
+        {name: summary for name, tensor in held.items() if (summary := summarize(tensor))},
+        {n: value for n, value in (attributes | held).items() if _is_plain(value)},
+        trainable,
+        {*buffers, *parameters} - trainable,
+    )
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or (isinstance(value, int | float | str) and value == value)
+
+
+def spectral_norm_of(module: nn.Module, name: str) -> Any:
+    """Return the hook or the parametrization whose vector this is, or None."""
+    if isinstance(module, TorchParametrization):
+        return module
+    return next((hook for hook in spectral_hooks(module) if name[:-2] == hook.name), None)
+
+
+def is_statistic(module: nn.Module, name: str) -> bool:
+    return name in _STATISTICS and isinstance(module, TorchNormBase | NormBase | FrozenBatchNorm2d)
+
+
+def is_norms_state(module: nn.Module, name: str) -> bool:
+    return is_statistic(module, name) or spectral_norm_of(module, name) is not None
+
+
+def is_unread(module: nn.Module, name: str) -> bool:
+    """Return whether this is a running statistic, which training writes and never reads."""
+    return module.training and is_statistic(module, name)
+
+
+def is_replayed(module: nn.Module, name: str) -> bool:
+    """Return whether ddpnorm gives a recomputation the value that its first run had."""
+    if (norm := spectral_norm_of(module, name)) is not None:
+        return isinstance(norm, PowerIteration)
+    return is_ours(module) or isinstance(module, FrozenBatchNorm2d)
+
+
+def is_tracking_batch_norm(module: nn.Module) -> bool:
+    is_batch_norm = isinstance(module, TorchBatchNorm | NormBase)
+    return is_batch_norm and own_buffers(module).get("running_var") is not None
+
+
+def fix_for(module: nn.Module, names: Iterable[str]) -> str:
+    return CONVERT if all(is_norms_state(module, name) for name in names) else PROTECT

@@ -1,0 +1,222 @@
+"""Finds state that each rank keeps to itself: where nothing syncs it, or DDP throws it away."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+from .._compat.module import (
+    TorchBatchNorm,
+    TorchParametrization,
+    all_modules,
+    is_sharded,
+    own_buffers,
+    own_parameters,
+    spectral_hooks,
+)
+from .._compat.watching import broadcasts_buffers
+from ..distributed.buffer_rules import rules_of
+from ..distributed.parallel import DistributedDataParallel
+from ..distributed.replicas import rank_local_ids
+from ..distributed.sync_layers import is_synchronized
+from ..modules.norm_base import NormBase
+from ..ops.checkpoint import is_recomputing
+from .inspection import Call, Inspection
+from .kinds import SYNC, WRAP
+from .layers import is_norms_state, spectral_norm_of
+from .names import users_line
+from .report import STEPS, Findings, how_far, percent
+from .spectral import is_being_registered
+from .statistics import batch_statistics, mismatch
+from .store import Stores
+from .summary import Summary, difference, distance, listed, summarize
+
+_FEW_SAMPLES, _LIMIT = 8, 0.1
+_SYNC_VECTORS = f"{SYNC}  # on every rank, once, after sharding or wrapping"
+_SYNC_STATISTICS = f"{SYNC}  # on every rank, before evaluating or saving"
+_JOIN_BATCHES = "model = ddpnorm.convert(model, sync=True)"
+
+
+def _register(name: str, buffer: Tensor) -> str:
+    words = name.split("_")
+    usual = "mean" if buffer.is_floating_point() else "sum"
+    rule = next((word for word in ("min", "max") if word in words), usual)
+    return f'ddpnorm.register_buffer_sync(layer, "{name}", "{rule}")  # or another rule'
+
+
+class DiscardedState(Inspection):
+    """Finds a buffer that this rank has changed, and that the wrapper's next forward replaces."""
+
+    subject = "buffers under DDP"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        # By model: its buffers when its latest forward began.
+        self._starts: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+    def before(self, call: Call) -> None:
+        if isinstance(call.module, TorchDDP) and broadcasts_buffers(call.module):
+            call.notes["own buffers"] = _hand_written(call.module.module)
+        if call.outer is None or not (own := call.outer.notes.pop("own buffers", None)):
+            return
+        wrapper, now = call.outer.module, _hand_written(call.module)
+        earlier, self._starts[call.module] = self._starts.get(call.module, {}), now
+        for (path, name), mine in own.items():
+            is_updated = difference(mine, earlier.get((path, name)))
+            if is_updated and (off := difference(now.get((path, name)), mine)) > mine.tolerance:
+                layer = call.module.get_submodule(path)
+                fixes = [_register(name, layer.get_buffer(name))] * (name not in rules_of(layer))
+                fixes += [WRAP] * (not isinstance(wrapper, DistributedDataParallel))
+                if fixes:
+                    self.findings.add("discarded", layer, f"{name} is {how_far(off)}", off, *fixes)
+
+
+def _hand_written(model: nn.Module) -> dict[tuple[str, str], Summary]:
+    return {
+        (path, name): summary
+        for path, module in model.named_modules()
+        for name, buffer in own_buffers(module).items()
+        if not is_norms_state(module, name) and (summary := summarize(buffer))
+    }
+
+
+class UnsyncedState(Inspection):
+    """Finds layers that have the same parameters on all ranks, but not the same buffers."""
+
+    subject = "buffers that nothing syncs"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        self._wrappers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._rank_local: set[int] = set()
+        # By layer: its weight and its normalized weight at a few steps, and a line.
+        self._weights: dict[str, dict[str, Any]] = {}
+        # By layer: its parameters and its buffers, which must outlive the model.
+        self._layers: dict[str, tuple[list[list[float]], dict[str, Any], str | None]] = {}
+
+    def wrapped(self, wrapper: Any) -> None:
+        self._rank_local |= rank_local_ids(wrapper)
+        for module in all_modules(wrapper.module):
+            self._wrappers[module] = weakref.ref(wrapper)
+            if own_buffers(module) and (self._weights or self._layers):  # wrapping synced them
+                self._weights.pop(place := self.findings.names.describe(module), None)
+                self._layers.pop(place, None)
+
+    def after(self, call: Call, output: object) -> None:
+        """FSDP has yet to shard the layer's parameters again."""
+        layer = call.module
+        if not (
+            own_buffers(layer) and layer.training and self.stores.latest and output is not None
+        ):
+            return
+        wrapper = self._wrappers.get(layer, lambda: None)()
+        if not torch.is_grad_enabled() or (wrapper is not None and broadcasts_buffers(wrapper)):
+            return
+        if isinstance(layer, TorchParametrization):
+            if not is_being_registered():
+                self._see_weight(layer, call.args[0], output)
+            return
+        for hook in spectral_hooks(layer):
+            self._see_weight(layer, getattr(layer, f"{hook.name}_orig"), getattr(layer, hook.name))
+        buffers = {
+            name: (buffer, None if is_norms_state(layer, name) or name in rules_of(layer) else name)
+            for name, buffer in own_buffers(layer).items()
+            if not spectral_norm_of(layer, name)
+            and rules_of(layer).get(name) != "local"
+            and id(buffer) not in self._rank_local
+        }
+        parameters = [listed(p) for p in own_parameters(layer).values() if p is not None]
+        if buffers and (any(parameters) or is_sharded(layer) or layer in self._wrappers):
+            place = self.findings.names.describe(layer)
+            line = self._layers[place][2] if place in self._layers else users_line()
+            self._layers[place] = parameters, buffers, line
+
+    def _see_weight(self, layer: nn.Module, weight: Tensor, normalized: Any) -> None:
+        steps = self.findings.seen.get(STEPS, 0)
+        if steps & (steps - 1) == 0 and not is_recomputing():
+            seen = self._weights.setdefault(self.findings.names.describe(layer), {})
+            seen[str(steps)] = listed(weight), listed(normalized), users_line()
+
+    def message(self) -> Any:
+        layers = {
+            place: [parameters, {name: listed(buffer) for name, (buffer, _) in buffers.items()}]
+            for place, (parameters, buffers, _) in self._layers.items()
+        }
+        return self._weights, layers
+
+    def compare(self, messages: dict[int, Any]) -> None:
+        for weights, layers in messages.values():
+            for place in self._weights.keys() & weights.keys():
+                self._compare_weights(place, weights[place])
+            for place in self._layers.keys() & layers.keys():
+                self._compare_buffers(place, *layers[place])
+
+    def _compare_weights(self, place: str, theirs: dict[str, Any]) -> None:
+        for step in self._weights[place].keys() & theirs.keys():
+            weight, normalized, line = self._weights[place][step]
+            off = distance(theirs[step][1], normalized)
+            if weight and distance(theirs[step][0], weight) < 1e-5 and off > 1e-3:
+                detail = f"the normalized weights are {percent(off)} apart"
+                self.findings.add("vectors", place, detail, off, _SYNC_VECTORS, line=line)
+
+    def _compare_buffers(self, place: str, parameters: Any, theirs: dict[str, Any]) -> None:
+        own, buffers, line = self._layers[place]
+        if max(map(distance, parameters, own), default=0) > 1e-5:
+            return  # these ranks train different models
+        for name, (buffer, unruled) in buffers.items():
+            values = listed(buffer)
+            if (
+                len(values) == len(theirs.get(name, ()))
+                and (off := distance(theirs[name], values)) > 1e-3
+            ):
+                fixes = [_register(name, buffer)] * bool(unruled) + [_SYNC_STATISTICS]
+                detail = f"{name} is {percent(off)} apart"
+                self.findings.add("local", place, detail, off, *fixes, line=line)
+
+
+class FewSamples(Inspection):
+    """Compares the first batch of each local batch norm with the joined batch of all ranks."""
+
+    subject = "small batches"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        # By layer: the samples, their variance and mean, the layer's parameters, and a line.
+        self._batches: dict[str, Any] = {}
+        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def before(self, call: Call) -> None:
+        layer = call.module
+        if not (self.stores.latest and isinstance(layer, TorchBatchNorm | NormBase)):
+            return
+        if layer in self._seen or not (layer.training and torch.is_grad_enabled()):
+            return
+        self._seen.add(layer)
+        batch = None if is_synchronized(layer) else batch_statistics(call, layer.num_features)
+        if batch is not None and (samples := len(call.args[0])) < _FEW_SAMPLES:
+            self._batches[self.findings.names.describe(layer)] = (
+                samples,
+                batch.tolist(),
+                users_line(),
+            )
+
+    def message(self) -> Any:
+        return self._batches
+
+    def compare(self, messages: dict[int, Any]) -> None:
+        for place, (samples, own, line) in self._batches.items():
+            theirs = [batches[place][:2] for batches in messages.values() if place in batches]
+            alike = [(n, batch) for n, batch in theirs if len(batch[0]) == len(own[0])]
+            counts, batches = (
+                torch.tensor(x, device="cpu") for x in zip((samples, own), *alike, strict=True)
+            )
+            weights, (variances, means) = counts[:, None] / counts.sum(), batches.unbind(1)
+            mean = (weights * means).sum(0)
+            variance = (weights * (variances + (means - mean).square())).sum(0)
+            if (off := mismatch(batches[0], torch.stack([variance, mean]))) > _LIMIT:
+                detail = f"on {samples} samples, its output is {how_far(off)} the joined batch's"
+                self.findings.add("few samples", place, detail, off, _JOIN_BATCHES, line=line)

@@ -1,0 +1,131 @@
+"""Finds a training pass under `no_grad` that is run again with grad, as GradCache does."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat.checkpoint import find_regions, may_be_in_checkpoint
+from .._compat.watching import is_scripted
+from .inspection import Call, Inspection
+from .kinds import CONVERT, PROTECT
+from .layers import is_norms_state, spectral_norm_of
+from .names import users_line
+from .report import Findings, how_far
+from .store import Stores
+from .summary import Summary, difference, fingerprint, stored_state, summarize_all
+
+_MOST_PASSES = 1024
+_FORK = "with ddpnorm.fork_state(model):  # around all the passes under no_grad"
+
+
+class _Pass(NamedTuple):
+    has_grad: bool
+    inputs: int  # a fingerprint, as the next two are
+    state: int  # at its start
+    vectors: int  # the spectral norms' part of that
+    outputs: list[Summary | None]
+    written: list[tuple[weakref.ref[nn.Module], str]]
+    line: str | None
+
+
+class RepeatedPasses(Inspection):
+    subject = "repeated passes"
+
+    def __init__(self, findings: Findings, stores: Stores) -> None:
+        super().__init__(findings, stores)
+        # For each module, its passes that wrote state since the last step, and of those, the ones
+        # that nothing has undone.
+        self._passes: weakref.WeakKeyDictionary[nn.Module, tuple[list[_Pass], list[_Pass]]]
+        self._passes = weakref.WeakKeyDictionary()
+
+    def before(self, call: Call) -> None:
+        module, has_grad = call.module, torch.is_grad_enabled()
+        if not module.training or (has_grad and module not in self._passes):
+            return
+        if any("pass" in each.notes for each in call.outward()):
+            return
+        if may_be_in_checkpoint():
+            recording, replaying, _ = find_regions()
+            # A reentrant checkpoint's first run has no grad either.
+            if replaying is not None or (recording and not has_grad):
+                return
+        call.notes["pass"] = has_grad, _state(module)
+
+    def after(self, call: Call, output: object) -> None:
+        if output is None or "pass" not in call.notes:
+            return
+        module, (has_grad, start) = call.module, call.notes["pass"]
+        end = _state(module) if start else {}
+        # FSDP changes the shapes of parameters, which is no write.
+        written = [key for key in start if 0 < difference(end.get(key), start[key]) < math.inf]
+        if not written or not any(inputs := summarize_all([call.args, call.kwargs])):
+            return
+        new = _Pass(
+            has_grad,
+            fingerprint(inputs),
+            fingerprint(start.values()),
+            fingerprint(summary for key, summary in start.items() if spectral_norm_of(*key)),
+            summarize_all(output),
+            [(weakref.ref(owner), name) for owner, name in written],
+            users_line(),
+        )
+        passes, lasting = self._passes.setdefault(module, ([], []))
+        _drop_undone(lasting, new.state)
+        passes.append(new)
+        lasting.append(new)
+        if len(passes) == _MOST_PASSES:
+            self._judge(module, new.state)
+
+    def stepping(self, parameters: list[Tensor]) -> None:
+        self.finish()
+
+    def finish(self) -> None:
+        for module in list(self._passes):
+            self._judge(module, fingerprint(_state(module).values()))
+
+    def _judge(self, module: nn.Module, state: int) -> None:
+        passes, lasting = self._passes.pop(module)
+        _drop_undone(lasting, state)
+        firsts, have_lasted = {}, set(map(id, lasting))
+        for each in passes:
+            if not each.has_grad:
+                firsts[each.inputs] = each
+            elif (first := firsts.get(each.inputs)) is not None:
+                self._compare(module, first, each, {id(first), id(each)} <= have_lasted)
+
+    def _compare(self, module: nn.Module, first: _Pass, again: _Pass, is_doubled: bool) -> None:
+        pairs = zip(again.outputs, first.outputs, strict=False)
+        off = max((d for a, b in pairs if b and (d := difference(a, b)) > b.tolerance), default=0.0)
+        # Outputs may also differ on purpose, by dropout.
+        if not (is_doubled or (off and first.vectors != again.vectors)):
+            return
+        written = [(owner, name) for ref, name in again.written if (owner := ref()) is not None]
+        details = [f"its second output is {how_far(off)}" if off else "its outputs agree"]
+        if is_doubled:
+            names = list(dict.fromkeys(name for _, name in written))
+            details.append(f"{', '.join(names[:4])} advanced twice")
+        # A second pass may start before the backward of the one before.
+        is_known = all(is_norms_state(*each) for each in written)
+        fixes = CONVERT if is_known else PROTECT, _FORK
+        self.findings.add("repeated", module, "; ".join(details), off, *fixes, line=first.line)
+
+
+def _state(root: nn.Module) -> dict[tuple[nn.Module, str], Summary]:
+    """Leave counts out, which go on in a batch norm that is switched off by a momentum of 0."""
+    return {
+        (module, name): summary
+        for module in root.modules()
+        if module.training and not is_scripted(module)
+        for name, summary in stored_state(module).items()
+        if summary.dtype.is_floating_point
+    }
+
+
+def _drop_undone(lasting: list[_Pass], state: int) -> None:
+    """If the state is again what it was before some pass, that one and all since were undone."""
+    del lasting[next((i for i, each in enumerate(lasting) if each.state == state), len(lasting)) :]

@@ -1,0 +1,133 @@
+"""On two ranks, each fault is caught, and the printed advice gives one process's result."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+import ddpnorm
+
+from ..ranks import run_ranks
+from ..support import assert_identical
+from . import rank_cases as cases
+from .harness import Advice, assert_caught_and_fixed, assert_clean, seeded, watched
+
+OurDDP = ddpnorm.DistributedDataParallel
+DIFFER, ORDERS = "differ between ranks", [("left", "right"), ("right", "left")]
+AT_FORWARDS = ["rank 0 is at the forward of left", "rank 1 is at the forward of right"]
+problem, note = dict, partial(dict, is_note=True)
+error = partial(dict, raises=True)
+GROUPS = {
+    "parameters": [
+        (
+            problem,
+            cases.two_backwards(False),
+            "0.weight in Sequential: its gradient is",
+            "in place",
+        ),
+        (problem, cases.two_backwards(True), "0.weight in Sequential: its value is", "in place"),
+        (problem, cases.never_averaged, DIFFER, "its gradient is"),
+        (problem, cases.dropped(TorchDDP, False), DIFFER, "Keep the wrapper"),
+        (problem, cases.dropped(TorchDDP, True), DIFFER, "Keep the wrapper"),
+        (problem, cases.dropped(OurDDP, False), DIFFER, "Keep the wrapper"),
+        (
+            problem,
+            cases.first_batch(TorchDDP, False),
+            "shift in Shift: its value",
+            "dist.broadcast",
+        ),
+        (problem, cases.first_batch(OurDDP, False), DIFFER, "dist.broadcast"),
+        (problem, cases.first_batch(TorchDDP, True), DIFFER, "dist.broadcast"),
+        (problem, cases.own_rate, DIFFER, "same learning rate"),
+        (error, cases.unused, "no gradient", "right.weight in Heads", "ddpnorm.Dist"),
+    ],
+    "buffers": [
+        (problem, cases.sharded_vectors(nn.utils.spectral_norm), "vectors differ", "0 (Linear)"),
+        (problem, cases.sharded_vectors(ddpnorm.parametrizations.spectral_norm), "vectors differ"),
+        (note, cases.local_statistics(cases.shard), "different on each rank", "running_mean is"),
+        (note, cases.local_statistics(partial(TorchDDP, broadcast_buffers=False)), "0 (BatchN"),
+        (note, cases.sharded_codebook, "different on each rank", '(layer, "center", "mean")'),
+        (note, cases.discarded(Advice.wrap), "with rank 0's", "1 (Center) in Sequential: center"),
+        (note, cases.discarded(lambda _, model: OurDDP(model)), "register_buffer_sync"),
+        (note, cases.few_samples, "very few samples", "on 2 samples", "sync=True"),
+        (error if torch.__version__ < "2.7" else problem, cases.broadcast, "pending backward"),
+    ],
+    "synchronized layers": [
+        (error, cases.disagreeing(lambda m, x, rank: m(x, ORDERS[rank][0])[0]), *AT_FORWARDS),
+        (error, cases.disagreeing(lambda m, x, rank: sum(m(x, *ORDERS[rank]))), *AT_FORWARDS),
+        (error, cases.another_width, "of width 4", "the forward of BatchNorm1d, of width 5"),
+        (
+            error,
+            cases.disagreeing(lambda m, x, rank: m.train(rank == 0)(x, "left")[0]),
+            *["the forward of left", "rank 1 is at the end of a backward"],
+        ),
+        (
+            error,
+            cases.disagreeing(lambda m, x, rank: sum(m(x, *ORDERS[0])[: 1 + rank])),
+            "rank 1 is at the backward of right",
+        ),
+    ],
+}
+
+
+def _catch_and_fix(rank, group, indices):
+    for index in indices:
+        options, case, *parts = GROUPS[group][index]
+        report = assert_caught_and_fixed(case, *parts, **options())
+        if "dist.broadcast" in parts:
+            assert len(Advice(report).lines) == 1
+
+
+@pytest.mark.parametrize("group", ["parameters", "buffers"])
+def test_faults_in(group):
+    run_ranks(2, _catch_and_fix, group, range(len(GROUPS[group])))
+
+
+@pytest.mark.parametrize("index", range(len(GROUPS["synchronized layers"])))
+def test_ranks_that_disagree(index):
+    run_ranks(2, _catch_and_fix, "synchronized layers", [index])
+
+
+def _two_forwards(rank):
+    outcome, report = watched(cases.real_and_fake)
+    has_raised = "modified by an inplace operation" in str(outcome)
+    assert ("1 (BatchNorm1d) in Sequential: running_" in report) == has_raised
+    assert has_raised or torch.__version__ >= "2.7"
+
+
+def test_two_forwards_are_named_exactly_where_torch_raises():
+    run_ranks(2, _two_forwards)
+
+
+def _sound_programs(rank):
+    for program in (
+        cases.everyday,
+        cases.counts_that_the_script_pools,
+        cases.a_model_for_each_rank,
+        cases.a_trial_before_wrapping_and_other_weights_at_the_end,
+        cases.sharded_checkpoints,
+    ):
+        result, report = watched(program)
+        assert_identical(result, seeded(program))
+        assert_clean(report)
+        assert "Seen: 2 ranks" in report
+
+
+def test_sound_programs_are_clean():
+    run_ranks(2, _sound_programs)
+
+
+def _fail_in_turn(rank):
+    def program(failing):
+        if dist.get_rank() == failing:
+            raise RuntimeError("saving went wrong")
+
+    return [watched(program, failing)[1] for failing in range(2)]
+
+
+def test_it_says_which_rank_failed():
+    for rank, report in enumerate(run_ranks(2, _fail_in_turn)[0]):
+        assert report.count("the script failed") == 1 and f"failed on rank {rank}" in report
