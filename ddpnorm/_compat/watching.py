@@ -8,10 +8,12 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
@@ -51,6 +53,13 @@ def broadcasts_buffers(wrapper: Any) -> bool:
     return own.get("forward_sync_buffers", own.get("broadcast_buffers", True))
 
 
+def has_lost_its_folder(store: Any) -> bool:
+    """Return whether this is a FileStore that would wait minutes for its folder to come back."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, dist.FileStore) and not Path(store.path).parent.exists()
+
+
 def is_in_memory(tensor: Tensor) -> bool:
     """Return whether a tensor is dense, and has storage. FSDP frees that of a live tensor."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -87,10 +96,10 @@ class Listener(Protocol):
     def run(self) -> AbstractContextManager[list[Any]]:
         """Surround the first run or a recomputation. A reentrant one lists its result."""
 
-    def saved(self, tensor: Tensor) -> object:
-        """See a tensor that a non-reentrant first run saves, and return a token for it."""
+    def saved(self, number: int, tensor: Tensor) -> None:
+        """See a tensor that a non-reentrant first run saves."""
 
-    def recomputed(self, token: Any, tensor: Tensor) -> None:
+    def recomputed(self, number: int, tensor: Tensor) -> None:
         """See what the backward gets in place of that tensor."""
 
 
@@ -136,12 +145,13 @@ def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
             @functools.wraps(pack)
             def pack_and_tell(tensor: Tensor) -> Any:
                 holder = pack(tensor)
-                holder.token = None if frame.forward_completed else listener.saved(tensor)
+                holder.number = len(frame.weak_holders)
+                listener.saved(holder.number, tensor)
                 return holder
 
             def unpack_and_tell(holder: Any) -> Tensor:
                 tensor = unpack(holder)
-                listener.recomputed(holder.token, tensor)
+                listener.recomputed(holder.number, tensor)
                 return tensor
 
             self.pack_hook, self.unpack_hook = pack_and_tell, unpack_and_tell

@@ -22,10 +22,20 @@ from .layers import State, fix_for, is_replayed, is_unread, state_of
 from .names import users_line
 from .report import CHECKPOINTS, Findings, how_far
 from .store import Stores
-from .summary import Summary, difference, fingerprint, summarize, summarize_all
+from .summary import (
+    Summary,
+    autocast_tolerance,
+    difference,
+    fingerprint,
+    first_tensors,
+    is_readable,
+    summarize,
+    summarize_all,
+)
 
 # Rounding errors grow a little in each layer. A fault makes the difference jump by this factor.
-_JUMP = 10
+_JUMP, _NEVER_ROUNDING = 10, 0.25
+_UNREADABLE = "in checkpoints, only plain dense tensors are compared, and not DTensors, for one."
 _KEEP_MODE = "Call train() or eval() after the backward, and not before it."
 _KEEP_PARAMETERS = (
     "Change parameters after the backward, and not before it.\n"
@@ -54,6 +64,8 @@ class Tape:
     line: str | None = None
     outer: Tape | None = None  # whose recomputation will provide this one's inputs
     events: dict[object, Event] = field(default_factory=dict)
+    constants: set[int] = field(default_factory=set)  # the saved tensors that have no gradient
+    tolerance: float = 0.0  # that of autocast's dtype
     start: dict[nn.Module, State] = field(default_factory=dict)
     end: dict[nn.Module, State] | None = None
     # For the latest recomputation: how far each event is off, and which feed the backward.
@@ -69,22 +81,21 @@ class Tape:
         finally:
             self.owner.safely(self.owner.close, run)()
 
-    def saved(self, tensor: Tensor) -> object:
-        key = len(self.events), tensor.requires_grad
-        self.owner.safely(self._record_saved, key, tensor)()
-        return key
+    def saved(self, number: int, tensor: Tensor) -> None:
+        self.owner.safely(self._record_saved, number, tensor)()
 
-    def recomputed(self, key: Any, tensor: Tensor) -> None:
-        if key in self.events:
-            self.owner.safely(self._compare_saved, key, tensor)()
+    def recomputed(self, number: int, tensor: Tensor) -> None:
+        self.owner.safely(self._compare_saved, number, tensor)()
 
-    def _record_saved(self, key: object, tensor: Tensor) -> None:
-        self.events[key] = Event([summarize(tensor)], self.owner.running())
+    def _record_saved(self, number: int, tensor: Tensor) -> None:
+        self.events[number] = self.owner.event(tensor, self.owner.running())
+        if not tensor.requires_grad:
+            self.constants.add(number)
 
-    def _compare_saved(self, key: tuple[int, bool], tensor: Tensor) -> None:
-        self.used.add(key)
-        if key[1] or not may_unpack_scratch():
-            self.compare(key, [summarize(tensor)])
+    def _compare_saved(self, number: int, tensor: Tensor) -> None:
+        self.used.add(number)
+        if not (number in self.constants and may_unpack_scratch()):
+            self.compare(number, summarize_all(tensor))
 
     def compare(self, key: object, summaries: list[Summary | None]) -> None:
         if key in self.events and len(first := self.events[key].summaries) == len(summaries):
@@ -92,13 +103,13 @@ class Tape:
 
     def first_difference(self) -> tuple[Event, float] | None:
         """Return where the runs part by more than rounding, and the most that the backward sees."""
-        culprit, noise, tolerance, worst = None, 0.0, 0.0, 0.0
+        culprit, noise, tolerance, worst = None, 0.0, self.tolerance, 0.0
         for key, event in self.events.items():
             off, known = self.offs.get(key, 0.0), [each for each in event.summaries if each]
             # A float32 result of 16-bit inputs is only as precise as they are.
             tolerance = max([tolerance, *(s.tolerance for s in known if s.dtype.is_floating_point)])
             limit = max([tolerance, *(each.tolerance for each in known)])
-            if culprit is None and off > max(limit, _JUMP * noise):
+            if culprit is None and off > max(limit, min(_JUMP * noise, _NEVER_ROUNDING)):
                 culprit = event
             noise = max(noise, off)
             # If the backward used nothing, it has raised.
@@ -147,12 +158,18 @@ class Checkpoints(Inspection):
         call = self._calls.innermost
         return tuple(each.module for each in call.outward()) if call else ()
 
+    def event(self, nest: object, authors: tuple[nn.Module, ...]) -> Event:
+        tensors = first_tensors(nest)
+        if not all(is_readable(tensor) or not tensor.numel() for tensor in tensors):
+            self.findings.remark("unreadable", _UNREADABLE)
+        return Event(list(map(summarize, tensors)), authors)
+
     def open(self, run: Run) -> None:
         runs, tape = self._runs.open, run.tape
         if run.is_first:
             if current_task() == NO_TASK and not runs:
                 self.finish()  # a backward that raised has called nothing back
-            tape.line = users_line()
+            tape.line, tape.tolerance = users_line(), autocast_tolerance()
             tape.outer = runs[-1].tape if runs and runs[-1].is_first else None
             # The checkpoint may run a method of the module around it.
             tape.start.update({module: state_of(module) for module in self.running()[:1]})
@@ -166,7 +183,7 @@ class Checkpoints(Inspection):
             return
         del self._runs.open[self._runs.open.index(run) :]
         for result in run.results:
-            run.tape.used.add(run.see("result", Event(summarize_all(result), self.running())))
+            run.tape.used.add(run.see("result", self.event(result, self.running())))
         run.results.clear()
         run.end = {module: state_of(module) for module in run.start}
         if run.is_first:
@@ -180,7 +197,7 @@ class Checkpoints(Inspection):
         if may_be_in_checkpoint():
             self._open_hand_written(call)
         if runs := self._listening():
-            event = Event(summarize_all(call.args), self.running()[1:])
+            event = self.event(call.args, self.running()[1:])
             for run in runs:
                 run.see((id(call.module), "inputs"), event)
                 if run.is_first and call.module not in run.start:
@@ -189,7 +206,7 @@ class Checkpoints(Inspection):
 
     def after(self, call: Call, output: object) -> None:
         if output is not None and (runs := self._listening()):
-            event = Event(summarize_all(output), (call.module, *self.running()))
+            event = self.event(output, (call.module, *self.running()))
             for run in runs:
                 run.see((id(call.module), "outputs"), event)
         if run := call.notes.get("run"):

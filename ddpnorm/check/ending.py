@@ -11,13 +11,14 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from .._compat.watching import has_lost_its_folder
 from .inspection import Inspection
 from .report import RANKS
 from .store import Store, wait_until
 from .watcher import Watcher
 
 # How long rank 0 waits for the others to end. After a failure they may be stuck in a collective.
-_SECONDS, _SECONDS_AFTER_FAILURE = 60, 3
+_SECONDS, _GRACE_SECONDS = 60, 3
 _FAILED = "the script failed{}, so only what ran before that was checked."
 
 
@@ -56,7 +57,6 @@ class Ending:
 
     def conclude(self, has_failed: bool) -> bool:
         """Return whether this process has a report to give. Call `finish` once it has."""
-        self._watcher.tell(lambda inspection: inspection.finish())
         # Whether the failure of a child that is no rank matters is for the script to say.
         if has_failed and (self._store() or self._rank is not None or self._can_print):
             where = "" if self._rank is None else f" on rank {self._rank}"
@@ -65,9 +65,9 @@ class Ending:
         return self._handed_over is None or not self._news() <= self._handed_over
 
     def finish(self) -> None:
-        """Release the ranks that failed. A launcher ends every rank when the first one exits."""
-        with contextlib.suppress(RuntimeError):
-            if store := self._watcher.stores.latest:
+        """Let the ranks that failed know that they may exit."""
+        if store := self._store():
+            with contextlib.suppress(Exception):
                 store.put("reported", True)
 
     def _news(self) -> set[tuple[str, str]]:
@@ -76,37 +76,44 @@ class Ending:
         return news | {(topic, "") for topic in findings.remarks if topic.startswith("failed")}
 
     def _part(self, has_failed: bool, was_cut_short: bool) -> None:
+        self._watcher.tell(lambda inspection: inspection.finish())
         if store := self._store():
-            with contextlib.suppress(RuntimeError):  # the store may have gone with its rank
+            with contextlib.suppress(Exception):  # the store may have gone with its rank
                 self._exchange(store, has_failed, was_cut_short)
 
     def _store(self) -> Store | None:
-        with contextlib.suppress(RuntimeError):
-            self._watcher.stores.current()
-        if store := self._watcher.stores.latest:
+        stores = self._watcher.stores
+        with contextlib.suppress(Exception):
+            stores.current()
+        if store := stores.latest:
             self._rank, self._watcher.findings.seen[RANKS] = store.rank, store.size
-        return store
+        return None if store is None or has_lost_its_folder(store.source) else store
 
     def _exchange(self, store: Store, has_failed: bool, was_cut_short: bool) -> None:
         watcher, messages = self._watcher, {}
-        watcher.tell(lambda inspection: inspection.finish())
         watcher.tell(lambda each: messages.update({each.subject: each.message()}))
         store.put("findings", {"data": watcher.findings.data, "messages": messages})
         store.put("ended", {"has_failed": has_failed, "was_cut_short": was_cut_short})
 
+        # A launcher ends every rank when one exits with an error, so that one waits for the report.
+        must_wait = has_failed and self._can_print
         if store.rank == 0:
             self._wait_for_the_others(store)
-        elif has_failed and self._can_print:
-            wait_until(lambda: store.get("ended", 0), _SECONDS_AFTER_FAILURE)
-        is_taken = store.count("reporters", 0) > 0
-        if store.rank == 0 or (has_failed and self._can_print and not store.get("ended", 0)):
-            is_taken = store.count("reporters") > 1
-            if not is_taken:
-                return self._collect(store)
-        # A rank that comes after the report has only its own news to add.
-        self._handed_over = set() if is_taken and not self._was_collected(store) else self._news()
-        if has_failed and self._can_print:
-            wait_until(lambda: _from_any(store, "reported"), 2 * _SECONDS_AFTER_FAILURE)
+        elif wait_until(lambda: store.get("ended" if must_wait else "present", 0), _GRACE_SECONDS):
+            return self._hand_over(store, must_wait)
+        if store.count("reporters") == 1:
+            self._collect(store)
+        else:
+            self._hand_over(store, must_wait)
+
+    def _hand_over(self, store: Store, must_wait: bool) -> None:
+        if store.count("reporters", 0):
+            wait_until(lambda: _from_any(store, "collected"), _GRACE_SECONDS)
+            if not any(store.rank in ranks for ranks in _from_any(store, "collected")):
+                self._handed_over = set()  # it came too late
+                return
+        if not must_wait or wait_until(lambda: _from_any(store, "reported"), 2 * _GRACE_SECONDS):
+            self._handed_over = self._news()
 
     def _wait_for_the_others(self, store: Store) -> None:
         def have_ended(ranks: range | list[int]) -> bool:
@@ -118,7 +125,7 @@ class Ending:
         # A rank that has never been present may be running without the check.
         checked = [rank for rank in range(store.size) if store.get("present", rank)]
         wait_until(lambda: have_ended(checked) or has_any_failed(), _SECONDS)
-        wait_until(lambda: have_ended(range(store.size)), _SECONDS_AFTER_FAILURE)
+        wait_until(lambda: have_ended(range(store.size)), _GRACE_SECONDS)
 
     def _collect(self, store: Store) -> None:
         watcher, others = self._watcher, [r for r in range(store.size) if r != store.rank]
@@ -136,10 +143,6 @@ class Ending:
             inspection.compare({rank: each for rank, each in theirs.items() if each is not None})
 
         watcher.tell(compare)
-
-    def _was_collected(self, store: Store) -> bool:
-        wait_until(lambda: _from_any(store, "collected"), _SECONDS_AFTER_FAILURE)
-        return any(store.rank in ranks for ranks in _from_any(store, "collected"))
 
 
 def _from_any(store: Store, topic: str) -> list[Any]:

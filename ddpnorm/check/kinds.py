@@ -96,8 +96,8 @@ KINDS = {
     "rewritten": Kind(
         Harm.STATE,
         "State is written again in a checkpoint's recomputation",
-        "It advances twice in each step. The recomputation agreed with the first run, so the "
-        "gradient is right, but whatever reads this state later is off.",
+        "It advances twice in each step. The recomputation agreed with the first run to within "
+        "rounding, but whatever reads this state later is off.",
     ),
     "frozen": Kind(
         Harm.NOTE,

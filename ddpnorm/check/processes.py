@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,7 +44,9 @@ class Process:
         self._hooks.enter_context(self.watcher.watching())
         self._hooks.enter_context(self.ending.before_the_group_goes())
         # A fork ends this way, and so do scripts that fear a hang at exit.
-        self._hooks.enter_context(mock.patch("os._exit", lambda n: exit_now(self.before_exit(n))))
+        self._hooks.enter_context(
+            mock.patch("os._exit", lambda status: exit_now(self.before_exit(status)))
+        )
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -51,13 +54,14 @@ class Process:
         self._hooks.close()
 
     def report_to_the_folder(self) -> None:
-        findings, file = self.watcher.findings, self.folder / f"{uuid.uuid4().hex}.draft"
+        findings, file = self.watcher.findings, self.folder / f"{uuid.uuid4().hex}.json"
 
         def save() -> None:
             # The script may have ended, or another thread may be adding a finding.
             with contextlib.suppress(OSError, RuntimeError):
-                file.write_text(json.dumps(findings.data))
-                file.replace(file.with_suffix(".json"))
+                draft = file.with_suffix(f".{threading.get_ident()}")
+                draft.write_text(json.dumps(findings.data))
+                draft.replace(file)
 
         def conclude(status: int) -> int:
             self.before_exit = lambda status: status

@@ -18,7 +18,7 @@ from .._compat.module import (
     own_parameters,
     spectral_hooks,
 )
-from .._compat.watching import broadcasts_buffers
+from .._compat.watching import broadcasts_buffers, is_scripted
 from ..distributed.buffer_rules import rules_of
 from ..distributed.parallel import DistributedDataParallel
 from ..distributed.replicas import rank_local_ids
@@ -79,6 +79,7 @@ def _hand_written(model: nn.Module) -> dict[tuple[str, str], Summary]:
     return {
         (path, name): summary
         for path, module in model.named_modules()
+        if not is_scripted(module)
         for name, buffer in own_buffers(module).items()
         if not is_norms_state(module, name) and (summary := summarize(buffer))
     }

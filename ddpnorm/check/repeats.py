@@ -17,7 +17,7 @@ from .layers import is_norms_state, spectral_norm_of
 from .names import users_line
 from .report import Findings, how_far
 from .store import Stores
-from .summary import Summary, difference, fingerprint, stored_state, summarize_all
+from .summary import Summary, difference, fingerprint, is_due, stored_state, summarize_all
 
 _MOST_PASSES = 1024
 _FORK = "with ddpnorm.fork_state(model):  # around all the passes under no_grad"
@@ -42,6 +42,7 @@ class RepeatedPasses(Inspection):
         # that nothing has undone.
         self._passes: weakref.WeakKeyDictionary[nn.Module, tuple[list[_Pass], list[_Pass]]]
         self._passes = weakref.WeakKeyDictionary()
+        self._idle: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def before(self, call: Call) -> None:
         module, has_grad = call.module, torch.is_grad_enabled()
@@ -54,7 +55,12 @@ class RepeatedPasses(Inspection):
             # A reentrant checkpoint's first run has no grad either.
             if replaying is not None or (recording and not has_grad):
                 return
-        call.notes["pass"] = has_grad, _state(module)
+        # Look less and less at a module whose passes write nothing, as in generating text.
+        idle = self._idle[module] = self._idle.get(module, 0) + 1
+        call.notes["pass"] = (
+            has_grad,
+            _state(module) if is_due(idle) or module in self._passes else {},
+        )
 
     def after(self, call: Call, output: object) -> None:
         if output is None or "pass" not in call.notes:
@@ -65,6 +71,7 @@ class RepeatedPasses(Inspection):
         written = [key for key in start if 0 < difference(end.get(key), start[key]) < math.inf]
         if not written or not any(inputs := summarize_all([call.args, call.kwargs])):
             return
+        self._idle[module] = 0
         new = _Pass(
             has_grad,
             fingerprint(inputs),

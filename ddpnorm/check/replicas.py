@@ -26,6 +26,7 @@ _MOST_UNANSWERED = 32
 _TOLERANCE = 1e-5  # ranks may add up a norm in different orders
 _KEEP_WRAPPER = "Keep the wrapper, and call it. Once it is dropped, nothing averages gradients."
 _AVERAGE = "Before each step, call backward() on every rank, and outside no_sync()."
+_ONE_BACKWARD = "Torch's averages one backward for each of its forwards, and none that bypasses it."
 _SAME_EDITS = "If the script edits .grad afterwards, it must do the same on every rank."
 _BROADCAST = "for p in model.parameters(): dist.broadcast(p.detach(), 0)  # once they are set"
 _SAME_OPTIMIZER = "Give every rank's optimizer the same learning rate and state."
@@ -42,6 +43,7 @@ class _Replica:
         self.wrapper, self.group = weakref.ref(wrapper), weakref.ref(wrapper.process_group)
         self.ignored = set(wrapper.parameters_to_ignore)
         self.is_local_sgd = False
+        self.was_in_no_sync = False  # at its latest forward
         self.forwards = 0
         self.stepped: set[str] = set()  # by an optimizer
         self.written: set[str] = set()  # by a forward
@@ -54,8 +56,9 @@ class _Replica:
     def gradient_fixes(self) -> tuple[str, ...]:
         if (wrapper := self.wrapper()) is None:
             return (_KEEP_WRAPPER,)
-        is_ours = isinstance(wrapper, DistributedDataParallel)
-        return (_AVERAGE, _SAME_EDITS) if is_ours else (WRAP, _AVERAGE, _SAME_EDITS)
+        if isinstance(wrapper, DistributedDataParallel) or self.was_in_no_sync:
+            return _AVERAGE, _SAME_EDITS
+        return WRAP, _ONE_BACKWARD, _SAME_EDITS
 
 
 class _Stage(NamedTuple):
@@ -99,8 +102,11 @@ class Replicas(Inspection):
             return
         replica.forwards += 1
         named = replicated(call.module, replica.ignored | replica.stepped)
-        if not (named and call.module.training and is_due(replica.forwards)):
-            return
+        if named and call.module.training and is_due(replica.forwards):
+            self._post_values(call, replica, named)
+        replica.was_in_no_sync = not getattr(replica.wrapper(), "require_backward_grad_sync", True)
+
+    def _post_values(self, call: Call, replica: _Replica, named: dict[str, Tensor]) -> None:
         values = call.notes["parameters"] = _summaries(named)
         trained = {n for n, p in named.items() if p.requires_grad and replica.forwards > 1}
         trained -= replica.written

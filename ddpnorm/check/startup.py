@@ -19,7 +19,8 @@ class _AfterImport:
     def find_spec(self, name: str, *_: object) -> Any:
         if name not in ("torch", "ddpnorm") or self not in sys.meta_path:
             return None
-        finders = [finder for finder in sys.meta_path if not isinstance(finder, _AfterImport)]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = [finder for finder in later if hasattr(finder, "find_spec")]
         spec: Any = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
         if spec is None or spec.loader is None:
             return spec

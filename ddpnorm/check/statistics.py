@@ -164,15 +164,17 @@ class LeftBehind(Inspection):
         super().__init__(findings, stores)
         self._trained: weakref.WeakKeyDictionary[nn.Module, _Start] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[nn.Module, _Start] = weakref.WeakKeyDictionary()
-        self._steps = 0
+        self._stepped: set[int] = set()  # the ids of the parameters that an optimizer has
+        # A copy is looked at again only after more training.
+        self._training_calls = 0
         self._looked: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def before(self, call: Call) -> None:
         layer = call.module
         if not _has_statistics(layer):
             return
-        self._steps += layer.training
-        if layer in self._trained or self._looked.get(layer) == self._steps:
+        self._training_calls += layer.training
+        if layer in self._trained or self._looked.get(layer) == self._training_calls:
             return
         owners = (list(each.module.parameters()) for each in call.outward())
         if not (parameters := next(filter(None, owners), None)):
@@ -182,25 +184,36 @@ class LeftBehind(Inspection):
         now = _Start(statistics, weakref.ref(parameter), summarize(parameter))
         if layer.training:
             self._trained[layer] = now
-        elif parameter.grad is None and not is_rehearsal():
-            self._looked[layer] = self._steps
+        elif id(parameter) not in self._stepped and not is_rehearsal():
+            self._looked[layer] = self._training_calls
             self._compare(layer, now, self._copies.setdefault(layer, now))
 
+    def stepped(self, parameters: list[Tensor]) -> None:
+        self._stepped.update(map(id, parameters))
+
     def _compare(self, copy: nn.Module, now: _Start, first: _Start) -> None:
-        followed = {}
+        # An origin is where the parameter stood when the statistics were what they still are.
+        has_moved = first.statistics == now.statistics and difference(now.value, first.value)
+        offs, used = [], _stored(copy)
         for layer, start in list(self._trained.items()):
-            # Where the copy's parameter stood when its statistics were what they still are.
-            origins = [each.value for each in (first, start) if each.statistics == now.statistics]
-            origins = [origin for origin in origins if difference(now.value, origin)]
-            if origins and layer.num_features == copy.num_features:
-                goal = summarize(start.parameter())
-                if (left := difference(now.value, goal)) < difference(origins[0], goal):
-                    followed[layer] = left
-        if followed:
-            used = _stored(copy)
-            if (off := min(mismatch(used, _stored(f).to(used)) for f in followed)) > _LIMIT:
-                fix = f"{RECALIBRATE}  # on the copy, before eval"
-                self.findings.add("left behind", copy, f"its output is {how_far(off)}", off, fix)
+            origin = first if has_moved else start
+            fits = origin.statistics == now.statistics and layer.num_features == copy.num_features
+            if fits and _is_between(origin.value, now.value, start.parameter()):
+                offs.append(mismatch(used, _stored(layer).to(used)))
+        if (off := min(offs, default=0)) > _LIMIT:
+            fix = f"{RECALIBRATE}  # on the copy, before eval"
+            self.findings.add("left behind", copy, f"its output is {how_far(off)}", off, fix)
+
+
+def _is_between(origin: Summary | None, now: Summary | None, parameter: Tensor | None) -> bool:
+    """Return whether a value has left its origin, and headed for that of `parameter`."""
+    if not (origin and now and difference(now, origin) and (goal := summarize(parameter))):
+        return False
+    if not origin.shape == now.shape == goal.shape:
+        return False
+    start, here, end = (each.values[:-1].cpu().double() for each in (origin, now, goal))
+    gone, way = here - start, end - start
+    return bool(gone @ way > 0.7 * gone.norm() * way.norm() and (way - gone).norm() < way.norm())
 
 
 class FrozenLayers(Inspection):

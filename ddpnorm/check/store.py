@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._compat.distributed import default_store
+from .._compat.watching import has_lost_its_folder
 
 _numbers = itertools.count()  # groups that follow one another may share a store
 
@@ -55,7 +56,7 @@ class Stores:
         self._parents = _source() if is_forked else None  # its connection is the parent's
 
     def current(self) -> Store | None:
-        if (source := _source()) is None or source is self._parents:
+        if (source := _source()) is None or source is self._parents or has_lost_its_folder(source):
             return None
         if self.latest is None or self.latest.source is not source:
             self.latest = Store(source)

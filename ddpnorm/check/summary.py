@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -35,6 +36,11 @@ class Summary(NamedTuple):
     @property
     def tolerance(self) -> float:
         return _TOLERANCES[self.dtype]
+
+
+def autocast_tolerance() -> float:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return max((_TOLERANCES[torch.get_autocast_dtype(device)] for device in devices), default=0.0)
 
 
 def is_readable(value: object) -> bool:
@@ -104,8 +110,12 @@ def fingerprint(summaries: Iterable[Summary | None]) -> int:
 
 
 def summarize_all(nest: object) -> list[Summary | None]:
-    """Summarize the first few tensors in a call's arguments or its result."""
-    return [summarize(t) for t, _ in zip(_tensors(nest, 3), range(_MOST_TENSORS), strict=False)]
+    return list(map(summarize, first_tensors(nest)))
+
+
+def first_tensors(nest: object) -> list[Tensor]:
+    """Return the first few tensors in a call's arguments or its result."""
+    return list(itertools.islice(_tensors(nest, 3), _MOST_TENSORS))
 
 
 def _tensors(nest: object, depth: int) -> Iterator[Tensor]:

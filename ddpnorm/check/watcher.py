@@ -146,8 +146,9 @@ class Watcher:
             self.tell(lambda each: each.before(call))
 
     def _leave(self, module: nn.Module, output: object, kwargs: Any = None) -> None:
-        call = self._calls.innermost
-        if call is not None and call.module is module:
+        # Torch calls no hook after a KeyboardInterrupt, so inner calls may have been left open.
+        running = self._calls.innermost.outward() if self._calls.innermost else ()
+        if call := next((each for each in running if each.module is module), None):
             self._calls.innermost, call.kwargs = call.outer, kwargs or {}
             self.tell(lambda each: each.after(call, output))
 

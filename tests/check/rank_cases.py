@@ -68,8 +68,8 @@ def two_backwards(by_hand):
     return case
 
 
-def never_averaged(advice):
-    model = ddpnorm.DistributedDataParallel(linear())
+def never_averaged(wrapper, advice):
+    model = wrapper(linear())
 
     def backward(step):
         if advice.says("outside no_sync()"):
@@ -142,7 +142,7 @@ class Heads(nn.Module):
 
 def each_rank(model, backward):
     """Return the mean of both ranks' gradients, from one process."""
-    for rank in range(2):
+    for rank in (1, 0):  # rank 1 may be in eval, on statistics that rank 0 has yet to move
         (backward(model, rank) / 2).backward()
     return gradients(model)
 

@@ -189,7 +189,8 @@ def test_ranks_that_part_before_one_of_them_fails(tmp_path):
     dist.destroy_process_group()
     assert rank == 0
     """
-    ranks = [start(script(tmp_path, source), RANK=str(rank)) for rank in range(2)]
+    file = script(tmp_path, source)
+    ranks = [start(file, RANK=str(rank)) for rank in range(2)]
     first, second = (process.communicate()[0] for process in ranks)
     assert "2 problems found" in first and "OnRank1" in first
     assert "the script failed on rank 1" in second
