@@ -107,14 +107,20 @@ class Listener(Protocol):
 def following_checkpoints(
     listen: Callable[[bool], Listener], note_loss: Callable[[str], None]
 ) -> Iterator[None]:
-    """Give each of torch's checkpoints the listener `listen(preserve_rng_state)`."""
+    """Give each of torch's checkpoints the listener `listen(preserve_rng_state)`.
+
+    What it recomputes is wrapped after the first run, so around whatever `protect` has put there.
+    """
     function: Any = torch.utils.checkpoint.CheckpointFunction
     forward = function.forward
 
     def start(ctx: Any, run: Callable[..., Any], preserves_rng: bool, *args: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            run = functools.partial(_run, listen(preserves_rng), run, True)
-        return forward(ctx, run, preserves_rng, *args)
+        if torch.compiler.is_compiling():
+            return forward(ctx, run, preserves_rng, *args)
+        listener = listen(preserves_rng)
+        result = _run(listener, forward, True, ctx, run, preserves_rng, *args)
+        ctx.run_function = functools.partial(_run, listener, ctx.run_function, True)
+        return result
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(function, "forward", staticmethod(start)))
@@ -138,8 +144,8 @@ def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
     class Hooks(base):
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
-            pack, unpack, recompute = self.pack_hook, self.unpack_hook, frame.recompute_fn
-            self._listener = listener = listen(_preserves_rng(recompute))
+            pack, unpack, self._frame = self.pack_hook, self.unpack_hook, frame
+            self._listener = listener = listen(_preserves_rng(frame.recompute_fn))
 
             # find_regions() knows this hook by its name, and reads `frame` from its closure.
             @functools.wraps(pack)
@@ -155,7 +161,6 @@ def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
                 return tensor
 
             self.pack_hook, self.unpack_hook = pack_and_tell, unpack_and_tell
-            frame.recompute_fn = functools.partial(_run, listener, recompute, False)
 
         def __enter__(self) -> None:
             self._first_run = self._listener.run()
@@ -165,6 +170,8 @@ def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
         def __exit__(self, *error: Any) -> None:
             super().__exit__(*error)
             self._first_run.__exit__(None, None, None)
+            frame = self._frame
+            frame.recompute_fn = functools.partial(_run, self._listener, frame.recompute_fn, False)
 
     return Hooks
 

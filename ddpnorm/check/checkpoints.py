@@ -7,7 +7,8 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 from .._compat.autograd import NO_TASK, call_when_task_ends, current_task
 from .._compat.checkpoint import find_regions, is_torch_checkpoint, may_be_in_checkpoint
 from .._compat.module import all_modules
+from .._compat.tensor import version
 from .._compat.watching import is_scripted, may_unpack_scratch
+from ..distributed.sync_layers import GUARD
 from .inspection import Call, Calls, Inspection
-from .layers import State, fix_for, is_replayed, is_unread, state_of
+from .layers import State, fix_for, is_replayed, is_stored, is_unread, state_of, untrained_tensors
 from .names import users_line
 from .report import CHECKPOINTS, Findings, how_far
 from .store import Stores
@@ -28,7 +31,6 @@ from .summary import (
     difference,
     fingerprint,
     first_tensors,
-    is_readable,
     summarize,
     summarize_all,
 )
@@ -67,7 +69,7 @@ class Tape:
     constants: set[int] = field(default_factory=set)  # the saved tensors that have no gradient
     tolerance: float = 0.0  # that of autocast's dtype
     start: dict[nn.Module, State] = field(default_factory=dict)
-    end: dict[nn.Module, State] | None = None
+    end: dict[nn.Module, dict[str, Summary]] | None = None
     # For the latest recomputation: how far each event is off, and which feed the backward.
     offs: dict[object, float] = field(default_factory=dict)
     used: set[object] = field(default_factory=set)
@@ -85,6 +87,7 @@ class Tape:
         self.owner.safely(self._record_saved, number, tensor)()
 
     def recomputed(self, number: int, tensor: Tensor) -> None:
+        self.used.add(number)
         self.owner.safely(self._compare_saved, number, tensor)()
 
     def _record_saved(self, number: int, tensor: Tensor) -> None:
@@ -93,9 +96,9 @@ class Tape:
             self.constants.add(number)
 
     def _compare_saved(self, number: int, tensor: Tensor) -> None:
-        self.used.add(number)
-        if not (number in self.constants and may_unpack_scratch()):
-            self.compare(number, summarize_all(tensor))
+        if number in self.events and not (number in self.constants and may_unpack_scratch()):
+            (first,) = self.events[number].summaries
+            self.compare(number, [first and summarize(tensor, reads_all=first.norm is not None)])
 
     def compare(self, key: object, summaries: list[Summary | None]) -> None:
         if key in self.events and len(first := self.events[key].summaries) == len(summaries):
@@ -103,6 +106,8 @@ class Tape:
 
     def first_difference(self) -> tuple[Event, float] | None:
         """Return where the runs part by more than rounding, and the most that the backward sees."""
+        if not any(self.offs.values()):
+            return None
         culprit, noise, tolerance, worst = None, 0.0, self.tolerance, 0.0
         for key, event in self.events.items():
             off, known = self.offs.get(key, 0.0), [each for each in event.summaries if each]
@@ -124,7 +129,7 @@ class Run:
     def __init__(self, tape: Tape) -> None:
         self.tape, self.is_first = tape, tape.end is None
         self.start = tape.start if self.is_first else {}
-        self.end: dict[nn.Module, State] = {}
+        self.end: dict[nn.Module, dict[str, Summary]] = {}
         self.results: list[Any] = []
         self._counts: collections.Counter[object] = collections.Counter()
 
@@ -141,6 +146,7 @@ class Run:
 class _Runs(threading.local):
     def __init__(self) -> None:
         self.open: list[Run] = []
+        self.latest: tuple[weakref.ref[Tensor], int | None, Summary | None] | None = None
 
 
 class Checkpoints(Inspection):
@@ -159,13 +165,24 @@ class Checkpoints(Inspection):
         return tuple(each.module for each in call.outward()) if call else ()
 
     def event(self, nest: object, authors: tuple[nn.Module, ...]) -> Event:
-        tensors = first_tensors(nest)
-        if not all(is_readable(tensor) or not tensor.numel() for tensor in tensors):
-            self.findings.remark("unreadable", _UNREADABLE)
-        return Event(list(map(summarize, tensors)), authors)
+        return Event(list(map(self._summarize, first_tensors(nest))), authors)
+
+    def _summarize(self, tensor: Tensor) -> Summary | None:
+        """One layer's output is the next one's input, which that one saves. Read it only once."""
+        runs = self._runs
+        if (
+            runs.latest is None
+            or runs.latest[0]() is not tensor
+            or runs.latest[1] != version(tensor)
+        ):
+            summary = summarize(tensor, reads_all=not isinstance(tensor, nn.Parameter))
+            runs.latest = weakref.ref(tensor), version(tensor), summary
+            if summary is None and tensor.numel():
+                self.findings.remark("unreadable", _UNREADABLE)
+        return runs.latest[2]
 
     def open(self, run: Run) -> None:
-        runs, tape = self._runs.open, run.tape
+        runs, tape, self._runs.latest = self._runs.open, run.tape, None
         if run.is_first:
             if current_task() == NO_TASK and not runs:
                 self.finish()  # a backward that raised has called nothing back
@@ -185,7 +202,7 @@ class Checkpoints(Inspection):
         for result in run.results:
             run.tape.used.add(run.see("result", self.event(result, self.running())))
         run.results.clear()
-        run.end = {module: state_of(module) for module in run.start}
+        run.end = {module: untrained_tensors(module) for module in run.start}
         if run.is_first:
             run.tape.end = run.end
         else:
@@ -246,11 +263,13 @@ class Checkpoints(Inspection):
 
     def _judge(self, run: Run) -> None:
         tape = run.tape
-        self.findings.count(CHECKPOINTS)
+        if tape.line is not None:  # or it is ddpnorm's own probe
+            self.findings.count(CHECKPOINTS)
         if tape.outer is not None and tape.outer.first_difference():
             return
-        twice = _written_twice(run)
-        if (found := tape.first_difference()) is None:
+        found = tape.first_difference()
+        twice = _written_twice(run, runs_agree=found is None)
+        if found is None:
             for module, (detail, off, names) in twice.items():
                 fix = fix_for(module, names)
                 self.findings.add("rewritten", module, detail, off, fix, line=tape.line)
@@ -268,42 +287,44 @@ class Checkpoints(Inspection):
     def _cause(self, run: Run, authors: tuple[nn.Module, ...]) -> tuple[str, list[str]]:
         """Name the state that changed between the runs, as near to the first difference as any."""
         tape, inside = run.tape, dict(authors[0].named_modules()) if authors else {}
+        is_protected = any(GUARD in vars(author) for author in authors)
         for path, module in [*inside.items(), *(("its caller", m) for m in authors[1:])]:
-            if module not in tape.start or not (names := _changed(tape.start[module], run, module)):
+            if module not in tape.start:
                 continue
-            if "training" in names:
-                fix, names = _KEEP_MODE, ["the mode"]
-            elif not tape.start[module].trainable.isdisjoint(names):
+            first, again = tape.start[module], run.start[module]
+            if names := _differing(first.trainable, again.trainable):
                 fix = _KEEP_PARAMETERS
+            elif is_protected or not (names := _changed(first, again, module)):
+                continue
+            elif "training" in names:
+                fix, names = _KEEP_MODE, ["the mode"]
             else:
                 fix = fix_for(module, names)
             return f", after {', '.join(names)}{f' of {path}' * bool(path)} changed", [fix]
         return "", [_PRESERVE_RNG] * (not tape.preserves_rng) + [_PASS_IN]
 
 
-def _changed(first: State, run: Run, module: nn.Module) -> list[str]:
-    """Return what a recomputation found otherwise than its first run did, and may have read."""
-    again = run.start[module]
+def _changed(first: State, again: State, module: nn.Module) -> list[str]:
+    """Return the state that differs at a recomputation's start, and that it may have read."""
     names = [name for name, value in first.plain.items() if again.plain.get(name, value) != value]
-    names += [
-        n for n, summary in first.tensors.items() if difference(again.tensors.get(n), summary)
-    ]
     names += [name for name in again.tensors if name in first.plain]  # it was None
-    return [
-        name
-        for name in dict.fromkeys(names)
-        if name in first.trainable or not (is_replayed(module, name) or is_unread(module, name))
-    ]
+    names += _differing(first.tensors, again.tensors)
+    return [name for name in names if not (is_replayed(module, name) or is_unread(module, name))]
 
 
-def _written_twice(run: Run) -> dict[nn.Module, tuple[str, float, list[str]]]:
+def _differing(old: Mapping[str, Summary | None], new: Mapping[str, Summary | None]) -> list[str]:
+    return [name for name, summary in old.items() if difference(new.get(name), summary)]
+
+
+def _written_twice(run: Run, runs_agree: bool) -> dict[nn.Module, tuple[str, float, list[str]]]:
     """Describe the state that a recomputation wrote, and left otherwise than its first run did."""
     found = {}
     for module, once in (run.tape.end or {}).items():
-        start, end = run.start[module].tensors, run.end[module].tensors
+        start, end = run.start[module].tensors, run.end[module]
         details, worst = {}, 0.0
-        for name, expected in once.tensors.items():
-            is_state = name in once.stored or not run.tape.first_difference()
+        for name, expected in once.items():
+            # A plain attribute may only be a record of an activation.
+            is_state = runs_agree or is_stored(module, name)
             if not (is_state and difference(end.get(name), start.get(name))):
                 continue
             off = difference(end[name], expected)

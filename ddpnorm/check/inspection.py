@@ -87,27 +87,24 @@ def _ignoring_arguments(inspection: Inspection, function: Callable[[], object], 
     look([inspection], lambda _: function())
 
 
-def can_look() -> bool:
-    """Return False while the script's operators are being traced, as ours would be."""
-    return (
-        not is_compiling() and active_tracer() in (None, "a dispatch mode") and not is_recording()
-    )
-
-
 def look(inspections: Iterable[Inspection], function: Callable[[Any], object]) -> None:
     """Call `function` with each inspection, unseen by the script. An error becomes a note."""
+    if not is_compiling():
+        call_uncompiled(look_now, inspections, function)
 
-    def call_each() -> None:
-        # Selective checkpointing, for one, expects the same operators in both runs.
-        hidden = without_dispatch_modes() if active_tracer() else contextlib.nullcontext()
-        with hidden, without_function_modes():
-            for inspection in inspections:
-                try:
-                    function(inspection)
-                except Abort:
-                    raise
-                except Exception as error:
-                    inspection.note_failure(error)
 
-    if can_look():
-        call_uncompiled(call_each)
+def look_now(inspections: Iterable[Inspection], function: Callable[[Any], object]) -> bool:
+    """Do that where Dynamo is off. Return False if a tracer would record our operators too."""
+    tracer = active_tracer()
+    if tracer not in (None, "a dispatch mode") or is_recording():
+        return False
+    # Selective checkpointing, for one, expects the same operators in both runs.
+    with without_dispatch_modes() if tracer else contextlib.nullcontext(), without_function_modes():
+        for inspection in inspections:
+            try:
+                function(inspection)
+            except Abort:
+                raise
+            except Exception as error:
+                inspection.note_failure(error)
+    return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -23,35 +24,44 @@ from .kinds import CONVERT, PROTECT
 from .summary import Summary, summarize
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 class State(NamedTuple):
     """All that a module holds itself, by name."""
 
-    tensors: dict[str, Summary]
-    plain: dict[str, object]  # numbers, flags and strings
-    trainable: set[str]
-    stored: set[str]  # buffers and frozen parameters
+    tensors: dict[str, Summary]  # as from untrained_tensors()
+    trainable: dict[str, Summary | None]
+    plain: dict[str, object]  # numbers, flags and strings, and what is None
 
 
 def state_of(module: nn.Module) -> State:
-    parameters, buffers = own_parameters(module), own_buffers(module)
-    # A hook, as a spectral norm's, makes these anew in each call.
-    derived = [name.removesuffix("_orig") for name in parameters]
-    attributes = {n: value for n, value in vars(module).items() if n not in derived}
-    held = {n: t for n, t in attributes.items() if isinstance(t, Tensor) and not t.requires_grad}
-    held |= {**buffers, **parameters}
-    trainable = {name for name, p in parameters.items() if p is not None and p.requires_grad}
+    trainable = {
+        n: p for n, p in own_parameters(module).items() if p is not None and p.requires_grad
+    }
+    held = itertools.chain(vars(module).items(), own_buffers(module).items())
     return State(
-        {name: summary for name, tensor in held.items() if (summary := summarize(tensor))},
-        {n: value for n, value in (attributes | held).items() if _is_plain(value)},
-        trainable,
-        {*buffers, *parameters} - trainable,
+        untrained_tensors(module),
+        {name: summarize(parameter, reads_all=False) for name, parameter in trainable.items()},
+        {name: value for name, value in held if type(value) in _PLAIN and value == value},
     )
 
 
-def _is_plain(value: object) -> bool:
-    return value is None or (isinstance(value, int | float | str) and value == value)
+def untrained_tensors(module: nn.Module) -> dict[str, Summary]:
+    """Summarize a module's own buffers, frozen parameters and tensors in plain attributes."""
+    parameters = own_parameters(module)
+    held = {**vars(module), **own_buffers(module), **parameters}
+    return {
+        name: summary
+        for name, tensor in held.items()
+        if issubclass(type(tensor), Tensor) and not tensor.requires_grad
+        if f"{name}_orig" not in parameters  # a hook, as a spectral norm's, makes it in each call
+        if (summary := summarize(tensor, reads_all=name not in parameters))
+    }
+
+
+def is_stored(module: nn.Module, name: str) -> bool:
+    return name in own_buffers(module) or name in own_parameters(module)
 
 
 def spectral_norm_of(module: nn.Module, name: str) -> Any:

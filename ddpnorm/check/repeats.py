@@ -13,11 +13,11 @@ from .._compat.checkpoint import find_regions, may_be_in_checkpoint
 from .._compat.watching import is_scripted
 from .inspection import Call, Inspection
 from .kinds import CONVERT, PROTECT
-from .layers import is_norms_state, spectral_norm_of
+from .layers import is_norms_state, is_stored, spectral_norm_of, untrained_tensors
 from .names import users_line
 from .report import Findings, how_far
 from .store import Stores
-from .summary import Summary, difference, fingerprint, is_due, stored_state, summarize_all
+from .summary import Summary, difference, fingerprint, is_due, summarize_all
 
 _MOST_PASSES = 1024
 _FORK = "with ddpnorm.fork_state(model):  # around all the passes under no_grad"
@@ -45,7 +45,7 @@ class RepeatedPasses(Inspection):
         self._idle: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def before(self, call: Call) -> None:
-        module, has_grad = call.module, torch.is_grad_enabled()
+        module, has_grad = _unwrapped(call.module), torch.is_grad_enabled()
         if not module.training or (has_grad and module not in self._passes):
             return
         if any("pass" in each.notes for each in call.outward()):
@@ -65,7 +65,7 @@ class RepeatedPasses(Inspection):
     def after(self, call: Call, output: object) -> None:
         if output is None or "pass" not in call.notes:
             return
-        module, (has_grad, start) = call.module, call.notes["pass"]
+        module, (has_grad, start) = _unwrapped(call.module), call.notes["pass"]
         end = _state(module) if start else {}
         # FSDP changes the shapes of parameters, which is no write.
         written = [key for key in start if 0 < difference(end.get(key), start[key]) < math.inf]
@@ -116,10 +116,14 @@ class RepeatedPasses(Inspection):
         if is_doubled:
             names = list(dict.fromkeys(name for _, name in written))
             details.append(f"{', '.join(names[:4])} advanced twice")
-        # A second pass may start before the backward of the one before.
-        is_known = all(is_norms_state(*each) for each in written)
-        fixes = CONVERT if is_known else PROTECT, _FORK
+        safe = CONVERT if all(is_norms_state(*each) for each in written) else PROTECT
+        fixes = _FORK, f"{safe}  # first, if a backward is pending meanwhile"
         self.findings.add("repeated", module, "; ".join(details), off, *fixes, line=first.line)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """A pass through DDP starts before its broadcast, which would hide that one was undone."""
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
 
 
 def _state(root: nn.Module) -> dict[tuple[nn.Module, str], Summary]:
@@ -128,8 +132,8 @@ def _state(root: nn.Module) -> dict[tuple[nn.Module, str], Summary]:
         (module, name): summary
         for module in root.modules()
         if module.training and not is_scripted(module)
-        for name, summary in stored_state(module).items()
-        if summary.dtype.is_floating_point
+        for name, summary in untrained_tensors(module).items()
+        if is_stored(module, name) and summary.dtype.is_floating_point
     }
 
 

@@ -211,7 +211,7 @@ def _is_between(origin: Summary | None, now: Summary | None, parameter: Tensor |
         return False
     if not origin.shape == now.shape == goal.shape:
         return False
-    start, here, end = (each.values[:-1].cpu().double() for each in (origin, now, goal))
+    start, here, end = (each.sample.cpu().double() for each in (origin, now, goal))
     gone, way = here - start, end - start
     return bool(gone @ way > 0.7 * gone.norm() * way.norm() and (way - gone).norm() < way.norm())
 

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._compat.module import own_buffers, own_parameters
 from .._compat.watching import is_in_memory
 
 # How far rounding, or a nondeterministic kernel, may move a result. In indices and masks it can
@@ -28,14 +27,21 @@ _MOST_TENSORS = 8
 
 
 class Summary(NamedTuple):
-    shape: tuple[int, ...]
+    shape: torch.Size
     dtype: torch.dtype
-    # The elements at fixed places, and last the norm that so many would have on average.
-    values: Tensor
+    sample: Tensor  # the elements at fixed places, or all of a small tensor's
+    norm: Tensor | None  # of the whole, which shows a change in a few elements
 
     @property
     def tolerance(self) -> float:
         return _TOLERANCES[self.dtype]
+
+    def numbers(self) -> list[float]:
+        """Return the sample, and last the norm that so many elements have on average."""
+        sample = self.sample.tolist()
+        if self.norm is None:
+            return [*sample, math.hypot(*filter(math.isfinite, sample))]
+        return [*sample, float(self.norm) * math.sqrt(len(sample) / math.prod(self.shape))]
 
 
 def autocast_tolerance() -> float:
@@ -47,20 +53,21 @@ def is_readable(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in _TOLERANCES and is_in_memory(value)
 
 
-def summarize(tensor: Any, size: int = 512) -> Summary | None:
-    """Return None for anything but a dense tensor with values. A small one is kept whole."""
+def summarize(tensor: Any, size: int = 512, reads_all: bool = True) -> Summary | None:
+    """Return None for anything but a dense tensor with values."""
     if not is_readable(tensor):
         return None
-    values = tensor.detach()
+    values, norm = tensor.detach(), None
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    count, dtype = values.numel(), torch.promote_types(values.dtype, torch.float32)
-    sample = values.take(_places(count, size, values.device)) if count > size else values.flatten()
-    if count > size and values.is_floating_point():
-        norm = torch.linalg.vector_norm(values, dtype=dtype) * math.sqrt(size / count)
-    else:
-        norm = torch.linalg.vector_norm(sample := sample.to(dtype))
-    return Summary(tuple(tensor.shape), tensor.dtype, torch.cat([sample, norm[None]]))
+    if values.numel() <= size:
+        return Summary(values.shape, tensor.dtype, values.flatten().clone(), None)
+    if reads_all and values.is_floating_point():
+        norm = torch.linalg.vector_norm(
+            values, dtype=torch.promote_types(values.dtype, torch.float)
+        )
+    sample = values.take(_places(values.numel(), size, values.device))
+    return Summary(values.shape, tensor.dtype, sample, norm)
 
 
 @functools.lru_cache(256)
@@ -76,37 +83,38 @@ def difference(actual: Summary | None, reference: Summary | None) -> float:
         return 0.0
     if actual.shape != reference.shape:
         return math.inf
-    return distance(actual.values.to(reference.values.device), reference.values)
-
-
-def distance(actual: Tensor | list[float], reference: Tensor | list[float]) -> float:
-    """Do the same for two summaries' values, which come from other ranks as lists."""
-    if (
-        actual == reference
-        if isinstance(actual, list)
-        else actual.equal(torch.as_tensor(reference))
-    ):
+    is_same = actual.sample.equal(reference.sample.to(actual.sample))
+    if is_same and (actual.norm is None or reference.norm is None or actual.norm == reference.norm):
         return 0.0
-    a, b = (
-        torch.as_tensor(values, dtype=torch.float64, device="cpu").nan_to_num(0, 0, 0)
-        for values in (actual, reference)
-    )
-    if a.shape != b.shape:
+    return distance(actual.numbers(), reference.numbers())
+
+
+def distance(actual: list[float], reference: list[float]) -> float:
+    """Do the same for two summaries' numbers. Any that aren't finite count as 0."""
+    if len(actual) != len(reference):
         return math.inf
-    # The norms show a change in a few elements, which the sample may have missed.
-    gap = max(float((a - b)[:-1].norm()), float((a - b)[-1].abs()))
-    return gap and gap / float(b[-1] or b.norm() or gap)
+    if actual == reference:
+        return 0.0
+    (*a, a_norm), (*b, b_norm) = map(_finite, (actual, reference))
+    gap = max(math.dist(a, b), abs(a_norm - b_norm))
+    return gap and gap / (b_norm or math.hypot(*b) or gap)
 
 
-def listed(tensor: Any, size: int = 32) -> list[float]:
-    """Return a short summary that can go into JSON, or an empty list."""
-    summary = summarize(tensor, size)
-    return [] if summary is None else summary.values.tolist()
+def _finite(numbers: list[float]) -> list[float]:
+    return (
+        numbers if math.isfinite(sum(numbers)) else [x if math.isfinite(x) else 0 for x in numbers]
+    )
+
+
+def listed(tensor: Any) -> list[float]:
+    """Return the numbers of a short summary, for other ranks, or an empty list."""
+    summary = summarize(tensor, 32)
+    return [] if summary is None else summary.numbers()
 
 
 def fingerprint(summaries: Iterable[Summary | None]) -> int:
     """Return a number that is the same for equal tensors."""
-    return hash(tuple((s.shape, *s.values.nan_to_num().tolist()) for s in summaries if s))
+    return hash(tuple((s.shape, *_finite(s.numbers())) for s in summaries if s))
 
 
 def summarize_all(nest: object) -> list[Summary | None]:
@@ -124,13 +132,6 @@ def _tensors(nest: object, depth: int) -> Iterator[Tensor]:
     elif depth and isinstance(nest, tuple | list | Mapping):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from _tensors(item, depth - 1)
-
-
-def stored_state(module: nn.Module) -> dict[str, Summary]:
-    """Summarize a module's own buffers and frozen parameters."""
-    frozen = {n: p for n, p in own_parameters(module).items() if not getattr(p, "requires_grad", 1)}
-    named = {**own_buffers(module), **frozen}
-    return {name: summary for name, tensor in named.items() if (summary := summarize(tensor))}
 
 
 def is_due(count: int) -> bool:

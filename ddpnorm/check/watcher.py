@@ -8,6 +8,7 @@ import multiprocessing
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Any
 from unittest import mock
 
@@ -32,7 +33,7 @@ from .._compat.watching import (
 )
 from .buffer_writes import PendingBackwards
 from .checkpoints import Checkpoints
-from .inspection import Call, Calls, Inspection, can_look, look
+from .inspection import Call, Calls, Inspection, look, look_now
 from .lockstep import Lockstep
 from .names import frames
 from .rank_state import DiscardedState, FewSamples, UnsyncedState
@@ -130,35 +131,34 @@ class Watcher:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not is_compiling():
-            call_uncompiled(lambda: self._enter(module, args))
+            call_uncompiled(self._enter, module, args)
 
     def _after(self, module: nn.Module, args: object, *rest: Any) -> None:
         if not is_compiling():
-            call_uncompiled(lambda: self._leave(module, *rest[::-1]))
+            call_uncompiled(self._leave, module, *rest[::-1])
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if is_scripted(module):
-            self.findings.remark("scripted", _SCRIPTED)
-        elif not can_look():
+            return self.findings.remark("scripted", _SCRIPTED)
+        call = self._calls.innermost = Call(module, args, self._calls.innermost)
+        if not look_now(self.inspections, methodcaller("before", call)):
+            self._calls.innermost = call.outer
             self.findings.remark("traced", _TRACED)
-        else:
-            call = self._calls.innermost = Call(module, args, self._calls.innermost)
-            self.tell(lambda each: each.before(call))
 
     def _leave(self, module: nn.Module, output: object, kwargs: Any = None) -> None:
         # Torch calls no hook after a KeyboardInterrupt, so inner calls may have been left open.
         running = self._calls.innermost.outward() if self._calls.innermost else ()
         if call := next((each for each in running if each.module is module), None):
             self._calls.innermost, call.kwargs = call.outer, kwargs or {}
-            self.tell(lambda each: each.after(call, output))
+            look_now(self.inspections, methodcaller("after", call, output))
 
     def _stepping(self, optimizer: Optimizer, *_: object) -> None:
         if not is_compiling() and not _is_inner_step():
-            self.tell(lambda each: each.stepping(_parameters(optimizer)))
+            self.tell(methodcaller("stepping", _parameters(optimizer)))
 
     def _stepped(self, optimizer: Optimizer, *_: object) -> None:
         if not is_compiling() and not _is_inner_step():
-            self.tell(lambda each: each.stepped(_parameters(optimizer)))
+            self.tell(methodcaller("stepped", _parameters(optimizer)))
             self.findings.count(STEPS)
             # A pool would wait forever for a worker that had stopped.
             if self.has_had_enough and not multiprocessing.current_process().daemon:

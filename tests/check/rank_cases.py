@@ -341,6 +341,21 @@ def counts_that_the_script_pools():
     return train(model, backward)
 
 
+def a_forked_first_pass():
+    for wrapper in (DistributedDataParallel, ddpnorm.DistributedDataParallel):
+        model = wrapper(ddpnorm.convert(normed()))
+
+        def backward(step, model=model):
+            with ddpnorm.fork_state(model), torch.no_grad():
+                for chunk in (step, 5 + step):
+                    model.module(batch(chunk))
+            for chunk in (step, 5 + step):
+                model(batch(chunk)).sin().mean().backward()
+
+        result = train(model, backward)
+    return result
+
+
 def a_model_for_each_rank():
     torch.manual_seed(dist.get_rank())
     model = network()

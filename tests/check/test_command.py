@@ -135,7 +135,8 @@ def test_every_thread_child_and_exit_handler_counts_whatever_happens_to_the_outp
             Subclass().start()
             multiprocessing.get_context("spawn").Process(target=faulty, args=["InSpawn"]).start()
             subprocess.run([sys.executable, __file__, "child"], check=True)
-            subprocess.run([sys.executable, "-c", "import sys; assert 'torch' not in sys.modules"], check=True)
+            imports_torch = "import sys; exit('torch' in sys.modules)"
+            subprocess.check_call([sys.executable, "-c", imports_torch])
             threading.Thread(target=late).start()
             atexit.register(faulty, "AtExit")
             unclosed = open("log", "w")
@@ -161,7 +162,8 @@ def test_a_sound_script_that_closes_its_output_and_exits_at_once(tmp_path):
 
 RANKS = """
     def work(rank, steps=3):
-        dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+        store = "file://" + os.path.abspath("store")
+        dist.init_process_group("gloo", store, rank=rank, world_size=2)
         model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
         optimizer = torch.optim.SGD(model.parameters(), 0.1 * (1 + rank))
         for x in torch.randn(steps, 8, 4):
@@ -221,7 +223,7 @@ def test_ranks_that_lightning_starts(tmp_path):
                 self.net(batch)
 
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=-1, **quiet)
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **quiet)
         torch.manual_seed(0)
         batches = torch.utils.data.DataLoader(torch.randn(64, 4), 8)
         trainer.fit(Module(), batches, batches)

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch import nn
 
+import ddpnorm
+
 from ..support import error
 from . import local_cases as cases
-from .harness import assert_caught_and_fixed, watched
+from .harness import Advice, assert_caught_and_fixed, watched
 from .local_cases import after, checkpointed, kept, network, normed, plain, reentrant
 
 DIFFERS, TWICE, PENDING = "recomputation differs", "written again", "pending backward"
@@ -103,6 +105,28 @@ def test_the_worst_comes_first():
 
     report = watched(program)[1]
     assert re.findall(r"(Counter|Slight|Warming):", report) == ["Warming", "Slight", "Counter"]
+
+
+def test_protect_is_not_advised_twice():
+    class Drawing(cases.Quantizer):
+        def forward(self, x):
+            return (super().forward(x) * random.random()).tanh()
+
+    report = watched(lambda: kept(ddpnorm.protect(Drawing()), cases.data()).sum().backward())[1]
+    assert "Pass the values in" in report and "protect" not in "".join(Advice(report).lines)
+
+
+def test_a_cached_pass_that_is_forked_chunk_by_chunk_is_still_wrong():
+    def program():
+        model, chunks = network()[0], cases.data().chunk(2)
+        for chunk in chunks:
+            with ddpnorm.fork_state(model), torch.no_grad():
+                model(chunk)
+        for chunk in chunks:
+            model(chunk).sum().backward()
+
+    report = watched(program)[1]
+    assert "its second output is" in report and "advanced twice" not in report
 
 
 def test_a_recomputation_of_another_shape_is_named():

@@ -107,6 +107,7 @@ def _sound_programs(rank):
     for program in (
         cases.everyday,
         cases.counts_that_the_script_pools,
+        cases.a_forked_first_pass,
         cases.a_model_for_each_rank,
         cases.a_trial_before_wrapping_and_other_weights_at_the_end,
         cases.sharded_checkpoints,

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._composable import checkpoint as composable
 from torch.utils import checkpoint as checkpoints
 
 import ddpnorm
@@ -180,9 +181,38 @@ def another_default_device():
     return model[3].weight.grad
 
 
+def a_protected_layer_whose_recomputation_stops_early():
+    class Late(cases.Scaled):
+        def forward(self, x):
+            output = x * self.scale
+            self.scale.lerp_(x.detach().abs().mean(0), 0.5)
+            return output
+
+    layer = ddpnorm.protect(Late("buffer"))
+    for call in (kept, reentrant):
+        call(lambda x: layer(layer(x)), x := data()).sum().backward()
+    return x.grad, layer.scale
+
+
+def a_gradient_inside_a_checkpoint():
+    model = ddpnorm.convert(network())
+
+    def slope(x):
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square()
+
+    return train(model, lambda: kept(slope, data()).sum().backward())
+
+
+def a_composable_checkpoint():
+    model = nn.Sequential(nn.Linear(4, 4), composable(ddpnorm.convert(network())))
+    return train(model, lambda: model(data()).sum().backward())
+
+
 SOUND = [cases.gan, operators_that_save_scratch, nondeterministic_kernels, caches_and_records]
 SOUND += [fixed_point, copies_that_stay_or_follow_whole, training_on_frozen_statistics]
 SOUND += [second_passes_that_leave_no_trace, odd_buffers, another_default_device]
+SOUND += [a_protected_layer_whose_recomputation_stops_early, a_gradient_inside_a_checkpoint]
+SOUND += [a_composable_checkpoint]
 
 
 @pytest.mark.parametrize("program", SOUND, ids=lambda program: program.__name__)
@@ -280,9 +310,19 @@ def transformed():
 
 
 def compiled():
-    model = ddpnorm.convert(network())
+    model = ddpnorm.convert(normed())
     step = torch.compile(lambda x: kept(model, x).sum(), backend="aot_eager", fullgraph=True)
     train(model, lambda: step(data()).backward())
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return model(x).sin()
+
+    for call in (kept, reentrant):
+        torch.compile(lambda x, call=call: call(broken, x), backend="eager")(
+            data()
+        ).sum().backward()
+        call(torch.compile(model, backend="aot_eager"), data()).sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
