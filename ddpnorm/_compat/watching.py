@@ -57,7 +57,7 @@ def has_lost_its_folder(store: Any) -> bool:
     """Return whether this is a FileStore that would wait minutes for its folder to come back."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.FileStore) and not Path(store.path).parent.exists()
+    return not Path(getattr(store, "path", "")).parent.exists()
 
 
 def is_in_memory(tensor: Tensor) -> bool:
@@ -75,11 +75,13 @@ def is_in_memory(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
     """Call `hook(module, args, kwargs, output)`, or after an error `hook(module, args, None)`."""
-    with module_hooks.register_module_forward_hook(hook, with_kwargs=True, always_call=True) as key:
+    handle = module_hooks.register_module_forward_hook(hook, with_kwargs=True, always_call=True)
+    # A compiled module warns of global hooks, and the script may have made warnings errors.
+    with handle, mock.patch.object(module_hooks, "_has_any_global_hook", bool, create=True):
         try:
             yield
         finally:
-            (_HOOKS_WITH_KWARGS or {}).pop(key.id, None)  # the handle leaves this behind
+            (_HOOKS_WITH_KWARGS or {}).pop(handle.id, None)  # the handle leaves this behind
 
 
 def may_unpack_scratch() -> bool:
@@ -142,6 +144,9 @@ def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
     base: Any = _FirstRunHooks
 
     class Hooks(base):
+        pack_hook: Any
+        unpack_hook: Any
+
         def __init__(self, frame: Any) -> None:
             super().__init__(frame)
             pack, unpack, self._frame = self.pack_hook, self.unpack_hook, frame

@@ -37,7 +37,7 @@ from .summary import (
 
 # Rounding errors grow a little in each layer. A fault makes the difference jump by this factor.
 _JUMP, _NEVER_ROUNDING = 10, 0.25
-_UNREADABLE = "in checkpoints, only plain dense tensors are compared, and not DTensors, for one."
+_UNREADABLE = "a checkpoint had tensors that are not compared, such as sparse ones or DTensors."
 _KEEP_MODE = "Call train() or eval() after the backward, and not before it."
 _KEEP_PARAMETERS = (
     "Change parameters after the backward, and not before it.\n"
@@ -102,7 +102,12 @@ class Tape:
 
     def compare(self, key: object, summaries: list[Summary | None]) -> None:
         if key in self.events and len(first := self.events[key].summaries) == len(summaries):
-            self.offs[key] = max(map(difference, summaries, first), default=0.0)
+            offs = [0.0]
+            for again, once in zip(summaries, first, strict=True):
+                off = difference(again, once)
+                if once and (once.dtype.is_floating_point or off > once.tolerance):
+                    offs.append(off)
+            self.offs[key] = max(offs)
 
     def first_difference(self) -> tuple[Event, float] | None:
         """Return where the runs part by more than rounding, and the most that the backward sees."""
@@ -110,15 +115,15 @@ class Tape:
             return None
         culprit, noise, tolerance, worst = None, 0.0, self.tolerance, 0.0
         for key, event in self.events.items():
-            off, known = self.offs.get(key, 0.0), [each for each in event.summaries if each]
+            off = self.offs.get(key, 0.0)
             # A float32 result of 16-bit inputs is only as precise as they are.
-            tolerance = max([tolerance, *(s.tolerance for s in known if s.dtype.is_floating_point)])
-            limit = max([tolerance, *(each.tolerance for each in known)])
-            if culprit is None and off > max(limit, min(_JUMP * noise, _NEVER_ROUNDING)):
+            floats = (each for each in event.summaries if each and each.dtype.is_floating_point)
+            tolerance = max([tolerance, *(each.tolerance for each in floats)])
+            if culprit is None and off > max(tolerance, min(_JUMP * noise, _NEVER_ROUNDING)):
                 culprit = event
             noise = max(noise, off)
             # If the backward used nothing, it has raised.
-            if culprit is not None and off > limit and (key in self.used or not self.used):
+            if culprit is not None and off > tolerance and (key in self.used or not self.used):
                 worst = max(worst, off)
         return (culprit, worst) if culprit is not None and worst else None
 
@@ -169,17 +174,14 @@ class Checkpoints(Inspection):
 
     def _summarize(self, tensor: Tensor) -> Summary | None:
         """One layer's output is the next one's input, which that one saves. Read it only once."""
-        runs = self._runs
-        if (
-            runs.latest is None
-            or runs.latest[0]() is not tensor
-            or runs.latest[1] != version(tensor)
-        ):
-            summary = summarize(tensor, reads_all=not isinstance(tensor, nn.Parameter))
-            runs.latest = weakref.ref(tensor), version(tensor), summary
-            if summary is None and tensor.numel():
-                self.findings.remark("unreadable", _UNREADABLE)
-        return runs.latest[2]
+        latest = self._runs.latest
+        if latest and latest[0]() is tensor and latest[1] == version(tensor):
+            return latest[2]
+        summary = summarize(tensor, reads_all=not isinstance(tensor, nn.Parameter))
+        self._runs.latest = weakref.ref(tensor), version(tensor), summary
+        if summary is None and tensor.numel():
+            self.findings.remark("unreadable", _UNREADABLE)
+        return summary
 
     def open(self, run: Run) -> None:
         runs, tape, self._runs.latest = self._runs.open, run.tape, None
@@ -226,9 +228,9 @@ class Checkpoints(Inspection):
             event = self.event(output, (call.module, *self.running()))
             for run in runs:
                 run.see((id(call.module), "outputs"), event)
-        if run := call.notes.get("run"):
-            run.results += [output] * (output is not None)
-            self.close(run)
+        if own := call.notes.get("run"):
+            own.results += [output] * (output is not None)
+            self.close(own)
 
     def _listening(self) -> list[Run]:
         """Return the runs that this code is part of. A recomputation belongs to none around it."""
@@ -278,9 +280,7 @@ class Checkpoints(Inspection):
         place = authors[0] if authors else "the checkpointed function"
         cause, fixes = self._cause(run, authors)
         fixes += [fix_for(module, names) for module, (_, _, names) in twice.items()]
-        self.findings.add(
-            "recomputed", place, f"{how_far(off)}{cause}", off, *fixes, line=tape.line
-        )
+        self.findings.add("recomputed", place, how_far(off) + cause, off, *fixes, line=tape.line)
         for module, (detail, _, _) in twice.items():
             self.findings.add("recomputed", module, f"written twice, {detail}", 0.0)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,6 @@ from ..distributed.parallel import DistributedDataParallel
 from ..distributed.replicas import rank_local_ids
 from ..distributed.sync_layers import is_synchronized
 from ..modules.norm_base import NormBase
-from ..ops.checkpoint import is_recomputing
 from .inspection import Call, Inspection
 from .kinds import SYNC, WRAP
 from .layers import is_norms_state, spectral_norm_of
@@ -35,6 +35,7 @@ from .statistics import batch_statistics, mismatch
 from .store import Stores
 from .summary import Summary, difference, distance, listed, summarize
 
+_SAME, _DIFFERENT = 1e-5, 1e-3
 _FEW_SAMPLES, _LIMIT = 8, 0.1
 _SYNC_VECTORS = f"{SYNC}  # on every rank, once, after sharding or wrapping"
 _SYNC_STATISTICS = f"{SYNC}  # on every rank, before evaluating or saving"
@@ -85,6 +86,15 @@ def _hand_written(model: nn.Module) -> dict[tuple[str, str], Summary]:
     }
 
 
+class _Layer(NamedTuple):
+    """What a layer had at its latest call. The buffers must outlive the model."""
+
+    parameters: list[list[float]]
+    buffers: dict[str, Any]
+    unruled: list[str]  # the buffers that `sync_buffers` would take from rank 0
+    line: str | None
+
+
 class UnsyncedState(Inspection):
     """Finds layers that have the same parameters on all ranks, but not the same buffers."""
 
@@ -94,10 +104,9 @@ class UnsyncedState(Inspection):
         super().__init__(findings, stores)
         self._wrappers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._rank_local: set[int] = set()
-        # By layer: its weight and its normalized weight at a few steps, and a line.
+        # By spectral norm and step: its weight, its normalized weight and a line.
         self._weights: dict[str, dict[str, Any]] = {}
-        # By layer: its parameters and its buffers, which must outlive the model.
-        self._layers: dict[str, tuple[list[list[float]], dict[str, Any], str | None]] = {}
+        self._layers: dict[str, _Layer] = {}
 
     def wrapped(self, wrapper: Any) -> None:
         self._rank_local |= rank_local_ids(wrapper)
@@ -108,75 +117,74 @@ class UnsyncedState(Inspection):
                 self._layers.pop(place, None)
 
     def after(self, call: Call, output: object) -> None:
-        """FSDP has yet to shard the layer's parameters again."""
+        """Look at a layer now, since FSDP has yet to shard its parameters again."""
         layer = call.module
-        if not (
-            own_buffers(layer) and layer.training and self.stores.latest and output is not None
-        ):
+        if self.stores.latest is None or output is None or not own_buffers(layer):
             return
         wrapper = self._wrappers.get(layer, lambda: None)()
-        if not torch.is_grad_enabled() or (wrapper is not None and broadcasts_buffers(wrapper)):
+        is_synced = wrapper is not None and broadcasts_buffers(wrapper)
+        if is_synced or not (layer.training and torch.is_grad_enabled()):
             return
-        if isinstance(layer, TorchParametrization):
-            if not is_being_registered():
-                self._see_weight(layer, call.args[0], output)
-            return
+        if isinstance(layer, TorchParametrization) and not is_being_registered():
+            self._see_weight(layer, call.args[0], output)
         for hook in spectral_hooks(layer):
             self._see_weight(layer, getattr(layer, f"{hook.name}_orig"), getattr(layer, hook.name))
+        self._see_buffers(layer)
+
+    def _see_weight(self, layer: nn.Module, weight: Tensor, normalized: Any) -> None:
+        steps = self.findings.seen.get(STEPS, 0)
+        if steps & (steps - 1) == 0:  # the vectors converge, so the first steps matter most
+            seen = self._weights.setdefault(self.findings.names.describe(layer), {})
+            seen[str(steps)] = listed(weight), listed(normalized), users_line()
+
+    def _see_buffers(self, layer: nn.Module) -> None:
+        rules = rules_of(layer)
         buffers = {
-            name: (buffer, None if is_norms_state(layer, name) or name in rules_of(layer) else name)
+            name: buffer
             for name, buffer in own_buffers(layer).items()
+            if rules.get(name) != "local" and id(buffer) not in self._rank_local
             if not spectral_norm_of(layer, name)
-            and rules_of(layer).get(name) != "local"
-            and id(buffer) not in self._rank_local
         }
         parameters = [listed(p) for p in own_parameters(layer).values() if p is not None]
         if buffers and (any(parameters) or is_sharded(layer) or layer in self._wrappers):
             place = self.findings.names.describe(layer)
-            line = self._layers[place][2] if place in self._layers else users_line()
-            self._layers[place] = parameters, buffers, line
-
-    def _see_weight(self, layer: nn.Module, weight: Tensor, normalized: Any) -> None:
-        steps = self.findings.seen.get(STEPS, 0)
-        if steps & (steps - 1) == 0 and not is_recomputing():
-            seen = self._weights.setdefault(self.findings.names.describe(layer), {})
-            seen[str(steps)] = listed(weight), listed(normalized), users_line()
+            line = self._layers[place].line if place in self._layers else users_line()
+            unruled = [
+                name for name in buffers if not (name in rules or is_norms_state(layer, name))
+            ]
+            self._layers[place] = _Layer(parameters, buffers, unruled, line)
 
     def message(self) -> Any:
         layers = {
-            place: [parameters, {name: listed(buffer) for name, (buffer, _) in buffers.items()}]
-            for place, (parameters, buffers, _) in self._layers.items()
+            place: (layer.parameters, {name: listed(b) for name, b in layer.buffers.items()})
+            for place, layer in self._layers.items()
         }
         return self._weights, layers
 
     def compare(self, messages: dict[int, Any]) -> None:
         for weights, layers in messages.values():
-            for place in self._weights.keys() & weights.keys():
+            for place in filter(weights.__contains__, self._weights):
                 self._compare_weights(place, weights[place])
-            for place in self._layers.keys() & layers.keys():
+            for place in filter(layers.__contains__, self._layers):
                 self._compare_buffers(place, *layers[place])
 
     def _compare_weights(self, place: str, theirs: dict[str, Any]) -> None:
-        for step in self._weights[place].keys() & theirs.keys():
+        for step in filter(theirs.__contains__, self._weights[place]):
             weight, normalized, line = self._weights[place][step]
             off = distance(theirs[step][1], normalized)
-            if weight and distance(theirs[step][0], weight) < 1e-5 and off > 1e-3:
+            if weight and distance(theirs[step][0], weight) < _SAME and off > _DIFFERENT:
                 detail = f"the normalized weights are {percent(off)} apart"
                 self.findings.add("vectors", place, detail, off, _SYNC_VECTORS, line=line)
 
     def _compare_buffers(self, place: str, parameters: Any, theirs: dict[str, Any]) -> None:
-        own, buffers, line = self._layers[place]
-        if max(map(distance, parameters, own), default=0) > 1e-5:
+        own = self._layers[place]
+        if max(map(distance, parameters, own.parameters), default=0) > _SAME:
             return  # these ranks train different models
-        for name, (buffer, unruled) in buffers.items():
-            values = listed(buffer)
-            if (
-                len(values) == len(theirs.get(name, ()))
-                and (off := distance(theirs[name], values)) > 1e-3
-            ):
-                fixes = [_register(name, buffer)] * bool(unruled) + [_SYNC_STATISTICS]
+        for name, buffer in own.buffers.items():
+            if _DIFFERENT < (off := distance(theirs.get(name, []), listed(buffer))) < math.inf:
+                fixes = [_register(name, buffer)] * (name in own.unruled) + [_SYNC_STATISTICS]
                 detail = f"{name} is {percent(off)} apart"
-                self.findings.add("local", place, detail, off, *fixes, line=line)
+                self.findings.add("local", place, detail, off, *fixes, line=own.line)
 
 
 class FewSamples(Inspection):
@@ -186,7 +194,7 @@ class FewSamples(Inspection):
 
     def __init__(self, findings: Findings, stores: Stores) -> None:
         super().__init__(findings, stores)
-        # By layer: the samples, their variance and mean, the layer's parameters, and a line.
+        # By layer: the number of samples, their variance and mean, and a line.
         self._batches: dict[str, Any] = {}
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -199,25 +207,25 @@ class FewSamples(Inspection):
         self._seen.add(layer)
         batch = None if is_synchronized(layer) else batch_statistics(call, layer.num_features)
         if batch is not None and (samples := len(call.args[0])) < _FEW_SAMPLES:
-            self._batches[self.findings.names.describe(layer)] = (
-                samples,
-                batch.tolist(),
-                users_line(),
-            )
+            place = self.findings.names.describe(layer)
+            self._batches[place] = samples, batch.tolist(), users_line()
 
     def message(self) -> Any:
         return self._batches
 
     def compare(self, messages: dict[int, Any]) -> None:
         for place, (samples, own, line) in self._batches.items():
-            theirs = [batches[place][:2] for batches in messages.values() if place in batches]
-            alike = [(n, batch) for n, batch in theirs if len(batch[0]) == len(own[0])]
-            counts, batches = (
-                torch.tensor(x, device="cpu") for x in zip((samples, own), *alike, strict=True)
-            )
+            found = [
+                batches[place]
+                for batches in (self._batches, *messages.values())
+                if place in batches
+            ]
+            alike = [(count, batch) for count, batch, _ in found if len(batch[0]) == len(own[0])]
+            counts = torch.tensor([count for count, _ in alike], device="cpu")
+            batches = torch.tensor([batch for _, batch in alike], device="cpu")
             weights, (variances, means) = counts[:, None] / counts.sum(), batches.unbind(1)
             mean = (weights * means).sum(0)
             variance = (weights * (variances + (means - mean).square())).sum(0)
-            if (off := mismatch(batches[0], torch.stack([variance, mean]))) > _LIMIT:
+            if (off := mismatch(torch.stack([variance, mean]), batches[0])) > _LIMIT:
                 detail = f"on {samples} samples, its output is {how_far(off)} the joined batch's"
                 self.findings.add("few samples", place, detail, off, _JOIN_BATCHES, line=line)

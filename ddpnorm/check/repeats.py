@@ -42,6 +42,7 @@ class RepeatedPasses(Inspection):
         # that nothing has undone.
         self._passes: weakref.WeakKeyDictionary[nn.Module, tuple[list[_Pass], list[_Pass]]]
         self._passes = weakref.WeakKeyDictionary()
+        self._repeated: set[nn.Module] = set()  # these must live until they are judged
         self._idle: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
     def before(self, call: Call) -> None:
@@ -83,6 +84,8 @@ class RepeatedPasses(Inspection):
         )
         passes, lasting = self._passes.setdefault(module, ([], []))
         _drop_undone(lasting, new.state)
+        if has_grad:
+            self._repeated.add(module)
         passes.append(new)
         lasting.append(new)
         if len(passes) == _MOST_PASSES:
@@ -97,6 +100,7 @@ class RepeatedPasses(Inspection):
 
     def _judge(self, module: nn.Module, state: int) -> None:
         passes, lasting = self._passes.pop(module)
+        self._repeated.discard(module)
         _drop_undone(lasting, state)
         firsts, have_lasted = {}, set(map(id, lasting))
         for each in passes:

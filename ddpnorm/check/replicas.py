@@ -133,10 +133,14 @@ class Replicas(Inspection):
             if named:
                 replica.stepped.update(named)
                 gradients = _summaries({name: p.grad for name, p in named.items()})
+                # A step's closure runs the forward, so that may have set a parameter since.
+                after = _summaries(named)
+                written = {name: after.pop(name) for name in replica.written & named.keys()}
                 stages = [
                     _Stage({n: before[id(p)] for n, p in named.items()}, "value", (_BROADCAST,)),
                     _Stage(gradients, "gradient", replica.gradient_fixes()),
-                    _Stage(_summaries(named), "value", (_SAME_OPTIMIZER,)),
+                    _Stage(written, "value", (_BROADCAST,)),
+                    _Stage(after, "value", (_SAME_OPTIMIZER,)),
                 ]
                 self._post(model, "step", named, stages)
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -49,7 +49,7 @@ def autocast_tolerance() -> float:
     return max((_TOLERANCES[torch.get_autocast_dtype(device)] for device in devices), default=0.0)
 
 
-def is_readable(value: object) -> bool:
+def is_readable(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _TOLERANCES and is_in_memory(value)
 
 

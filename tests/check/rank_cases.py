@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -28,13 +29,16 @@ def both(step, samples=8):
     return torch.cat([batch(step, rank, samples) for rank in range(2)])
 
 
-def train(model, backward, by_hand=False, rate=0.1):
+def train(model, backward, how="step", rate=0.1):
     parameters = list(model.parameters())
     optimizer = torch.optim.SGD(parameters, rate)
     for step in STEPS:
         optimizer.zero_grad()
+        if how == "closure":
+            optimizer.step(partial(backward, step))
+            continue
         backward(step)
-        if by_hand:
+        if how == "by hand":
             for parameter in parameters:
                 parameter.detach().sub_(rate * parameter.grad)
         else:
@@ -54,7 +58,7 @@ def linear():
     return nn.Sequential(nn.Linear(4, 2))
 
 
-def two_backwards(by_hand):
+def two_backwards(how):
     def case(advice):
         model = advice.wrap(linear())
 
@@ -63,7 +67,7 @@ def two_backwards(by_hand):
             output[:, 0].mean().backward(retain_graph=True)
             output[:, 1].mean().backward()
 
-        return train(model, backward, by_hand), alone(linear)
+        return train(model, backward, how), alone(linear)
 
     return case
 
@@ -80,15 +84,13 @@ def never_averaged(wrapper, advice):
     return train(model, backward), alone(linear)
 
 
-def dropped(wrapper, by_hand):
+def dropped(wrapper, how):
     def case(advice):
         model = wrapper(linear())
         if not advice.says("Keep the wrapper"):
             model = model.module
             gc.collect()
-        return train(model, lambda s: model(batch(s)).sin().mean().backward(), by_hand), alone(
-            linear
-        )
+        return train(model, lambda s: model(batch(s)).sin().mean().backward(), how), alone(linear)
 
     return case
 
@@ -107,7 +109,7 @@ class Shift(nn.Module):
         return x + self.shift
 
 
-def first_batch(wrapper, by_hand):
+def first_batch(wrapper, how):
     def set_from_rank_0():
         layer = Shift()
         layer(batch(0, 0))
@@ -118,7 +120,7 @@ def first_batch(wrapper, by_hand):
         if advice.lines:
             model.module(batch(0))
             advice.run("for p in", model)
-        result = train(model, lambda step: model(batch(step)).sin().mean().backward(), by_hand)
+        result = train(model, lambda step: model(batch(step)).sin().mean().backward(), how)
         return result, alone(set_from_rank_0)
 
     return case
@@ -367,7 +369,7 @@ def a_trial_before_wrapping_and_other_weights_at_the_end():
     inner[0].weight_u.normal_(generator=torch.Generator().manual_seed(dist.get_rank()))
     inner(batch(0))
     model = DistributedDataParallel(inner)
-    result = train(model, lambda step: model(batch(step)).sin().mean().backward(), by_hand=True)
+    result = train(model, lambda step: model(batch(step)).sin().mean().backward(), how="by hand")
     if dist.get_rank() == 0:
         inner.load_state_dict(network().state_dict())
         inner(batch(0))

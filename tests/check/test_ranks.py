@@ -1,5 +1,8 @@
 """On two ranks, each fault is caught, and the printed advice gives one process's result."""
 
+import gc
+import shutil
+import weakref
 from functools import partial
 
 import pytest
@@ -9,6 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import ddpnorm
+from ddpnorm.check.ending import Ending
+from ddpnorm.check.watcher import Watcher
 
 from ..ranks import run_ranks
 from ..support import assert_identical
@@ -24,24 +29,30 @@ GROUPS = {
     "parameters": [
         (
             problem,
-            cases.two_backwards(False),
+            cases.two_backwards("step"),
             "0.weight in Sequential: its gradient is",
             "in place",
         ),
-        (problem, cases.two_backwards(True), "0.weight in Sequential: its value is", "in place"),
-        (problem, partial(cases.never_averaged, OurDDP), DIFFER, "Fix:    Before each step"),
-        (problem, partial(cases.never_averaged, TorchDDP), DIFFER, "Fix:    Before each step"),
-        (problem, cases.dropped(TorchDDP, False), DIFFER, "Keep the wrapper"),
-        (problem, cases.dropped(TorchDDP, True), DIFFER, "Keep the wrapper"),
-        (problem, cases.dropped(OurDDP, False), DIFFER, "Keep the wrapper"),
         (
             problem,
-            cases.first_batch(TorchDDP, False),
+            cases.two_backwards("by hand"),
+            "0.weight in Sequential: its value is",
+            "in place",
+        ),
+        (problem, partial(cases.never_averaged, OurDDP), DIFFER, "Fix:    Before each step"),
+        (problem, partial(cases.never_averaged, TorchDDP), DIFFER, "Fix:    Before each step"),
+        (problem, cases.dropped(TorchDDP, "step"), DIFFER, "Keep the wrapper"),
+        (problem, cases.dropped(TorchDDP, "by hand"), DIFFER, "Keep the wrapper"),
+        (problem, cases.dropped(OurDDP, "step"), DIFFER, "Keep the wrapper"),
+        (
+            problem,
+            cases.first_batch(TorchDDP, "step"),
             "shift in Shift: its value",
             "dist.broadcast",
         ),
-        (problem, cases.first_batch(OurDDP, False), DIFFER, "dist.broadcast"),
-        (problem, cases.first_batch(TorchDDP, True), DIFFER, "dist.broadcast"),
+        (problem, cases.first_batch(OurDDP, "step"), DIFFER, "dist.broadcast"),
+        (problem, cases.first_batch(TorchDDP, "by hand"), DIFFER, "dist.broadcast"),
+        (problem, cases.first_batch(TorchDDP, "closure"), DIFFER, "dist.broadcast"),
         (problem, cases.own_rate, DIFFER, "same learning rate"),
         (error, cases.unused, "no gradient", "right.weight in Heads", "ddpnorm.Dist"),
     ],
@@ -75,6 +86,7 @@ GROUPS = {
 
 
 def _catch_and_fix(rank, group, indices):
+    gc.freeze()  # so that naming a module needn't search all that has been imported
     for index in indices:
         options, case, *parts = GROUPS[group][index]
         report = assert_caught_and_fixed(case, *parts, **options())
@@ -104,6 +116,7 @@ def test_two_forwards_are_named_exactly_where_torch_raises():
 
 
 def _sound_programs(rank):
+    gc.freeze()
     for program in (
         cases.everyday,
         cases.counts_that_the_script_pools,
@@ -120,6 +133,35 @@ def _sound_programs(rank):
 
 def test_sound_programs_are_clean():
     run_ranks(2, _sound_programs)
+
+
+def _use_stores_of_its_own(rank, folder):
+    """A store that outlived its group would keep its file, and give the next group stale keys."""
+    watcher, file = Watcher(None), folder / "inner" / "store"
+    ending = Ending(watcher, can_print=True)
+    dist.barrier()
+    first = dist.distributed_c10d._get_default_store()
+    dist.destroy_process_group()
+    with watcher.watching(), ending.before_the_group_goes():
+        dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+        nn.Tanh()(torch.ones(1))
+        source = weakref.ref(watcher.stores.latest.source)
+        dist.barrier()
+        dist.destroy_process_group()
+        assert source() is None
+        dist.init_process_group("gloo", f"file://{file}2", rank=rank, world_size=2)
+        nn.Tanh()(torch.ones(1))
+        dist.barrier()
+    if rank == 0:
+        shutil.rmtree(file.parent)
+        first.set("removed", "")
+    first.wait(["removed"])
+    return ending.conclude(has_failed=False)
+
+
+def test_it_lets_go_of_a_store_and_does_not_wait_for_one_that_has_gone(tmp_path):
+    (tmp_path / "inner").mkdir()
+    assert run_ranks(2, _use_stores_of_its_own, tmp_path, timeout=100) == [True, False]
 
 
 def _fail_in_turn(rank):

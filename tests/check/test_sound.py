@@ -253,9 +253,9 @@ def random_program(seed, has_checkpoints):
     return (slopes, [p.grad for p in model.parameters() if p.requires_grad]), model.state_dict()
 
 
-def agree(a, b):
+def agree(a, b, tolerance):
     with contextlib.suppress(AssertionError):
-        assert_same(a, b, 1e-7)
+        assert_same(a, b, tolerance)
         return True
     return False
 
@@ -269,9 +269,9 @@ def test_random_programs_are_cleared_exactly_if_they_are_right(seeds):
             result, report = watched(random_program, seed, True)
         assert_identical(result, seeded(random_program, seed, True))
         gradients, state = seeded(random_program, seed, False)
-        if not agree(result[0], gradients):
+        if not agree(result[0], gradients, 1e-4):  # a batch norm may cancel nearly all of a fault
             assert "recomputation differs" in report or "pending" in report, (seed, report)
-        is_right = agree(result, (gradients, state))
+        is_right = agree(result, (gradients, state), 1e-7)
         assert is_right == ("no problems" in report), (seed, report)
         verdicts.add(is_right)
     assert verdicts == {False, True}
@@ -322,7 +322,9 @@ def compiled():
         torch.compile(lambda x, call=call: call(broken, x), backend="eager")(
             data()
         ).sum().backward()
-        call(torch.compile(model, backend="aot_eager"), data()).sum().backward()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*global hooks")
+            call(torch.compile(model, backend="aot_eager"), data()).sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
