@@ -338,6 +338,21 @@ def test_lazy_modules(through):
     assert_as_unprotected(make, through)
 
 
+def test_a_sparse_buffer():
+    def forward(self, x):
+        return torch.sparse.mm(self.adjacency.mul_(2).clone(), x).sin()
+
+    def run(model, through):
+        with ddpnorm.fork_state(model):
+            model(batch())
+        return trained(model, through)[0], model.adjacency.to_dense()
+
+    make = partial(module, forward)
+    results = run(ddpnorm.protect(make(adjacency=ones(6).diag().to_sparse())), kept)
+    assert_same(results[0], trained(make(adjacency=ones(6).diag().to_sparse()), plainly)[0])
+    assert_same(results[1], 8 * ones(6).diag())
+
+
 def test_a_reentrant_checkpoint_raises_if_it_cuts_a_gradient_through_state():
     def forward(self, x):
         self.hidden = (self.linear(x) + self.link(self.hidden)).tanh()
@@ -356,6 +371,23 @@ def test_a_reentrant_checkpoint_raises_if_it_cuts_a_gradient_through_state():
     with pytest.raises(RuntimeError, match=r"through Layer\.hidden"):
         model = ddpnorm.protect(make(torch.sin))
         sum(reentrant(model, batch(step)) for step in range(3)).sum().backward()
+
+
+def test_an_opaque_checkpoint_of_code_that_is_no_method_is_exact_or_raises():
+    def forward(self, x):
+        self.calls += 1
+        return self.through(lambda x: self.code(self, self.inner(x)), x)
+
+    def make(code):
+        return module(forward, scale=ones(), inner=drifting(), calls=0, code=code)
+
+    def run(model, through):
+        model.through = through
+        return trained(model, plainly)
+
+    assert_as_unprotected(partial(make, lambda self, x: x * self.scale), Opaque.apply, run)
+    with pytest.raises(RuntimeError, match=r"uses Layer\.scale, which has changed"):
+        run(ddpnorm.protect(make(drift)), Opaque.apply)
 
 
 def test_a_backward_that_repeats_nothing_may_call_a_module_without_buffers():

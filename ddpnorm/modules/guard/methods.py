@@ -31,12 +31,12 @@ def guarded_methods(derived: Any, original: Any) -> dict[str, Callable[..., Any]
     def __getattr__(self: Any, name: str) -> Any:
         value = original.__getattr__(self, name)
         if not is_compiling() and may_be_in_checkpoint():
-            call_uncompiled(note_access, self, value)
+            call_uncompiled(note_access, self, name, value)
         return value
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if not is_compiling():
-            call_uncompiled(note_access, self, value)
+            call_uncompiled(note_access, self, name, value)
         super(derived, self).__setattr__(name, value)
 
     def recompile(self: Any) -> Any:
@@ -53,7 +53,7 @@ def guarded_methods(derived: Any, original: Any) -> dict[str, Callable[..., Any]
 
 def _entry_points(cls: type) -> set[str]:
     """Return the names of the methods through which a call can reach the module's state."""
-    written = [b for b in cls.__mro__ if not b.__module__.startswith(("torch.nn.", "torch.fx."))]
+    written = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
     names = {name for base in written for name in vars(base) if not hasattr(nn.Module, name)}
     methods = {name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))}
     return {"__call__", "forward"} | {name for name in methods if not name.startswith("__")}
