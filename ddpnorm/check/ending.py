@@ -19,6 +19,7 @@ from .watcher import Watcher
 
 # How long rank 0 waits for the others to end. After a failure they may be stuck in a collective.
 _SECONDS, _GRACE_SECONDS = 60, 3
+_UNREACHABLE = "rank {} could not reach the others at the end, so their findings are missing here."
 _FAILED = "the script failed{}, so only what ran before that was checked."
 
 
@@ -79,7 +80,9 @@ class Ending:
         self._watcher.tell(lambda inspection: inspection.finish())
         if store := self._store():
             with contextlib.suppress(Exception):  # the store may have gone with its rank
-                self._exchange(store, has_failed, was_cut_short)
+                return self._exchange(store, has_failed, was_cut_short)
+        if self._watcher.stores.latest is not None:
+            self._watcher.findings.remark("unreachable", _UNREACHABLE.format(self._rank))
 
     def _store(self) -> Store | None:
         stores = self._watcher.stores

@@ -156,5 +156,8 @@ TRAINERS = {
     "ultralytics.engine": Trainer(
         "is trainer.model in an on_train_start callback. The trainer rebuilds yolo.model."
     ),
-    "mmengine.runner": Trainer("is runner.model: apply this before runner.train()."),
+    "mmengine.runner": Trainer(
+        "is runner.model: apply this before runner.train().",
+        "class Wrapper(MMDistributedDataParallel, ddpnorm.DistributedDataParallel): pass",
+    ),
 }

@@ -93,7 +93,8 @@ def assert_caught_and_fixed(case, *parts, is_note=False, raises=False):
     """The fault is real, the report has these parts, and its advice gives the right result."""
     outcome, report = watched(case, Advice())
     assert ("no problems found" if is_note else "1 problem found") in report, report
-    assert all(part in report for part in parts) and "_cases.py:" in report, report
+    assert all(part in report for part in parts), report
+    assert re.search(r"Line: .*(_cases|test_trainers).py:", report), report
     assert isinstance(outcome, RuntimeError) == raises, outcome
     if not raises:
         assert_identical(outcome[0], seeded(case, Advice())[0])  # the check changes no number

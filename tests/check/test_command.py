@@ -88,6 +88,7 @@ def start(file, *options, **variables):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment["TMPDIR"] = str(file.parent)
     environment |= {
         "GLOO_SOCKET_IFNAME": "lo",
         "MASTER_ADDR": "127.0.0.1",
@@ -197,6 +198,24 @@ def test_ranks_that_part_before_one_of_them_fails(tmp_path):
     assert "2 problems found" in first and "OnRank1" in first
     assert "the script failed on rank 1" in second
     assert [process.returncode for process in ranks] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_while_rank_0_waits_for_it_reports(tmp_path):
+    source = f"""{RANKS}
+    model = work(rank := int(os.environ["RANK"]))
+    assert rank == 0
+    time.sleep(600)
+    """
+    file = script(tmp_path, source)
+    first, second = (start(file, RANK=str(rank)) for rank in range(2))
+    try:
+        output = second.communicate()[0]
+    finally:
+        first.kill()
+        first.communicate()
+    assert second.returncode == 1 and "OnRank1" in output
+    assert "the script failed on rank 1" in output and "rank 0 failed or had not ended" in output
 
 
 @pytest.mark.slow
