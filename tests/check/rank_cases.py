@@ -215,7 +215,11 @@ def shard(model):
     return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 
-def sharded_vectors(norm):
+def unsynced(model):
+    return DistributedDataParallel(model, broadcast_buffers=False)
+
+
+def own_vectors(norm, wrap):
     def make(seed):
         torch.manual_seed(seed)
         return nn.Sequential(norm(nn.Linear(4, 4)), nn.Linear(4, 2))
@@ -224,10 +228,10 @@ def sharded_vectors(norm):
         model = make(dist.get_rank())
         for parameter in model.parameters():
             dist.broadcast(parameter.detach(), 0)
-        shard(model)
+        model = wrap(model)
         advice.run("ddpnorm.sync_buffers", model)
         result = train(model, lambda step: model(batch(step)).sin().mean().backward())
-        return [parameter.full_tensor() for parameter in result], alone(lambda: make(0))
+        return [p.full_tensor() if wrap is shard else p for p in result], alone(lambda: make(0))
 
     return case
 

@@ -19,12 +19,16 @@ from ..ranks import run_ranks
 from ..support import assert_identical
 from . import rank_cases as cases
 from .harness import Advice, assert_caught_and_fixed, assert_clean, seeded, watched
+from .rank_cases import shard, unsynced
 
 OurDDP = ddpnorm.DistributedDataParallel
 DIFFER, ORDERS = "differ between ranks", [("left", "right"), ("right", "left")]
 AT_FORWARDS = ["rank 0 is at the forward of left", "rank 1 is at the forward of right"]
 problem, note = dict, partial(dict, is_note=True)
 error = partial(dict, raises=True)
+needs_fsdp = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch shards only on GPUs"
+)
 GROUPS = {
     "parameters": [
         (
@@ -56,12 +60,15 @@ GROUPS = {
         (problem, cases.own_rate, DIFFER, "same learning rate"),
         (error, cases.unused, "no gradient", "right.weight in Heads", "ddpnorm.Dist"),
     ],
-    "buffers": [
-        (problem, cases.sharded_vectors(nn.utils.spectral_norm), "vectors differ", "0 (Linear)"),
-        (problem, cases.sharded_vectors(ddpnorm.parametrizations.spectral_norm), "vectors differ"),
-        (note, cases.local_statistics(cases.shard), "different on each rank", "running_mean is"),
-        (note, cases.local_statistics(partial(TorchDDP, broadcast_buffers=False)), "0 (BatchN"),
+    "sharded buffers": [
+        (problem, cases.own_vectors(nn.utils.spectral_norm, shard), "vectors differ", "0 (Linear)"),
+        (problem, cases.own_vectors(ddpnorm.parametrizations.spectral_norm, shard), "vectors"),
+        (note, cases.local_statistics(shard), "different on each rank", "running_mean is"),
         (note, cases.sharded_codebook, "different on each rank", '(layer, "center", "mean")'),
+    ],
+    "buffers": [
+        (problem, cases.own_vectors(nn.utils.spectral_norm, unsynced), "vectors differ"),
+        (note, cases.local_statistics(unsynced), "different on each rank", "0 (BatchNorm1d)"),
         (note, cases.discarded(Advice.wrap), "with rank 0's", "1 (Center) in Sequential: center"),
         (note, cases.discarded(lambda _, model: OurDDP(model)), "register_buffer_sync"),
         (note, cases.few_samples, "very few samples", "on 2 samples", "sync=True"),
@@ -94,7 +101,9 @@ def _catch_and_fix(rank, group, indices):
             assert len(Advice(report).lines) == 1
 
 
-@pytest.mark.parametrize("group", ["parameters", "buffers"])
+@pytest.mark.parametrize(
+    "group", ["parameters", "buffers", pytest.param("sharded buffers", marks=needs_fsdp)]
+)
 def test_faults_in(group):
     run_ranks(2, _catch_and_fix, group, range(len(GROUPS[group])))
 
@@ -115,16 +124,9 @@ def test_two_forwards_are_named_exactly_where_torch_raises():
     run_ranks(2, _two_forwards)
 
 
-def _sound_programs(rank):
+def _sound_programs(rank, *programs):
     gc.freeze()
-    for program in (
-        cases.everyday,
-        cases.counts_that_the_script_pools,
-        cases.a_forked_first_pass,
-        cases.a_model_for_each_rank,
-        cases.a_trial_before_wrapping_and_other_weights_at_the_end,
-        cases.sharded_checkpoints,
-    ):
+    for program in programs:
         result, report = watched(program)
         assert_identical(result, seeded(program))
         assert_clean(report)
@@ -132,7 +134,20 @@ def _sound_programs(rank):
 
 
 def test_sound_programs_are_clean():
-    run_ranks(2, _sound_programs)
+    run_ranks(
+        2,
+        _sound_programs,
+        cases.everyday,
+        cases.counts_that_the_script_pools,
+        cases.a_forked_first_pass,
+        cases.a_model_for_each_rank,
+        cases.a_trial_before_wrapping_and_other_weights_at_the_end,
+    )
+
+
+@needs_fsdp
+def test_sharded_checkpoints_are_clean():
+    run_ranks(2, _sound_programs, cases.sharded_checkpoints)
 
 
 def _use_stores_of_its_own(rank, folder):

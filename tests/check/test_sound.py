@@ -204,7 +204,7 @@ def a_gradient_inside_a_checkpoint():
 
 
 def a_composable_checkpoint():
-    model = nn.Sequential(nn.Linear(4, 4), composable(ddpnorm.convert(network())))
+    model = nn.Sequential(nn.Linear(4, 4), composable(nn.Sequential(nn.Dropout(), nn.Linear(4, 4))))
     return train(model, lambda: model(data()).sum().backward())
 
 
@@ -289,6 +289,9 @@ def test_an_all_clear_says_what_was_seen_and_what_was_not():
     )
 
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no JIT")
+
+
 def scripted():
     model = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)), nn.Linear(4, 4))
     with torch.no_grad():
@@ -331,8 +334,8 @@ def compiled():
 @pytest.mark.parametrize(
     ("program", "note"),
     [
-        (scripted, "TorchScript is not checked"),
-        (traced, "a tracer are not checked"),
+        pytest.param(scripted, "TorchScript is not checked", marks=needs_jit),
+        pytest.param(traced, "a tracer are not checked", marks=needs_jit),
         (transformed, "under torch.func"),
         pytest.param(compiled, "compiled code is not checked", marks=pytest.mark.compiler),
     ],

@@ -83,13 +83,13 @@ def test_monais_vqvae():
 
     def run(model, call):
         def step():
-            image, loss = call(model, torch.randn(2, 1, 8, 8))
+            image, loss = call(model, torch.randn(2, 1, 16, 16).float())
             (image.square().mean() + loss).backward()
 
         return local_cases.train(model, step)
 
     def make():
-        return VQVAE(2, 1, 1, (4, 4, 4), 1, 4, num_embeddings=8, embedding_dim=4)
+        return VQVAE(2, 1, 1, (4, 4, 4), 1, 4, num_embeddings=8, embedding_dim=4).float()
 
     def case(advice):
         return run(advice.prepare(make()), kept), lambda: run(make(), plain)
