@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import math
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,9 +18,9 @@ from .._compat.checkpoint import find_regions, is_torch_checkpoint, may_be_in_ch
 from .._compat.module import all_modules
 from .._compat.tensor import version
 from .._compat.watching import is_scripted, may_unpack_scratch
-from ..distributed.sync_layers import GUARD
+from .causes import Ends, Starts, find_cause, written_twice
 from .inspection import Call, Calls, Inspection
-from .layers import State, fix_for, is_replayed, is_stored, is_unread, state_of, untrained_tensors
+from .layers import fix_for, state_of, untrained_tensors
 from .names import users_line
 from .report import CHECKPOINTS, Findings, how_far
 from .store import Stores
@@ -38,16 +37,6 @@ from .summary import (
 # Rounding errors grow a little in each layer. A fault makes the difference jump by this factor.
 _JUMP, _NEVER_ROUNDING = 10, 0.25
 _UNREADABLE = "a checkpoint had tensors that are not compared, such as sparse ones or DTensors."
-_KEEP_MODE = "Call train() or eval() after the backward, and not before it."
-_KEEP_PARAMETERS = (
-    "Change parameters after the backward, and not before it.\n"
-    "If the forward updates one that no gradient trains, freeze it and call ddpnorm.protect."
-)
-_PRESERVE_RNG = "checkpoint(..., preserve_rng_state=True)  # if it draws random numbers"
-_PASS_IN = (
-    "Read any global, and draw from any generator but torch's own, before the checkpoint.\n"
-    "Pass the values in as arguments, and leave them unchanged until the backward."
-)
 
 
 class Event(NamedTuple):
@@ -68,8 +57,8 @@ class Tape:
     events: dict[object, Event] = field(default_factory=dict)
     constants: set[int] = field(default_factory=set)  # the saved tensors that have no gradient
     tolerance: float = 0.0  # that of autocast's dtype
-    start: dict[nn.Module, State] = field(default_factory=dict)
-    end: dict[nn.Module, dict[str, Summary]] | None = None
+    start: Starts = field(default_factory=dict)
+    end: Ends | None = None
     # For the latest recomputation: how far each event is off, and which feed the backward.
     offs: dict[object, float] = field(default_factory=dict)
     used: set[object] = field(default_factory=set)
@@ -134,7 +123,7 @@ class Run:
     def __init__(self, tape: Tape) -> None:
         self.tape, self.is_first = tape, tape.end is None
         self.start = tape.start if self.is_first else {}
-        self.end: dict[nn.Module, dict[str, Summary]] = {}
+        self.end: Ends = {}
         self.results: list[Any] = []
         self._counts: collections.Counter[object] = collections.Counter()
 
@@ -270,7 +259,7 @@ class Checkpoints(Inspection):
         if tape.outer is not None and tape.outer.first_difference():
             return
         found = tape.first_difference()
-        twice = _written_twice(run, runs_agree=found is None)
+        twice = written_twice(run.start, run.end, tape.end or {}, runs_agree=found is None)
         if found is None:
             for module, (detail, off, names) in twice.items():
                 fix = fix_for(module, names)
@@ -278,60 +267,8 @@ class Checkpoints(Inspection):
             return
         (_, authors), off = found
         place = authors[0] if authors else "the checkpointed function"
-        cause, fixes = self._cause(run, authors)
+        cause, fixes = find_cause(tape.start, run.start, authors, tape.preserves_rng)
         fixes += [fix_for(module, names) for module, (_, _, names) in twice.items()]
         self.findings.add("recomputed", place, how_far(off) + cause, off, *fixes, line=tape.line)
         for module, (detail, _, _) in twice.items():
             self.findings.add("recomputed", module, f"written twice, {detail}", 0.0)
-
-    def _cause(self, run: Run, authors: tuple[nn.Module, ...]) -> tuple[str, list[str]]:
-        """Name the state that changed between the runs, as near to the first difference as any."""
-        tape, inside = run.tape, dict(authors[0].named_modules()) if authors else {}
-        is_protected = any(GUARD in vars(author) for author in authors)
-        for path, module in [*inside.items(), *(("its caller", m) for m in authors[1:])]:
-            if module not in tape.start:
-                continue
-            first, again = tape.start[module], run.start[module]
-            if names := _differing(first.trainable, again.trainable):
-                fix = _KEEP_PARAMETERS
-            elif is_protected or not (names := _changed(first, again, module)):
-                continue
-            elif "training" in names:
-                fix, names = _KEEP_MODE, ["the mode"]
-            else:
-                fix = fix_for(module, names)
-            return f", after {', '.join(names)}{f' of {path}' * bool(path)} changed", [fix]
-        return "", [_PRESERVE_RNG] * (not tape.preserves_rng) + [_PASS_IN]
-
-
-def _changed(first: State, again: State, module: nn.Module) -> list[str]:
-    """Return the state that differs at a recomputation's start, and that it may have read."""
-    names = [name for name, value in first.plain.items() if again.plain.get(name, value) != value]
-    names += [name for name in again.tensors if name in first.plain]  # it was None
-    names += _differing(first.tensors, again.tensors)
-    return [name for name in names if not (is_replayed(module, name) or is_unread(module, name))]
-
-
-def _differing(old: Mapping[str, Summary | None], new: Mapping[str, Summary | None]) -> list[str]:
-    return [name for name, summary in old.items() if difference(new.get(name), summary)]
-
-
-def _written_twice(run: Run, runs_agree: bool) -> dict[nn.Module, tuple[str, float, list[str]]]:
-    """Describe the state that a recomputation wrote, and left otherwise than its first run did."""
-    found = {}
-    for module, once in (run.tape.end or {}).items():
-        start, end = run.start[module].tensors, run.end[module]
-        details, worst = {}, 0.0
-        for name, expected in once.items():
-            # A plain attribute may only be a record of an activation.
-            is_state = runs_agree or is_stored(module, name)
-            if not (is_state and difference(end.get(name), start.get(name))):
-                continue
-            off = difference(end[name], expected)
-            if not expected.dtype.is_floating_point and 0 < off < math.inf:
-                details[name] = f"{name} counts twice"
-            elif expected.tolerance < off < math.inf:
-                details[name], worst = f"{name} is {how_far(off)}", max(worst, off)
-        if details:
-            found[module] = ", ".join(details.values()), worst, list(details)
-    return found

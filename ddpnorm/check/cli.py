@@ -23,7 +23,7 @@ from .processes import collect_from_children, watching_children
 
 def main(arguments: list[str]) -> int:
     # The script may replace or close standard output.
-    output = open(os.dup(1), "w", errors="backslashreplace")  # noqa: SIM115
+    output = open(os.dup(1), "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
     return check(arguments, output, _wind_down, os._exit)
 
 
@@ -52,9 +52,8 @@ def check(
                     output.write(f"\n{watcher.findings.report()}\n")
                     output.flush()
             ending.finish()
-            return status or int(
-                is_due and bool(watcher.findings.problems or ending.has_any_failed)
-            )
+            is_faulty = bool(watcher.findings.problems) or ending.has_any_failed
+            return status or int(is_due and is_faulty)
 
         process.before_exit = report
         status = _run(program, rest)

@@ -34,6 +34,7 @@ class Ending:
         self._can_print = can_print
         self._rank: int | None = None
         self._handed_over: set[tuple[str, str]] | None = None  # the news that another reports
+        self._waiting: list[int] = []  # the ranks that wait for this one's report
 
     @property
     def has_any_failed(self) -> bool:
@@ -67,9 +68,10 @@ class Ending:
 
     def finish(self) -> None:
         """Let the ranks that failed know that they may exit."""
-        if store := self._store():
+        if self._waiting and (store := self._store()):
             with contextlib.suppress(Exception):
                 store.put("reported", True)
+                _wait_until_gone(store, self._waiting)
 
     def _news(self) -> set[tuple[str, str]]:
         findings = self._watcher.findings
@@ -80,7 +82,8 @@ class Ending:
         self._watcher.tell(lambda inspection: inspection.finish())
         if store := self._store():
             with contextlib.suppress(Exception):  # the store may have gone with its rank
-                return self._exchange(store, has_failed, was_cut_short)
+                self._exchange(store, has_failed, was_cut_short)
+                return store.put("gone", True)
         if self._watcher.stores.latest is not None:
             self._watcher.findings.remark("unreachable", _UNREACHABLE.format(self._rank))
 
@@ -95,7 +98,8 @@ class Ending:
     def _exchange(self, store: Store, has_failed: bool, was_cut_short: bool) -> None:
         watcher, messages = self._watcher, {}
         watcher.tell(lambda each: messages.update({each.subject: each.message()}))
-        store.put("findings", {"data": watcher.findings.data, "messages": messages})
+        post = {"data": watcher.findings.data, "messages": messages, "has_failed": has_failed}
+        store.put("findings", post)
         store.put("ended", {"has_failed": has_failed, "was_cut_short": was_cut_short})
 
         # A launcher ends every rank when one exits with an error, so that one waits for the report.
@@ -146,6 +150,13 @@ class Ending:
             inspection.compare({rank: each for rank, each in theirs.items() if each is not None})
 
         watcher.tell(compare)
+        self._waiting = [rank for rank, post in posts.items() if post["has_failed"]]
+        _wait_until_gone(store, [rank for rank in posts if rank not in self._waiting])
+
+
+def _wait_until_gone(store: Store, ranks: list[int]) -> None:
+    """Keep the store alive for them, since it may be this process that serves it."""
+    wait_until(lambda: all(store.get("gone", rank) for rank in ranks), _GRACE_SECONDS)
 
 
 def _from_any(store: Store, topic: str) -> list[Any]:

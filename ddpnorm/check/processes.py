@@ -103,12 +103,9 @@ def collect_from_children(folder: Path, findings: Findings) -> None:
 def watch_this_child(folder: str) -> None:
     """Watch a new interpreter until it exits."""
     most_steps = json.loads(Path(folder, "steps").read_text())
-    process, exit, status = (
-        Process(Path(folder), most_steps, is_child=True).__enter__(),
-        sys.exit,
-        0,
-    )
+    process = Process(Path(folder), most_steps, is_child=True).__enter__()
     process.report_to_the_folder()
+    exit, status = sys.exit, 0  # an exit handler isn't told the status
 
     def note_and_exit(code: Any = None) -> None:
         nonlocal status

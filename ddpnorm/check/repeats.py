@@ -58,10 +58,8 @@ class RepeatedPasses(Inspection):
                 return
         # Look less and less at a module whose passes write nothing, as in generating text.
         idle = self._idle[module] = self._idle.get(module, 0) + 1
-        call.notes["pass"] = (
-            has_grad,
-            _state(module) if is_due(idle) or module in self._passes else {},
-        )
+        looks = is_due(idle) or module in self._passes
+        call.notes["pass"] = has_grad, _state(module) if looks else {}
 
     def after(self, call: Call, output: object) -> None:
         if output is None or "pass" not in call.notes:

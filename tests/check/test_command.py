@@ -1,5 +1,6 @@
 """The command runs a script as Python would, follows its processes, and always reports."""
 
+import functools
 import os
 import re
 import socket
@@ -83,16 +84,20 @@ def test_the_readme_shows_a_real_report(tmp_path, monkeypatch):
     assert (status, re.sub(r"[\d.]+%", "%", report)) == (1, re.sub(r"[\d.]+%", "%", f"\n{shown}"))
 
 
-def start(file, *options, **variables):
+@functools.cache
+def port_for(file):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def start(file, *options, **variables):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     environment["TMPDIR"] = str(file.parent)
     environment |= {
         "GLOO_SOCKET_IFNAME": "lo",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(port_for(file)),
     }
     return subprocess.Popen(
         [sys.executable, "-m", "ddpnorm", "check", *options, file.name],
@@ -107,6 +112,7 @@ def start(file, *options, **variables):
 def run(file, *options):
     output, errors = (process := start(file, *options)).communicate()
     assert output.count("ddpnorm check:") == 1 and "Traceback" not in errors, output + errors
+    assert "could not reach" not in output, output
     return process.returncode, output
 
 
@@ -163,8 +169,7 @@ def test_a_sound_script_that_closes_its_output_and_exits_at_once(tmp_path):
 
 RANKS = """
     def work(rank, steps=3):
-        store = "file://" + os.path.abspath("store")
-        dist.init_process_group("gloo", store, rank=rank, world_size=2)
+        dist.init_process_group("gloo", rank=rank, world_size=2)
         model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
         optimizer = torch.optim.SGD(model.parameters(), 0.1 * (1 + rank))
         for x in torch.randn(steps, 8, 4):
@@ -196,7 +201,7 @@ def test_ranks_that_part_before_one_of_them_fails(tmp_path):
     ranks = [start(file, RANK=str(rank)) for rank in range(2)]
     first, second = (process.communicate()[0] for process in ranks)
     assert "2 problems found" in first and "OnRank1" in first
-    assert "the script failed on rank 1" in second
+    assert "the script failed on rank 1" in second and "could not reach" not in second
     assert [process.returncode for process in ranks] == [1, 1]
 
 

@@ -352,7 +352,7 @@ def test_what_is_hidden_runs_and_is_named(program, note):
         "statistics.is_readable",
         "checkpoints.summarize",
         "checkpoints.state_of",
-        "checkpoints._written_twice",
+        "checkpoints.written_twice",
         "buffer_writes.difference",
     ],
 )
