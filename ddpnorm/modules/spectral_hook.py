@@ -26,6 +26,7 @@ from .._compat.module import (
     set_weight,
 )
 from ..backends.interface import SpectralTensors
+from ..ops import spectral_norm as ops
 from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
 from .spectral_keys import AcceptOtherKeys, UntrainedVectors, drop_our_state_dict_hooks
 
@@ -56,17 +57,21 @@ class SpectralNorm(PowerIteration, TorchHook):
             return setattr(module, self.name, self.compute_weight(module, module.training))
         if nn.Module.__getattr__ is not MODULE_GETATTR:
             _refuse_if_symbolic(module, self.name)
-        weight = self.compute_weight(module, module.training)
+        if self._cached is None and (self._untrained is None or not self._untrained.is_active):
+            tensors = hooked_tensors(module, self.name)  # the usual call, by the shortest way
+            weight = ops.spectral_norm(tensors, self.bare_options(module.training), self._key)
+        else:
+            weight = self.compute_weight(module, module.training)
         if current_task() != NO_TASK:
             _restore_after_backward(module, self.name, weight)
         set_weight(module, self.name, weight)
 
     def compute_weight(self, module: nn.Module, do_power_iteration: bool) -> Tensor:
-        if self._cached is None:
-            tensors = self.tensors_for(module, do_power_iteration)
-        else:
+        if self._cached is not None:
             tensors = SpectralTensors(*hooked_tensors(module, self.name))
-        return self.normalize(tensors, module.training, do_power_iteration)
+            return self._cached.use(self, tensors, module.training, do_power_iteration)
+        tensors = self.tensors_for(module, do_power_iteration)
+        return ops.spectral_norm(tensors, self.options(do_power_iteration), self._key)
 
     def tensors_for(self, module: nn.Module, iterates: bool) -> SpectralTensors:
         """Return the weight, and the vectors that a call is to start from."""
