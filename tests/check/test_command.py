@@ -72,6 +72,18 @@ def test_the_line_is_the_users_own(tmp_path, monkeypatch):
     assert "Here `model` is runner.model" in report
 
 
+def test_a_child_keeps_its_own_sitecustomize_and_a_foreign_one_is_named(tmp_path, monkeypatch):
+    """The child's torch is an empty file, on which ddpnorm can't run."""
+    (tmp_path / "sitecustomize.py").write_text("status = 7")
+    (tmp_path / "torch.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    child = "import sys, torch; sys.exit(sys.modules['sitecustomize'].status)"
+    source = f"assert subprocess.call([sys.executable, '-c', {child!r}]) == 7"
+    status, report = check(script(tmp_path, source))
+    assert status == 0 and "a child process could not be checked" in report
+    assert os.environ["PYTHONPATH"] == str(tmp_path)
+
+
 def test_the_readme_shows_a_real_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     readme = (ROOT / "README.md").read_text()
