@@ -13,18 +13,16 @@ from .._compat.modes import is_jit_tracing, is_watched
 from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
 from ..ops.deferred import start, write_at_once
-from ..ops.recompute import Kept
-from ..ops.stand_in import (
+from ..ops.pending import (
     Outcome,
     Pending,
     Snapshot,
-    StandIn,
     checkpoints_around,
     context_of,
     is_on_side_stream,
-    new_stand_in,
-    settle,
 )
+from ..ops.recompute import Kept
+from ..ops.stand_in import StandIn, new_stand_in, settle
 from ..ops.traced import BatchNormOptions
 from .activations import variant_of
 from .scopes import Scope, call_compiled_functions, current_scope
@@ -179,4 +177,4 @@ class _Call:
             if self._recomputes():
                 forward.recipes.release_behind(input)
                 pending.sources = Kept(input), None
-        return pending.attach_to(stand_in)
+        return stand_in.stand_for(pending)

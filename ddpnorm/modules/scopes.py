@@ -29,7 +29,8 @@ from .._compat.hooks import (
 )
 from .._compat.module import all_modules, is_compiled
 from .._compat.storage import storage_address
-from ..ops.stand_in import Forward, checkpoints_around, settle_all, tensors_in
+from ..ops.pending import Forward, checkpoints_around
+from ..ops.stand_in import StandIn, settle_all, tensors_in
 
 
 class Scope:
@@ -50,6 +51,7 @@ class Scope:
             self.forward.recipes.close()  # looking at what it has saved would recompute it
 
     def prepare_for_stand_ins(self) -> None:
+        """Do once, in the outermost call, what a forward that defers nothing can do without."""
         if self.outer is not None:
             return self.outer.prepare_for_stand_ins()
         call_before_compiling(_settle_for_compiler)
@@ -74,12 +76,20 @@ class Scope:
                 self._successors = {a: b for a, b in pairwise(children) if children.count(a) == 1}
         return self._successors.get(layer)
 
+    def stand_ins(self) -> list[StandIn]:
+        return [tensor for each in self.forward.stand_ins if type(tensor := each()) is StandIn]
+
     def end(self, output: Any) -> None:
         _thread.scope = self.outer
-        if self.outer is None:
-            for module in self._hooked:
-                remove_hooks(module, PASSING)
-            self.forward.end(output)
+        if self.outer is not None:
+            return
+        for module in self._hooked:
+            remove_hooks(module, PASSING)
+        settle_all(self.stand_ins(), "the forward returned or kept its output")
+        if recipes := self.forward.recipes:
+            for tensor in tensors_in(output):
+                recipes.release_behind(tensor)
+            recipes.close()
 
 
 _SEQUENTIAL = nn.Sequential.forward
@@ -121,6 +131,9 @@ def remove_scope(module: nn.Module) -> None:
     remove_hooks(module, LASTING)
 
 
+# Pickles name these two hooks.
+
+
 def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
     if not is_in_compiled_call():
         _thread.scope = Scope(module, sys._getframe(1), current_scope(), (args, kwargs))
@@ -136,7 +149,8 @@ def leave(module: nn.Module, args: Any, output: Any) -> None:
 
 
 def _settle_for_compiler(*_: Any) -> None:
-    if (scope := current_scope()) and scope.forward.settle("its output went to a compiler"):
+    if (scope := current_scope()) and (stand_ins := scope.stand_ins()):
+        settle_all(stand_ins, "its output went to a compiler")
         call_compiled_functions.add(scope.root)
 
 

@@ -18,9 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
 from .._compat.autograd import own_slot
-from .._compat.checkpoint import find_regions, may_be_in_checkpoint
-from .._compat.modes import active_tracer, is_transforming, is_watched
-from .._compat.storage import is_copy_on_write, lazy_clone, storage_address
+from .._compat.checkpoint import may_be_in_checkpoint
+from .._compat.modes import active_tracer, is_watched
 from .._compat.subclass import (
     DONE_BY_APPLY,
     as_plain_tensors,
@@ -33,10 +32,11 @@ from .._compat.subclass import (
     without_subclass_dispatch,
     without_subclass_functions,
 )
-from .._compat.tensor import are_plain, current_stream, map_tensors
+from .._compat.tensor import are_plain, map_tensors
 from ..backends.interface import PLAIN, Maybe, Variant
-from .deferred import Deferred, record_activation, record_relu, record_sum
-from .recompute import Kept, Recipe, Recipes, replace
+from .deferred import record_activation, record_relu, record_sum
+from .pending import Pending, Snapshot, context_of
+from .recompute import replace
 
 _NO_MEMORY = (
     "native code was handed the output of a batch norm that ddpnorm.fuse had yet to compute. Pass "
@@ -44,115 +44,15 @@ _NO_MEMORY = (
 )
 
 
-class Outcome:
-    """What became of one call of a layer."""
-
-    activation = ""
-    has_sum = False
-    is_deferred = False
-    obstacle = "it has not run, or only in a compiler"  # why nothing was fused
-
-
-class Forward:
-    """The outermost call of a fused module. No stand-in outlasts it."""
-
-    def __init__(self) -> None:
-        self.stand_ins: list[weakref.ref[Tensor]] = []
-        self.recipes = Recipes()
-        self.given: set[int] = set()  # the addresses of its arguments' storages
-
-    def settle(self, obstacle: str) -> bool:
-        """Settle the stand-ins that are alive, and return whether there were any."""
-        alive = [tensor for each in self.stand_ins if type(tensor := each()) is StandIn]
-        settle_all(alive, obstacle)
-        return bool(alive)
-
-    def end(self, output: Any) -> None:
-        self.settle("the forward returned or kept its output")
-        if self.recipes:
-            for tensor in tensors_in(output):
-                self.recipes.release_behind(tensor)
-            self.recipes.close()
-
-
-class Snapshot:
-    """A tensor's present values. They are copied only if something writes to it in the meantime."""
-
-    __slots__ = ("_marked", "values")
-
-    def __init__(self, tensor: Tensor, forward: Forward) -> None:
-        self._marked: Maybe = None
-        detached, values = tensor.detach(), None
-        # A write would move the tensor, and others may be reading the caller's, on any thread.
-        if storage_address(tensor) not in forward.given:
-            self._marked = None if is_copy_on_write(tensor) else detached
-            values = lazy_clone(detached)
-        self.values = detached.clone() if values is None else values
-
-    def __del__(self) -> None:
-        if self._marked is not None:
-            del self.values
-            self._marked.data_ptr()  # makes its storage an ordinary one again
-
-
-def checkpoints_around() -> tuple[Any, ...]:
-    if not may_be_in_checkpoint() or torch.is_inference_mode_enabled():
-        return ()
-    recording, replaying, _ = find_regions()
-    return (*recording,) if replaying is None else (*recording, replaying)
-
-
-def is_on_side_stream(tensor: Tensor) -> bool:
-    """Torch copies a written snapshot on the default stream, so no other may defer."""
-    return tensor.is_cuda and current_stream(tensor.get_device()) != 0
-
-
-def context_of(tensor: Tensor) -> tuple[Any, ...]:
-    """Return what two operations must share to be fused. A recomputation may repeat just one."""
-    return is_grad_enabled(), is_transforming(), is_on_side_stream(tensor), checkpoints_around()
-
-
-class Pending:
-    """What a stand-in's values are to be: a deferred call's output, perhaps plus a residual."""
-
-    residual: Snapshot | None = None
-    node: Any = None  # the stand-in's grad_fn
-    activated: Maybe = None  # the batch norm's second output, until an activation takes it
-    activation_node: Any = None  # that activation's, if it wasn't in place
-    sources: tuple[Kept, Kept | Recipe | None] | None = None  # if the output is to be recomputed
-
-    def __init__(
-        self, call: Deferred, input: Snapshot, context: Any, forward: Forward, outcome: Outcome
-    ) -> None:
-        self.call, self.input, self.context = call, input, context
-        self.forward, self.outcome = forward, outcome
-
-    def attach_to(self, stand_in: StandIn) -> StandIn:
-        stand_in.pending = self
-        self.forward.stand_ins.append(weakref.ref(stand_in))
-        return stand_in
-
-    def write(self, variant: Variant, output: Maybe = None) -> Tensor:
-        input, residual = self.input.values, None
-        if self.residual is not None:
-            residual, self.outcome.has_sum = self.residual.values, True
-        if not is_on_side_stream(input):
-            return self.call.write(input, residual, variant, output)
-        with torch.cuda.stream(default := torch.cuda.default_stream(input.device)):
-            output = self.call.write(input, residual, variant, output)
-        torch.cuda.current_stream(input.device).wait_stream(default)
-        return output
-
-    def add_recipe(self, variant: Variant, output: Tensor) -> Recipe | None:
-        if self.sources is None:
-            return None
-        return self.forward.recipes.add(self.call, *self.sources, variant, output)
-
-
 class StandIn(Tensor):
     """Has the output's shape, type and place in the graph, but no memory while it is `pending`."""
 
     pending: Pending | None = None
+
+    def stand_for(self, pending: Pending) -> StandIn:
+        self.pending = pending
+        pending.forward.stand_ins.append(weakref.ref(self))
+        return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -310,7 +210,7 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
     if is_grad_enabled():
         result = record_sum(input, other, [result])
         total.node = result.grad_fn
-    return total.attach_to(result)
+    return result.stand_for(total)
 
 
 def _is_like(other: Any, tensor: Tensor) -> bool:

@@ -1,0 +1,104 @@
+"""An output that is yet to be written, and all that keeps its values from changing meanwhile."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from .._compat.checkpoint import find_regions, may_be_in_checkpoint
+from .._compat.modes import is_transforming
+from .._compat.storage import is_copy_on_write, lazy_clone, storage_address
+from .._compat.tensor import current_stream
+from ..backends.interface import Maybe, Variant
+from .deferred import Deferred
+from .recompute import Kept, Recipe, Recipes
+
+
+class Outcome:
+    """What became of one call of a layer."""
+
+    activation = ""
+    has_sum = False
+    is_deferred = False
+    obstacle = "it has not run, or only in a compiler"  # why nothing was fused
+
+
+class Forward:
+    """What the layers share within the outermost call of a fused module."""
+
+    def __init__(self) -> None:
+        self.stand_ins: list[weakref.ref[Tensor]] = []
+        self.recipes = Recipes()
+        self.given: set[int] = set()  # the addresses of its arguments' storages
+
+
+class Snapshot:
+    """A tensor's present values. They are copied only if something writes to it in the meantime."""
+
+    __slots__ = ("_marked", "values")
+
+    def __init__(self, tensor: Tensor, forward: Forward) -> None:
+        self._marked: Maybe = None
+        detached, values = tensor.detach(), None
+        # A write would move the tensor, and others may be reading the caller's, on any thread.
+        if storage_address(tensor) not in forward.given:
+            self._marked = None if is_copy_on_write(tensor) else detached
+            values = lazy_clone(detached)
+        self.values = detached.clone() if values is None else values
+
+    def __del__(self) -> None:
+        if self._marked is not None:
+            del self.values
+            self._marked.data_ptr()  # makes its storage an ordinary one again
+
+
+def checkpoints_around() -> tuple[Any, ...]:
+    if not may_be_in_checkpoint() or torch.is_inference_mode_enabled():
+        return ()
+    recording, replaying, _ = find_regions()
+    return (*recording,) if replaying is None else (*recording, replaying)
+
+
+def is_on_side_stream(tensor: Tensor) -> bool:
+    """Torch copies a written snapshot on the default stream, so no other may defer."""
+    return tensor.is_cuda and current_stream(tensor.get_device()) != 0
+
+
+def context_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return what two operations must share to be fused. A recomputation may repeat just one."""
+    return is_grad_enabled(), is_transforming(), is_on_side_stream(tensor), checkpoints_around()
+
+
+class Pending:
+    """What a stand-in's values are to be: a deferred call's output, perhaps plus a residual."""
+
+    residual: Snapshot | None = None
+    node: Any = None  # the stand-in's grad_fn
+    activated: Maybe = None  # the batch norm's second output, until an activation takes it
+    activation_node: Any = None  # that activation's, if it wasn't in place
+    sources: tuple[Kept, Kept | Recipe | None] | None = None  # if the output is to be recomputed
+
+    def __init__(
+        self, call: Deferred, input: Snapshot, context: Any, forward: Forward, outcome: Outcome
+    ) -> None:
+        self.call, self.input, self.context = call, input, context
+        self.forward, self.outcome = forward, outcome
+
+    def write(self, variant: Variant, output: Maybe = None) -> Tensor:
+        input, residual = self.input.values, None
+        if self.residual is not None:
+            residual, self.outcome.has_sum = self.residual.values, True
+        if not is_on_side_stream(input):
+            return self.call.write(input, residual, variant, output)
+        with torch.cuda.stream(default := torch.cuda.default_stream(input.device)):
+            output = self.call.write(input, residual, variant, output)
+        torch.cuda.current_stream(input.device).wait_stream(default)
+        return output
+
+    def add_recipe(self, variant: Variant, output: Tensor) -> Recipe | None:
+        if self.sources is None:
+            return None
+        return self.forward.recipes.add(self.call, *self.sources, variant, output)
