@@ -20,6 +20,7 @@ from torch.nn.modules import module as module_hooks
 
 from . import describe_missing, find
 from .autograd import may_ignore_statistics
+from .storage import storage_address
 
 _FIRST_RUN_HOOKS = "torch.utils.checkpoint._checkpoint_hook"
 _FirstRunHooks = find(_FIRST_RUN_HOOKS)
@@ -67,7 +68,7 @@ def is_in_memory(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
         return False
     try:
-        return tensor.untyped_storage().data_ptr() != 0
+        return storage_address(tensor) != 0
     except RuntimeError:  # it belongs to a torch.func transform
         return False
 

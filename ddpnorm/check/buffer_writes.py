@@ -10,6 +10,7 @@ from torch.autograd.graph import Node
 
 from .._compat.autograd import SavedTensors, may_ignore_statistics, next_node_number, nodes_since
 from .._compat.module import all_modules, own_buffers
+from .._compat.storage import storage_address
 from .._compat.tensor import version
 from .._compat.watching import is_in_memory
 from ..distributed.reducer.outputs import find_tensors
@@ -70,7 +71,7 @@ class PendingBackwards(Inspection):
 
 def _address(tensor: Any) -> int | None:
     is_plain = type(tensor) is Tensor and is_in_memory(tensor)
-    return tensor.untyped_storage().data_ptr() if is_plain else None
+    return storage_address(tensor) if is_plain else None
 
 
 def _by_address(module: nn.Module) -> dict[int, tuple[nn.Module, str, Any]]:
