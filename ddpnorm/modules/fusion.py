@@ -85,7 +85,7 @@ class _Activated:
 
 
 class _Call:
-    """One call of a layer. Only with a `scope` may it be fused with what is outside the layer."""
+    """One call of a layer. Unless it `can_fuse`, it has no `scope`, and does only its own work."""
 
     scope: Scope
     can_fuse = False
@@ -94,12 +94,10 @@ class _Call:
     def __init__(self, fusion: Fusion, layer: nn.Module) -> None:
         self.fusion, self.latest = fusion, fusion.outcome
         self.outcome = outcome = fusion.outcome = Outcome()
-        self.may_be_in_checkpoint = may_be_in_checkpoint()
+        self.may_be_in_checkpoint = is_possible = may_be_in_checkpoint()
         scope = current_scope()
         # The recomputation of a checkpoint inside the scope would have none.
-        if scope is None or (
-            self.may_be_in_checkpoint and scope.checkpoints != checkpoints_around()
-        ):
+        if scope is None or (is_possible and scope.checkpoints != checkpoints_around()):
             outcome.obstacle = "it was called or checkpointed apart from its parent"
         elif has_global_hooks():
             outcome.obstacle = "there is a global module hook"
@@ -124,7 +122,7 @@ class _Call:
         outcome = first = self.outcome
         if type(options) is _TapedOptions and (first := options.outcome) is not outcome:
             self.fusion.outcome = self.latest
-        may_activate = first is outcome or first.activation
+        may_activate = first is outcome or bool(first.activation)
 
         if variant.activation != "identity" or residual is not None:  # the layer's own
             outcome.has_sum = residual is not None
@@ -132,7 +130,7 @@ class _Call:
         if mask is not None or variant.per_sample:
             outcome.obstacle = "it has a mask or a condition"
         elif not self.can_fuse or not (may_activate or first.is_deferred):
-            pass
+            pass  # it can't be fused, or its first run wasn't
         elif self.following is not None and may_activate:
             options = training, momentum, eps, self.following, group
             return _Activated(self._at_once(tensors, options, mode, self.following))

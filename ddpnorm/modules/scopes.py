@@ -67,10 +67,9 @@ class Scope:
     def successor_of(self, layer: nn.Module) -> nn.Module | None:
         """Return the one module that gets a child's output, if this is a call of a Sequential."""
         if self._successors is None:
-            is_plain = type(self.module).forward is _SEQUENTIAL and "forward" not in vars(
-                self.module
-            )
-            children = list(self.module) if is_plain else []  # type: ignore[call-overload]
+            module: Any = self.module
+            is_plain = type(module).forward is _SEQUENTIAL and "forward" not in vars(module)
+            children = list(module) if is_plain else []
             self._successors = dict(pairwise(children))
             if len(set(children)) < len(children):
                 self._successors = {a: b for a, b in pairwise(children) if children.count(a) == 1}

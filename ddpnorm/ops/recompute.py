@@ -88,10 +88,10 @@ class Recipe:
         return input.is_unchanged() and (residual is None or residual.is_unchanged())
 
     def peek(self) -> Tensor:
+        """Make the output for no user, and keep nothing."""
         call, input, residual, variant = self._parts
-        return call.write(
-            input.peek(), None if residual is None else residual.peek(), variant, None
-        )
+        added = None if residual is None else residual.peek()
+        return call.write(input.peek(), added, variant, None)
 
     def for_one_more_user(self, _: object = None) -> Recipe:
         self._users = self._waiting = self._users + 1

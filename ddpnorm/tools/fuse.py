@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import found, hooks, storage, subclass, warn_missing
 from .._compat.module import is_compile_wrapper
@@ -47,6 +48,7 @@ def _fuse(module: nn.Module, recompute: bool) -> bool:
     if is_layer := isinstance(module, NormBase | FrozenBatchNorm2d):
         vars(module)["_fusion"] = Fusion(recompute)
     is_callable = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-    if any(holds_any) and is_callable and not is_compile_wrapper(module):
+    is_wrapper = isinstance(module, DistributedDataParallel) or is_compile_wrapper(module)
+    if any(holds_any) and is_callable and not is_wrapper:
         add_scope(module)
     return is_layer or any(holds_any)
