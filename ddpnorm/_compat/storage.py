@@ -32,6 +32,6 @@ def mark(tensor: Tensor) -> bool:
 
 def for_reading(tensor: Tensor) -> Tensor | int:
     """Return what to give a kernel that only reads `tensor`, so that it isn't copied for that."""
-    if not _is_cow(tensor):
+    if type(tensor) is not Tensor or not _is_cow(tensor):
         return tensor
     return _data_address(tensor) + tensor.storage_offset() * tensor.element_size()

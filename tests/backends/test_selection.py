@@ -57,7 +57,7 @@ def test_the_public_names_are_these():
         *("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
         *("BatchNormAct2d", "ConditionalBatchNorm2d", "FrozenBatchNorm2d"),
         *("spectral_norm", "remove_spectral_norm", "parametrizations"),
-        *("convert", "revert", "recalibrate", "use_backend"),
+        *("convert", "revert", "recalibrate", "use_backend", "fuse"),
         *("protect", "cached", "functional", "fork_state", "register_buffer_sync"),
         *("DistributedDataParallel", "sync_buffers", "check_replicas"),
         *("multitask_backward", "pcgrad"),
