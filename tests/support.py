@@ -82,7 +82,7 @@ def textbook_batch_norm(input, weight=None, bias=None, eps=1e-5):
 def activate(values, name, slope=0.01):
     if name == "leaky_relu":
         return F.leaky_relu(values, slope)
-    return {"relu": F.relu, "silu": F.silu, "identity": torch.clone}[name](values)
+    return values.clone() if name == "identity" else getattr(F, name)(values)
 
 
 def small_network(spectral_norms=None, batch_norm=None):

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import find_or_warn
+from .tensor import tensors_in
 
 function_modes: Callable[[], list[Any]] = find_or_warn(
     "torch.overrides._get_current_function_mode_stack",
@@ -32,24 +33,14 @@ def written_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Te
     """Return the arguments that one of torch's functions may write."""
     name = name_of(function)
     if _is_in_place(name) or kwargs.get("inplace"):
-        return tensors_among(args[:1] or list(kwargs.values())[:1])
+        return tensors_in(args[:1] or list(kwargs.values())[:1])
     if "out" in kwargs:
-        return tensors_among([kwargs["out"]])
+        return tensors_in(kwargs["out"])
     if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
-        return tensors_among(args[1:2])
+        return tensors_in(args[1:2])
     if function is F.batch_norm:  # which passes only these two and the input by position
-        return tensors_among(args[1:3] if kwargs.get("training") else ())
-    return tensors_among([*args[1:], *kwargs.values()]) if _updates_statistics(name) else []
-
-
-def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
-    tensors = []
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            tensors.append(argument)
-        elif isinstance(argument, (list, tuple)):
-            tensors += tensors_among(argument)
-    return tensors
+        return tensors_in(args[1:3] if kwargs.get("training") else ())
+    return tensors_in((args[1:], kwargs)) if _updates_statistics(name) else []
 
 
 def is_torchs_function(function: Any) -> bool:

@@ -63,6 +63,18 @@ def are_plain(tensors: Iterable[Tensor | None]) -> bool:
     return _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Return the tensors in nested lists, tuples and dicts, far faster than torch's pytree does."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if not isinstance(tree, (list, tuple, dict)):
+        return []
+    tensors = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        tensors += [item] if isinstance(item, Tensor) else tensors_in(item)
+    return tensors
+
+
 def has_values(tensor: Tensor) -> bool:
     """Return False for a compiler's stand-in, a subclass or a meta tensor. This test is cheap."""
     return not torch.compiler.is_compiling() and type(tensor) in _PLAIN_TYPES and not tensor.is_meta

@@ -14,9 +14,9 @@ from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
 from ..ops.deferred import start, write_at_once
 from ..ops.pending import (
+    LazyCopy,
     Outcome,
     Pending,
-    Snapshot,
     checkpoints_around,
     context_of,
     is_on_side_stream,
@@ -169,7 +169,7 @@ class _Call:
         stand_in = new_stand_in(input)
         call, activated = start(stand_in, plan, tensors, *rest)
         outcome.is_deferred, outcome.obstacle = True, "nothing used its output"
-        pending = Pending(call, Snapshot(input, forward), context_of(input), forward, outcome)
+        pending = Pending(call, LazyCopy(input, forward), context_of(input), forward, outcome)
         if activated is not None:
             pending.activated, pending.node = activated, activated.grad_fn
             if self._recomputes():

@@ -125,10 +125,6 @@ class NormBase(TorchNormBase):
         return batch_norm(tensors, options, self._key)
 
 
-def is_traced_root(module: nn.Module, input: Proxy) -> bool:
-    return getattr(input.tracer, "root", None) is module
-
-
 def record_call(layer: nn.Module, input: Proxy, *others: Any, **named: Any) -> Any:
     """Put the call of `layer` in the graph, in place of what it computes."""
     tracer = input.tracer

@@ -29,8 +29,9 @@ from .._compat.hooks import (
 )
 from .._compat.module import all_modules, is_compiled
 from .._compat.storage import storage_address
+from .._compat.tensor import tensors_in
 from ..ops.pending import Forward, checkpoints_around
-from ..ops.stand_in import StandIn, settle_all, tensors_in
+from ..ops.stand_in import StandIn, settle_all
 
 
 class Scope:

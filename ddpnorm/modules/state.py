@@ -72,7 +72,7 @@ def container_in(value: Any) -> Any:
     return attributes if is_record or holds_tensors else None
 
 
-def tensors_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
+def places_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
     """Yield the tensors in nested containers, each with its keys after `place`."""
     waiting, seen = [(place, value)], set()
     while waiting:
@@ -98,7 +98,7 @@ def state_tensors(modules: Iterable[nn.Module]) -> dict[Place, Tensor]:
                     if not is_trained(value) and not is_lazy(value):
                         found[module, name] = value
                 else:
-                    found.update(tensors_in(value, (module, name)))
+                    found.update(places_in(value, (module, name)))
     return found
 
 

@@ -35,7 +35,7 @@ class Forward:
         self.given: set[int] = set()  # the addresses of its arguments' storages
 
 
-class Snapshot:
+class LazyCopy:
     """A tensor's present values. They are copied only if something writes to it in the meantime."""
 
     __slots__ = ("_marked", "values")
@@ -63,7 +63,7 @@ def checkpoints_around() -> tuple[Any, ...]:
 
 
 def is_on_side_stream(tensor: Tensor) -> bool:
-    """Torch copies a written snapshot on the default stream, so no other may defer."""
+    """Torch copies a written lazy copy on the default stream, so no other may defer."""
     return tensor.is_cuda and current_stream(tensor.get_device()) != 0
 
 
@@ -75,14 +75,14 @@ def context_of(tensor: Tensor) -> tuple[Any, ...]:
 class Pending:
     """What a stand-in's values are to be: a deferred call's output, perhaps plus a residual."""
 
-    residual: Snapshot | None = None
+    residual: LazyCopy | None = None
     node: Any = None  # the stand-in's grad_fn
     activated: Maybe = None  # the batch norm's second output, until an activation takes it
     activation_node: Any = None  # that activation's, if it wasn't in place
     sources: tuple[Kept, Kept | Recipe | None] | None = None  # if the output is to be recomputed
 
     def __init__(
-        self, call: Deferred, input: Snapshot, context: Any, forward: Forward, outcome: Outcome
+        self, call: Deferred, input: LazyCopy, context: Any, forward: Forward, outcome: Outcome
     ) -> None:
         self.call, self.input, self.context = call, input, context
         self.forward, self.outcome = forward, outcome

@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .._compat.autograd import ACCUMULATORS, next_node_number, number_of, saved_slots
 from .._compat.modes import unobserved, without_function_modes
-from .._compat.storage import is_copy_on_write, lazy_clone
+from .._compat.storage import is_copy_on_write, mark
 from .._compat.tensor import are_plain, version
 from ..backends.interface import Variant
 from .deferred import Deferred
@@ -81,7 +81,7 @@ class Recipe:
         if not self.is_unchanged() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return False
         with without_function_modes(), unobserved():
-            return torch.equal(tensor, self.peek()) and _mark(tensor)
+            return torch.equal(tensor, self.peek()) and mark(tensor)
 
     def is_unchanged(self) -> bool:
         _, input, residual, _ = self._parts
@@ -105,11 +105,6 @@ class Recipe:
         self._waiting = self._waiting - 1 or self._users  # a retained graph starts again
         self._made = None if self._waiting == self._users else output
         return output
-
-
-def _mark(output: Tensor) -> bool:
-    """Leave a mark that any write clears, even one that torch doesn't count, as through `.data`."""
-    return lazy_clone(output.detach()) is not None
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
@@ -136,7 +131,7 @@ class Recipes:
         output: Tensor,
     ) -> Recipe | None:
         recipe = Recipe(call, input, residual, variant, output)
-        if (residual is not None and not recipe.is_unchanged()) or not _mark(output):
+        if (residual is not None and not recipe.is_unchanged()) or not mark(output):
             return None
         self._by_node[number := number_of(output.grad_fn)] = recipe
         self._seen.add(number)  # what is behind it was released before it was made

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -32,10 +32,10 @@ from .._compat.subclass import (
     without_subclass_dispatch,
     without_subclass_functions,
 )
-from .._compat.tensor import are_plain, map_tensors
+from .._compat.tensor import are_plain, map_tensors, tensors_in
 from ..backends.interface import PLAIN, Maybe, Variant
 from .deferred import record_activation, record_relu, record_sum
-from .pending import Pending, Snapshot, context_of
+from .pending import LazyCopy, Pending, context_of
 from .recompute import replace
 
 _NO_MEMORY = (
@@ -88,14 +88,6 @@ class StandIn(Tensor):
 
 def new_stand_in(like: Tensor) -> StandIn:
     return without_memory(StandIn, like, _NO_MEMORY)
-
-
-def tensors_in(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from tensors_in(item)
 
 
 def settle(stand_in: StandIn, obstacle: str) -> Tensor:
@@ -205,7 +197,7 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
     if pending.sources is not None:
         forward.recipes.release_behind(other)
         total.sources = pending.sources[0], forward.recipes.source_of(other)
-    total.residual = Snapshot(other, forward)
+    total.residual = LazyCopy(other, forward)
     result = input if inplace else new_stand_in(input)
     if is_grad_enabled():
         result = record_sum(input, other, [result])

@@ -27,6 +27,7 @@ from ..backends.interface import (
     BatchTensors,
     SpectralOptions,
     SpectralTensors,
+    Unnamed,
     Variant,
     accumulation_dtype,
 )
@@ -137,8 +138,9 @@ class _Pool:
     def merge(self, rows: Tensor) -> None:
         self.moments = torch.cat(formulas.merge(rows))
 
-    def normalize(self, tensors: BatchTensors, variant: Variant) -> Tensor:
+    def normalize(self, fields: Unnamed, variant: Variant) -> Tensor:
         """Normalize by the batch and add it to the pool, in place of our layer's own method."""
+        tensors = BatchTensors(*fields)
         options = BatchNormOptions(True, 0.0, float(self.layer.eps), variant)
         output = batch_norm(tensors._replace(running_mean=None, running_var=None), options, None)
         self.add(tensors.input, tensors.mask)

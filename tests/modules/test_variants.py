@@ -13,6 +13,7 @@ import ddpnorm
 from .. import backends
 from ..support import (
     FLOATS,
+    activate,
     assert_as_accurate,
     assert_identical,
     assert_same,
@@ -51,12 +52,6 @@ def third_derivative(function, input):
     for _ in range(3):
         (value,) = torch.autograd.grad(value.sin().sum(), input, create_graph=True)
     return value
-
-
-def activate(values, name, slope):
-    if name == "leaky_relu":
-        return F.leaky_relu(values, slope)
-    return values.clone() if name == "identity" else getattr(F, name)(values)
 
 
 def unfused(stock, activation, slope=0.2):

@@ -87,7 +87,8 @@ def test_a_resnet(float64, make):
         ({"act_layer": nn.SiLU}, True),
         ({"act_layer": nn.LeakyReLU, "act_kwargs": {"negative_slope": 0.3}}, True),
         ({"apply_act": False, "affine": False}, True),
-        ({"act_layer": nn.GELU}, False),
+        ({"act_layer": nn.GELU}, True),
+        ({"act_layer": nn.ELU}, False),
         ({"drop_layer": nn.Dropout}, False),
     ],
 )

@@ -20,7 +20,7 @@ from ..._compat.checkpoint import (
 from ..._compat.module import all_modules, own_buffers
 from ..._compat.tensor import may_be_saved, version
 from ...ops.memory import plain_address, shared_copy, unseen, watch
-from ..state import state_tensors, tensors_in
+from ..state import places_in, state_tensors
 from .lost_gradients import is_from_a_first_run
 
 _OUTSIDE = Regions([], None, None)
@@ -87,7 +87,7 @@ class Call:
     def _unshare(self, buffers: dict[str, Tensor]) -> None:
         """Copy the buffers that only autograd shares. It saved them before they were assigned."""
         others = state_tensors(all_modules(self.module))
-        others.update(tensors_in((self.arguments, self.output, self._buffers)))
+        others.update(places_in((self.arguments, self.output, self._buffers)))
         addresses = list(map(plain_address, others.values()))
         for name, buffer in buffers.items():
             if addresses.count(plain_address(buffer)) == 1 and buffer.grad is None:

@@ -22,10 +22,10 @@ from ..._compat.function_modes import (
     function_modes,
     is_torchs_function,
     name_of,
-    tensors_among,
     written_tensors,
 )
 from ..._compat.modes import without_function_modes
+from ..._compat.tensor import tensors_in
 from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, plain_address, shared_copy, unseen
 from . import lost_gradients
@@ -94,7 +94,7 @@ class StateMode(TorchFunctionMode):
         if not is_grad_enabled():
             return self._run(func, args, kwargs)
 
-        tensors = tensors_among([*args, *kwargs.values()])
+        tensors = tensors_in([*args, *kwargs.values()])
         lost_gradients.note_use(name, tensors)
         constants = [tensor for tensor in tensors if not tensor.requires_grad]
         if 0 < len(constants) < len(tensors) and is_torchs_function(func):
@@ -129,7 +129,7 @@ class StateMode(TorchFunctionMode):
 
         result = self._run(func, replaced(args), {k: replaced(v) for k, v in kwargs.items()})
         addresses = set(map(plain_address, copies.values()))
-        if addresses.isdisjoint(map(plain_address, tensors_among([result]))):
+        if addresses.isdisjoint(map(plain_address, tensors_in(result))):
             return result
         return self._run(func, args, kwargs)  # it makes a view, as `buffer.to(input)` may
 

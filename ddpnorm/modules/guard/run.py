@@ -21,7 +21,7 @@ from ..norm_base import record_call
 from .call import Call
 from .compiled import run_traced
 from .local_state import watch_for_local_state
-from .mode import StateMode, active_mode
+from .mode import active_mode
 from .replay import begin_in_checkpoints, enter
 
 
@@ -35,18 +35,12 @@ def run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
             pass
     if nn.Module.__getattr__ is not MODULE_GETATTR:
         return _run_under_fx(module, method, args, kwargs)
-    if not (is_grad_enabled() or vars(module).get("training") or watched) and (
-        not may_be_in_checkpoint() or torch.is_inference_mode_enabled()
-    ):
-        return method(*args, **kwargs)
-
-    mode = active_mode()
-    if mode is not None and mode.is_running(module):
+    if call_uncompiled(_needs_no_call, module):
         return method(*args, **kwargs)
 
     stack = contextlib.ExitStack()
     try:
-        call = call_uncompiled(_begin, module, (args, kwargs), mode, stack)
+        call = call_uncompiled(_begin, module, (args, kwargs), stack)
         if call is None:
             return method(*args, **kwargs)
         if call.stays_uncompiled:
@@ -58,11 +52,18 @@ def run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
         call_uncompiled(stack.close)
 
 
-def _begin(
-    module: nn.Module, arguments: Any, mode: StateMode | None, stack: contextlib.ExitStack
-) -> Call | None:
+def _needs_no_call(module: nn.Module) -> bool:
+    """Return True in inference, and where the module is calling its own method."""
+    is_inference = not (is_grad_enabled() or vars(module).get("training") or watched)
+    if is_inference and (not may_be_in_checkpoint() or torch.is_inference_mode_enabled()):
+        return True
+    mode = active_mode()
+    return mode is not None and mode.is_running(module)
+
+
+def _begin(module: nn.Module, arguments: Any, stack: contextlib.ExitStack) -> Call | None:
     """Begin a call, which `stack` ends. Return None if there is nothing to do."""
-    guard = vars(module).get(GUARD)
+    guard, mode = vars(module).get(GUARD), active_mode()
     if guard is None or awaits_initialization(module):  # it is still being made
         return None
     with without_function_modes():
