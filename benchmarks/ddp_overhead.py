@@ -93,7 +93,7 @@ def measure(name: str, device: torch.device, seconds: float, rounds: int) -> lis
     lines = [f"{name}: {counts}, batch {len(batch)}"]
     for contender, taken in times.items():
         pairs = list(zip(taken, times["torch"], strict=True))[WARM_UP_ROUNDS:]
-        low, middle, high = statistics.quantiles([mine / stock - 1 for mine, stock in pairs])
+        low, middle, high = statistics.quantiles([ours / torchs - 1 for ours, torchs in pairs])
         line = f"  {contender:12} {1e3 * statistics.median(mine for mine, _ in pairs):6.1f} ms"
         if contender != "torch":
             line += f"  {middle:+.1%}  (quartiles {low:+.1%} to {high:+.1%})"
