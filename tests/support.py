@@ -1,6 +1,7 @@
 """Comparisons, inputs and independent formulas that several test files share."""
 
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -133,3 +134,11 @@ EVERY_LAYER = {
     "parametrization": (_conv(ddpnorm.parametrizations.spectral_norm, clip=True), _alone),
     "operator norm": (_conv(ddpnorm.spectral_norm, input_size=(5, 5), target=0.5), _alone),
 }
+
+
+def import_vqvae():
+    """MONAI uses a decorator of TorchScript's at import, which torch 2.16 no longer has."""
+    with mock.patch.object(torch.jit, "interface", lambda cls: cls, create=True):
+        from monai.networks.nets import VQVAE
+
+    return VQVAE

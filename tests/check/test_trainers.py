@@ -9,6 +9,7 @@ import torch
 import ddpnorm
 
 from ..ranks import run_ranks
+from ..support import import_vqvae
 from . import local_cases, rank_cases
 from .harness import Advice, assert_caught_and_fixed
 from .local_cases import kept, plain
@@ -79,8 +80,6 @@ def test_accelerate():
 
 @pytest.mark.outside_models
 def test_monais_vqvae():
-    from monai.networks.nets import VQVAE
-
     def run(model, call):
         def step():
             image, loss = call(model, torch.randn(2, 1, 16, 16).float())
@@ -89,7 +88,7 @@ def test_monais_vqvae():
         return local_cases.train(model, step)
 
     def make():
-        return VQVAE(2, 1, 1, (4, 4, 4), 1, 4, num_embeddings=8, embedding_dim=4).float()
+        return import_vqvae()(2, 1, 1, (4, 4, 4), 1, 4, num_embeddings=8, embedding_dim=4).float()
 
     def case(advice):
         return run(advice.prepare(make()), kept), lambda: run(make(), plain)

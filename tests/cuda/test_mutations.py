@@ -19,6 +19,9 @@ BARRIERS = [
     if "__syncthreads()" in line
 ]
 
+# A read past an array's end lands in another array if the allocator has put one there.
+OVERRUN = "out of bounds|__ldg from .*, which is not read-only"
+
 # name: (file, text, its replacement, how a test fails)
 MUTATIONS = {
     "barrier": (
@@ -27,14 +30,14 @@ MUTATIONS = {
         "  if (thread <",
         "shared memory",
     ),
-    "load_tail": ("weight_pack.cuh", "i < place.size ?", "place.size ?", "out of bounds"),
+    "load_tail": ("weight_pack.cuh", "i < place.size ?", "place.size ?", OVERRUN),
     "store_tail": ("weight_pack.cuh", "if (i < place.size) address", "address", "race on output"),
     "alignment": ("weight_pack.cuh", "% sizeof(Pack)", "% sizeof(T)", "misaligned"),
     "walk_tail": (
         "batch_tile.cuh",
         "if (i < count) fetched",
         "if (i <= count) fetched",
-        "out of bounds",
+        OVERRUN,
     ),
     "count": ("batch_norm_forward.cu", " && !reads_count;", ";", "not close"),
     "merge": ("batch_moments.cuh", "large.count * step", "small.count * step", "not close"),
@@ -72,4 +75,5 @@ def test_a_mutation_is_caught(name):
 
     kind = "spectral" if file.startswith("weight") else "batch"
     mutant = Device(build(f"mutant_{name}", [folder / f"{kind}_norm_forward.cu"]))
-    assert symptom in first_failure(Backend(mutant), f"{kind} norm")
+    failure = first_failure(Backend(mutant), f"{kind} norm")
+    assert re.search(symptom, failure), failure

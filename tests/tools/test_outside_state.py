@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 
+from ..support import import_vqvae
+
 pytestmark = pytest.mark.outside_models
 
 
@@ -56,15 +58,13 @@ def leaky():
 
 
 def vqvae():
-    from monai.networks.nets import VQVAE
-
     def call(layer, x, step):
         images, loss = layer(x[:, None].float())
         return images[:, 0] + loss
 
     sizes = {"channels": (4,), "num_res_channels": 4, "num_res_layers": 1, "embedding_dim": 4}
     steps = {"downsample_parameters": ((2, 4, 1, 1),), "upsample_parameters": ((2, 4, 1, 1, 0),)}
-    return Around(VQVAE(2, 1, 1, num_embeddings=8, **sizes, **steps), call)
+    return Around(import_vqvae()(2, 1, 1, num_embeddings=8, **sizes, **steps), call)
 
 
 MODELS = {

@@ -221,7 +221,7 @@ def test_revert_leaves_no_hook_or_rule():
     model = nn.Sequential(nn.utils.weight_norm(linear()), quantization.MinMaxObserver())
     ddpnorm.protect(ddpnorm.protect(model), sync=True)
     assert pickle.dumps(model).count(b"note_hooked_call") == 1
-    assert b"ddpnorm" not in pickle.dumps(ddpnorm.revert(model))
+    assert b"ddpnorm" not in pickle.dumps(ddpnorm.revert(model, sync=False))
 
 
 def test_a_shallow_copy_runs_on_itself_and_a_module_is_freed_at_once():
