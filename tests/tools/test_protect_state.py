@@ -87,8 +87,13 @@ def drifting():
 
 
 def held_bytes(work):
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        held = work()
+    gc.collect()
+    gc.disable()  # so that what only a cycle holds always counts
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            held = work()
+    finally:
+        gc.enable()
     events = profile.kineto_results.events()
     return sum(event.nbytes() for event in events if event.name() == "[memory]"), held
 

@@ -121,13 +121,7 @@ class StateMode(TorchFunctionMode):
     def _run_on_copies(self, func: Any, args: Any, kwargs: Any, read: dict[int, Tensor]) -> Any:
         with unseen():
             copies = {key: shared_copy(tensor) for key, tensor in read.items()}
-
-        def replaced(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(replaced, value))
-            return copies.get(id(value), value)
-
-        result = self._run(func, replaced(args), {k: replaced(v) for k, v in kwargs.items()})
+        result = self._run(func, _replaced(args, copies), _replaced(kwargs, copies))
         addresses = set(map(plain_address, copies.values()))
         if addresses.isdisjoint(map(plain_address, tensors_in(result))):
             return result
@@ -146,6 +140,14 @@ class StateMode(TorchFunctionMode):
                 replace_recomputed(
                     region, lambda t: t.clone() if plain_address(t) == address else t
                 )
+
+
+def _replaced(value: Any, copies: dict[int, Tensor]) -> Any:
+    if type(value) is dict:
+        return {key: _replaced(each, copies) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(each, copies) for each in value)
+    return copies.get(id(value), value)
 
 
 def active_mode() -> StateMode | None:
