@@ -39,6 +39,9 @@ class Regions(NamedTuple):
     run: object  # tells one recomputation of it from the next
 
 
+OUTSIDE = Regions([], None, None)  # of all checkpoints
+
+
 def may_be_in_checkpoint() -> bool:
     """Return False only outside all checkpoints, cheaply. A Function turns forward grad off."""
     if not _can_rule_out or not _forward_grad_enabled() or current_task() != NO_TASK:

@@ -115,6 +115,11 @@ def spectral_hooks(module: nn.Module) -> list[Any]:
     return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, TorchHook)]
 
 
+def hooked_vector_names(module: nn.Module) -> list[str]:
+    """Return the names of the buffers that hold `u` and `v` for a module's spectral-norm hooks."""
+    return [hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 

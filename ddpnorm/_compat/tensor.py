@@ -75,6 +75,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return tensors
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    """Return whether a CUDA graph is recording work on this tensor, so the host can't read it."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def has_values(tensor: Tensor) -> bool:
     """Return False for a compiler's stand-in, a subclass or a meta tensor. This test is cheap."""
     return not torch.compiler.is_compiling() and type(tensor) in _PLAIN_TYPES and not tensor.is_meta

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 from .._compat import dynamo
-from .._compat.checkpoint import Regions, find_regions, may_be_in_checkpoint
+from .._compat.checkpoint import OUTSIDE, Regions, find_regions, may_be_in_checkpoint
 from .._compat.dynamo import not_compiled
 from .._compat.module import (
     TorchHook,
@@ -167,9 +167,6 @@ def find_spectral_norms(model: nn.Module) -> Iterator[FoundNorm]:
                     yield FoundNorm(path, module, name, link)
 
 
-_OUTSIDE = Regions([], None, None)
-
-
 class CachedWeight:
     """The normalized weight `output`, which was made from the tensors `sources`.
 
@@ -205,7 +202,7 @@ class CachedWeight:
 
     def serves(self, regions: Regions) -> bool:
         """Return whether the block is open, in the same run of any checkpoint as this code."""
-        on_entry = _OUTSIDE if self.block is None else self.block.regions
+        on_entry = OUTSIDE if self.block is None else self.block.regions
         is_same_run = regions.replaying is on_entry.replaying and regions.run == on_entry.run
         return self.output is not None and is_same_run
 

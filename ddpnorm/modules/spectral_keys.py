@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from .._compat.modes import active_tracer, is_exporting, without_dispatch_modes
 from .._compat.module import TorchParametrization, drop_state_dict_hooks, hooked_tensors
-from .._compat.tensor import has_values
+from .._compat.tensor import has_values, is_capturing
 from ..backends.interface import SpectralOptions, SpectralTensors
 from ..backends.reference.sharded import whole
 from ..ops.spectral_norm import spectral_norm
@@ -72,8 +72,7 @@ class UntrainedVectors:
             return self._chosen(tensors, options)[0]
         with without_dispatch_modes():  # selective checkpointing expects the same operators twice
             chosen, were_copied_in = self._chosen(tensors, options)
-            is_capturing = tensors.u.is_cuda and torch.cuda.is_current_stream_capturing()
-            if not (active_tracer() or is_capturing):
+            if not (active_tracer() or is_capturing(tensors.u)):
                 self._used, self.is_active = (chosen.u, chosen.v), not were_copied_in
         return chosen
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._compat.checkpoint import is_in_checkpoint
 from .._compat.modes import is_watched, without_dispatch_modes, without_function_modes
 from .._compat.storage import storage_address
-from .._compat.tensor import are_plain, from_weak_reference
+from .._compat.tensor import are_plain, from_weak_reference, is_capturing
 
 # Up to this many bytes, a new copy is cheaper than a comparison, for which a GPU's host must wait.
 SMALL = 16 * 1024
@@ -53,7 +53,7 @@ def shared_copy(tensor: Tensor) -> Tensor:
         for dim, stride in enumerate(tensor.stride()):
             if stride == 0 and tensor.shape[dim] > 1:
                 return shared_copy(tensor.narrow(dim, 0, 1)).expand_as(tensor)
-    if tensor.nbytes <= SMALL or _is_capturing(tensor):
+    if tensor.nbytes <= SMALL or is_capturing(tensor):
         return tensor.clone()
     key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     copy = from_weak_reference(_copies.get(key))
@@ -61,10 +61,6 @@ def shared_copy(tensor: Tensor) -> Tensor:
     if copy is None or not torch.equal(copy, tensor):
         copy = _copies[key] = tensor.clone()
     return copy
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class Memory:

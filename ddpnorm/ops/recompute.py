@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from .._compat.autograd import ACCUMULATORS, next_node_number, number_of, saved_slots
 from .._compat.modes import unobserved, without_function_modes
 from .._compat.storage import is_copy_on_write, mark
-from .._compat.tensor import are_plain, version
+from .._compat.tensor import are_plain, is_capturing, version
 from ..backends.interface import Variant
 from .deferred import Deferred
 
@@ -78,7 +78,7 @@ class Recipe:
         if is_copy_on_write(tensor):
             return True
         # The mark is gone. But a few operators clear it though they only read.
-        if not self.is_unchanged() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not self.is_unchanged() or is_capturing(tensor):
             return False
         with without_function_modes(), unobserved():
             return torch.equal(tensor, self.peek()) and mark(tensor)

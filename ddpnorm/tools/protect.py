@@ -7,9 +7,9 @@ from torch.distributed import ProcessGroup
 from .._compat.module import (
     forward_hooks,
     forward_pre_hooks,
+    hooked_vector_names,
     is_compile_wrapper,
     own_buffers,
-    spectral_hooks,
 )
 from ..distributed.buffer_rules import register_buffer_sync, rules_of
 from ..distributed.sync_layers import GUARD, identify_layers
@@ -97,7 +97,7 @@ def _outermost(module: nn.Module) -> list[nn.Module]:
 
 def _has_buffers(module: nn.Module) -> bool:
     """Return whether a module has buffers beside those of our spectral norms."""
-    vectors = {hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")}
+    vectors = hooked_vector_names(module)
     return any(b is not None and name not in vectors for name, b in own_buffers(module).items())
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.function import BackwardCFunction
 
 from ..._compat.checkpoint import (
-    Regions,
+    OUTSIDE,
     checkpoint_marker,
     find_regions,
     has_saved_tensor_hooks,
@@ -23,8 +23,6 @@ from ...ops.memory import plain_address, shared_copy, unseen, watch
 from ..state import places_in, state_tensors
 from .lost_gradients import is_from_a_first_run
 
-_OUTSIDE = Regions([], None, None)
-
 
 class Call:
     """A running method. A region, to it, is the forward of a checkpoint or an autograd Function."""
@@ -35,10 +33,10 @@ class Call:
     def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
         self.module, self.arguments = module, arguments
         self.output: Any = None
-        self.regions = find_regions() if may_be_in_checkpoint() else _OUTSIDE
+        self.regions = find_regions() if may_be_in_checkpoint() else OUTSIDE
         self.marker = self._first_marker = checkpoint_marker()
         self._buffers = dict(own_buffers(module))
-        self._has_hooks = self.regions is not _OUTSIDE and has_saved_tensor_hooks()
+        self._has_hooks = self.regions is not OUTSIDE and has_saved_tensor_hooks()
         # The running regions that it has started, and whether each saves tensors without hooks.
         self._started: dict[Any, bool] = {}
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..._compat import dynamo
 from ..._compat.dynamo import is_compiling_to_run, not_compiled
-from ..._compat.module import all_modules, own_buffers, spectral_hooks
+from ..._compat.module import all_modules, hooked_vector_names, own_buffers
 from ..._compat.tensor import view_base
 from ...distributed.sync_layers import GUARD
 from ...ops.compile import define_in_order, is_replayable, opaque_copies
@@ -84,7 +84,7 @@ def _buffers_to_copy(root: nn.Module) -> list[tuple[Any, str, Tensor]]:
     for module in root.modules():
         is_ours = isinstance(module, NormBase) and getattr(module, GUARD, None) is None
         if not (is_ours or isinstance(module, PowerIteration)):  # those make their own copies
-            vectors = [hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")]
+            vectors = hooked_vector_names(module)
             table = own_buffers(module)
             for name, buffer in table.items():
                 if buffer is not None and name not in vectors and _is_dense(buffer):

@@ -7,7 +7,7 @@ import warnings
 
 from torch import nn
 
-from ..._compat.module import TorchNormBase, all_modules, spectral_hooks
+from ..._compat.module import TorchNormBase, all_modules, hooked_vector_names
 from ...distributed.buffer_rules import rules_of
 from ...distributed.comm import group_to_sync
 from ...distributed.sync_layers import GUARD, settings_of
@@ -44,7 +44,7 @@ def watch_for_local_state(mode: StateMode, stack: contextlib.ExitStack) -> None:
 
 def _is_pooled(place: Place) -> bool:
     module, name, *_ = place
-    vectors = [hook.name + end for hook in spectral_hooks(module) for end in ("_u", "_v")]
+    vectors = hooked_vector_names(module)
     is_statistic = name in ("running_mean", "running_var", "num_batches_tracked")
     is_a_norms = isinstance(module, PowerIteration) or name in vectors
     return (

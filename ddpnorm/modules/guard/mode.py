@@ -42,7 +42,7 @@ class StateMode(TorchFunctionMode):
     """The mode of the outermost protected call on a thread, which those inside it share."""
 
     def __init__(self, on_own_operator: Callable[[StateMode], None]) -> None:
-        """`on_own_operator` hears of the first that a call runs in a region that it has started."""
+        """Call `on_own_operator` before a call's first operator in a region that it started."""
         super().__init__()
         self.calls: list[Call] = []
         self.written: set[int] = set()  # the addresses of the state that has been written

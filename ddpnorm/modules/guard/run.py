@@ -35,7 +35,7 @@ def run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
             pass
     if nn.Module.__getattr__ is not MODULE_GETATTR:
         return _run_under_fx(module, method, args, kwargs)
-    if call_uncompiled(_needs_no_call, module):
+    if call_uncompiled(_can_run_directly, module):
         return method(*args, **kwargs)
 
     stack = contextlib.ExitStack()
@@ -52,7 +52,7 @@ def run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -
         call_uncompiled(stack.close)
 
 
-def _needs_no_call(module: nn.Module) -> bool:
+def _can_run_directly(module: nn.Module) -> bool:
     """Return True in inference, and where the module is calling its own method."""
     is_inference = not (is_grad_enabled() or vars(module).get("training") or watched)
     if is_inference and (not may_be_in_checkpoint() or torch.is_inference_mode_enabled()):
@@ -73,14 +73,15 @@ def _begin(module: nn.Module, arguments: Any, stack: contextlib.ExitStack) -> Ca
             mode.follow_regions()
         call = Call(module, arguments)
         # Compiled in pieces, a method would compute from the buffers themselves.
-        call.stays_uncompiled = _holds_all_its_state(module)
+        call.stays_uncompiled = _is_stateful_leaf(module)
         begin_in_checkpoints(call, mode, stack)
         mode = enter(call, mode, stack)
         watch_for_local_state(mode, stack)
     return call
 
 
-def _holds_all_its_state(module: nn.Module) -> bool:
+def _is_stateful_leaf(module: nn.Module) -> bool:
+    """Return whether a module has buffers, and no protected module inside it."""
     return bool(own_buffers(module)) and not any(GUARD in vars(m) for m in all_modules(module)[1:])
 
 
