@@ -9,7 +9,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ _holdings: weakref.WeakKeyDictionary[nn.Module, _Holdings] = weakref.WeakKeyDict
 
 
 def hold(model: nn.Module, pack: Pack, own: Tensor, first: Tensor) -> None:
-    """Give the pack `first` in place of `own` when `model` is next called or saved."""
+    """Give the pack `first` in place of `own` when `model` is next called, saved or copied."""
     if comm.is_free_to_read(own.device) and torch.equal(own, first):
         return
     values = zip(pack.unflatten(own), pack.unflatten(first), strict=True)
@@ -58,9 +59,11 @@ def hold(model: nn.Module, pack: Pack, own: Tensor, first: Tensor) -> None:
         holdings = _holdings.setdefault(module, _Holdings())
         if not holdings.by_name:
             holdings.hooks.append(module.register_state_dict_pre_hook(_before_saving))
+            _hook_pickling(module)
         holdings.by_name[name] = _Held(buffer, version(buffer), *both, mark(buffer))
     hook = model.register_forward_pre_hook(_before_forward, prepend=True)
     _holdings.setdefault(model, _Holdings()).hooks.append(hook)
+    _hook_pickling(model)
 
 
 def pending(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
@@ -88,6 +91,7 @@ def drop(modules: Iterable[nn.Module]) -> None:
         if holdings := _holdings.pop(module, None):
             for hook in holdings.hooks:
                 hook.remove()
+            vars(module).pop("__reduce_ex__", None)
 
 
 @torch.inference_mode()  # A buffer that was made during validation can only be written so.
@@ -103,6 +107,17 @@ def _before_forward(model: nn.Module, _: object) -> None:
 
 def _before_saving(module: nn.Module, *_: object) -> None:
     _write(module)  # The hook stays, since torch is iterating over the hooks.
+
+
+def _hook_pickling(module: nn.Module) -> None:
+    """Pickling a buffer would clear its mark. `pickle` and `copy` ask the instance for this."""
+    vars(module)["__reduce_ex__"] = partial(_release_and_reduce, module)
+
+
+def _release_and_reduce(module: nn.Module, protocol: int) -> Any:
+    release(module)
+    vars(module).pop("__reduce_ex__", None)
+    return module.__reduce_ex__(protocol)
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

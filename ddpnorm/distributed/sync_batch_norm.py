@@ -29,7 +29,8 @@ _MISMATCHES = (
 _ADVICE = (
     "All ranks must run the same synchronized layers in the same order, forward and backward. To "
     "skip a layer on one rank, call it on an empty batch that stays in the graph: "
-    "x + layer(x[:0]).sum()"
+    "x + layer(x[:0]).sum(). If several of autograd's threads make or run the graph, as with more "
+    "than one device, call torch.autograd.set_multithreading_enabled(False)"
 )
 _COMPILED_MISMATCH = f"the ranks are out of step in a compiled synchronized layer. {_ADVICE}"
 
@@ -46,6 +47,7 @@ class SyncGroup(NamedTuple):
     key: Tensor | None = None
     running_mean: Tensor | None = None
     checks_by_operator: bool = False  # in a graph whose compiler can't be given an assertion
+    calls: Tensor | None = None  # in a compiled graph, the layer's count of them
 
     def forward_tag(self, input: Tensor, proposal: Tensor | None = None) -> Tag:
         requires_grad = 1 + int(input.requires_grad) if torch.is_grad_enabled() else 0
@@ -85,9 +87,8 @@ def sync_group_of(settings: Any, key: Tensor) -> SyncGroup | None:
     ranks = group_to_sync(settings.process_group)
     if ranks is None:
         return None
-    if is_compiling_to_run() and settings._identity_tensor is not None:
-        # As a constant, the number would make Dynamo compile again for each layer.
-        return SyncGroup(ranks, settings._identity_tensor, None, key)
+    if is_compiling_to_run() and settings._number is not None:
+        return SyncGroup(ranks, settings._number, None, key, calls=settings._compiled_calls)
     number, path = settings._identity
     return SyncGroup(ranks, number, path if number else None, key)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from .records import UNRELATED
 
@@ -17,6 +17,9 @@ UNKNOWN: Identity = (0, "")
 
 # The attribute in which a protected module keeps its settings.
 GUARD = "_ddpnorm_guard"
+
+# What one of our layers keeps in its attributes, none of which is state.
+BOOKKEEPING = frozenset({"_key", "_identity", "_number", "_compiled_calls", "_cached"})
 
 # Whether this process has synchronized through a function, which no model shows.
 is_used_outside_layers = False
@@ -42,14 +45,25 @@ def identify_layers(model: nn.Module) -> None:
         settings = settings_of(module)
         vars(settings)["_identity"] = (number, path)
         if settings.sync:
-            own = next(itertools.chain(module.parameters(), module.buffers()), None)
-            device = torch.device("cpu") if own is None else own.device
-            vars(settings)["_identity_tensor"] = identity_tensor(number, device)
+            make_tag_inputs(module)
 
 
-def identity_tensor(number: int, device: torch.device) -> Tensor:
-    """Return a layer's number as a tensor. On the meta device that would lose its value."""
-    return torch.tensor(number, device="cpu" if device.type == "meta" else device)
+def make_tag_inputs(module: nn.Module, device: torch.device | None = None) -> None:
+    """Give a module its number, and a count of its calls, as tensors for a compiled graph.
+
+    As a constant, the number would make Dynamo compile again for each layer. The count is no state,
+    so no load or `fork_state` makes two calls look alike.
+    """
+    if device is None:
+        own = next(itertools.chain(module.parameters(), module.buffers()), None)
+        device = torch.device("cpu") if own is None else own.device
+    device = torch.device("cpu") if device.type == "meta" else device
+    settings = settings_of(module)
+    with torch.inference_mode(False):
+        vars(settings).update(
+            _number=torch.tensor(settings._identity[0], device=device),
+            _compiled_calls=torch.tensor(0, device=device),
+        )
 
 
 def is_synchronized(module: nn.Module) -> bool:

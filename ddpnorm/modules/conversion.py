@@ -32,6 +32,7 @@ _OUR_NAMES = (
     "sync",
     "_key",
     "_identity",
+    "_number",
     "_set_up",
     "_take_down",
     "_tensors",

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 from .._compat.module import TorchNormBase, batch_norm_state, has_forward_hooks
 from ..backends.interface import Maybe, Unnamed, Variant
 from ..distributed.sync_batch_norm import sync_group_of
-from ..distributed.sync_layers import GUARD, UNKNOWN, identity_tensor
+from ..distributed.sync_layers import BOOKKEEPING, GUARD, UNKNOWN, make_tag_inputs
 from ..ops.batch_norm import batch_norm
 from ..ops.checkpoint import new_key
 from .fusion import Fusion
@@ -32,7 +32,7 @@ class NormBase(TorchNormBase):
     process_group: ProcessGroup | None
     _fusion: Fusion | None = None
     _identity = UNKNOWN
-    _identity_tensor: Tensor | None = None
+    _number: Tensor | None = None
 
     def __init__(
         self,
@@ -59,16 +59,11 @@ class NormBase(TorchNormBase):
         self.sync = sync
         self.process_group = process_group
         self._key = new_key()
+        if sync:
+            make_tag_inputs(self)
 
     def _take_down(self) -> None:
-        for name in (
-            "sync",
-            "process_group",
-            "_key",
-            "_identity",
-            "_identity_tensor",
-            "_dimensions",
-        ):
+        for name in ("sync", "process_group", "_dimensions", *BOOKKEEPING):
             vars(self).pop(name, None)
 
     def reset_parameters(self) -> None:
@@ -83,10 +78,9 @@ class NormBase(TorchNormBase):
         return super().extra_repr() + (", sync=True" if self.sync else "") + fusion
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Move the identity too. It is no buffer, since nothing may save, cast or broadcast it."""
-        if self._identity_tensor is not None:
-            device = fn(self._identity_tensor).device
-            self._identity_tensor = identity_tensor(self._identity[0], device)
+        """Move the tag's inputs too. As buffers they would be saved, cast and broadcast."""
+        if self._number is not None:
+            make_tag_inputs(self, fn(self._number).device)
         return super()._apply(fn, recurse)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NormBase:

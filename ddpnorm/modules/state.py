@@ -24,14 +24,14 @@ from .._compat.module import (
     spectral_hooks,
 )
 from .._compat.tensor import is_partitioned, version, view_base
-from ..distributed.sync_layers import GUARD
+from ..distributed.sync_layers import BOOKKEEPING, GUARD
 from ..ops.memory import plain_address
 from .norm_base import NormBase
 from .spectral_base import PowerIteration
 from .variants import FrozenBatchNorm2d
 
 _NOT_STATE = MODULE_ATTRIBUTES | {GUARD, "_ddpnorm_rules"}
-_NOT_OUR_LAYERS_STATE = _NOT_STATE | {"_key", "_identity", "_identity_tensor", "_cached"}
+_NOT_OUR_LAYERS_STATE = _NOT_STATE | BOOKKEEPING
 _OUR_LAYERS = (NormBase, FrozenBatchNorm2d, PowerIteration)
 _NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)

@@ -60,12 +60,13 @@ def opaque_copies(buffers: list[Tensor]) -> list[Tensor]:
     return list(_never_recomputed(_copy, *buffers))
 
 
-def gather_in_graph(group: SyncGroup, record: Tensor, is_numbered: bool) -> Tensor:
+def gather_in_graph(group: SyncGroup, record: Tensor) -> Tensor:
     """Return every rank's `record`, by a collective that no recomputation repeats.
 
-    Unless the record's own number tells this call from others, an operator gives it one.
+    The layer's count of calls, or else an operator, gives each call a number of its own.
     """
-    if is_numbered and not is_replayable():
+    if group.calls is not None and not is_replayable():
+        record = torch.cat([record[:-1], record[-1:] + group.calls.add_(1)])
         return _never_recomputed(lambda record: group.gather(record), record)
     ranks = group.process_group
     return _never_recomputed(

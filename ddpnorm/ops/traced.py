@@ -90,12 +90,8 @@ def _statistics_of_all_ranks(
         record = tagged(moments, group.forward_tag(input))
         records = gather_once(group, input.shape[1], lambda: record)
     else:
-        batches = None if running is None else running.batches
-        record = tagged(moments, group.forward_tag(input, _proposal(moments, batches)))
-        if is_compiling_to_run():
-            records = gather_in_graph(group, record, is_numbered=batches is not None)
-        else:
-            records = group.gather(record)
+        record = tagged(moments, group.forward_tag(input, _proposal(moments)))
+        records = gather_in_graph(group, record) if is_compiling_to_run() else group.gather(record)
     if is_compiling_to_run() and backend_name() == "inductor" and not _can_assert(input):
         group = SyncGroup(group.process_group, group.layer, checks_by_operator=True)
     values, verdict = group.compare_and_check(records, is_forward=True)
@@ -109,10 +105,9 @@ def _statistics_of_all_ranks(
     return Statistics(mean, invstd, statistics.size)
 
 
-def _proposal(moments: Tensor, batches: Tensor | None) -> Tensor:
-    """Return a number for a call in a graph, from its data and the layer's count of batches."""
-    of_data = (moments.sum().abs().log1p() * 2**30).nan_to_num(0.0, 0.0).floor()
-    return 1 + of_data if batches is None else 1 + of_data + batches
+def _proposal(moments: Tensor) -> Tensor:
+    """Return a number for a call in a graph. Its data tells apart layers that have no number."""
+    return 1 + (moments.sum().abs().log1p() * 2**30).nan_to_num(0.0, 0.0).floor()
 
 
 def _can_assert(input: Tensor) -> bool:

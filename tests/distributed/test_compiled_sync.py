@@ -100,6 +100,12 @@ def out_of_step(rank, compiler):
         outputs = [compiled["left"](x) for _ in range(2)]  # on the same data
         with pytest.raises(RuntimeError, match="in the same order"):
             outputs[rank].square().sum().backward()
+    outputs = []
+    for _ in range(2):  # from the same state too
+        with ddpnorm.fork_state(model):
+            outputs.append(compiled["right"](x))
+    with pytest.raises(RuntimeError, match="in the same order"):
+        outputs[rank].square().sum().backward()
     assert x.grad is None
 
 
@@ -142,5 +148,5 @@ def test_the_identity_follows_its_layer_and_keeps_its_value():
         nn.Module.half,
         lambda m: m.type(torch.half),
     ):
-        assert change(layer)._identity_tensor.item() == number
+        assert change(layer)._number.item() == number
     assert len(layer.state_dict()) == 5 and len(list(layer.buffers())) == 3

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import pickle
 import random
 
@@ -78,6 +79,7 @@ def all_ranks_validate_on_and_save_the_first_ranks(rank):
         lambda net, router: net.module.eval()(shard(9)),
         lambda net, router: net.state_dict(),
         lambda net, router: router.state_dict(),
+        lambda net, router: pickle.loads(pickle.dumps(net.module)).state_dict(),
     ):
         net, router, first = after_a_step(rank)
         ddpnorm.check_replicas(net)
@@ -90,6 +92,30 @@ def all_ranks_validate_on_and_save_the_first_ranks(rank):
         assert_close(list(router.buffers()), list(first.buffers()))
         net.train()(shard(rank))
         assert not (net.module._forward_pre_hooks or router._state_dict_pre_hooks)
+
+
+def copies_have_the_first_ranks_and_no_hooks(rank):
+    def saved_and_loaded(module):
+        torch.save(module, file := io.BytesIO())
+        assert b"ddpnorm" not in file.getvalue()
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    for duplicate in (saved_and_loaded, copy.deepcopy):
+        for is_whole in (True, False):
+            net, router, first = after_a_step(rank)
+            clone = duplicate(net.module if is_whole else router)
+            assert_close(list(clone.buffers()), list(first.buffers()))
+            assert_close(list(router.buffers()), list(first.buffers()))
+
+
+def trainers_may_sync_by_torchs_method(rank):
+    net, router, first = after_a_step(rank)
+    ddpnorm.register_buffer_sync(router, "load", "sum")
+    before = router.load.clone()
+    dist.broadcast(before, 0)
+    router.load += 1 + rank
+    net._sync_buffers()
+    assert_close([router.load, router.shift], [before + 3, first.shift])
 
 
 def what_the_script_wrote_stands(rank):
@@ -165,6 +191,8 @@ def a_joined_rank_answers(rank):
 def every_scenario(rank):
     random_scripts(rank)
     all_ranks_validate_on_and_save_the_first_ranks(rank)
+    copies_have_the_first_ranks_and_no_hooks(rank)
+    trainers_may_sync_by_torchs_method(rank)
     what_the_script_wrote_stands(rank)
     rank_0_validates_alone(rank)
     a_recomputation_sees_the_ranks_own_values(rank)

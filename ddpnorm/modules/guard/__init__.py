@@ -28,7 +28,7 @@ class Guard:
     process_group: ProcessGroup | None = None
     warned_of: frozenset[str] = frozenset()  # state that stays local in spite of `sync`
     _identity = UNKNOWN
-    _identity_tensor: Tensor | None = None
+    _number: Tensor | None = None
 
     def __init__(self, redirects: bool) -> None:
         """`redirects` says whether the module's `F.batch_norm` runs on our kernels."""
