@@ -116,6 +116,15 @@ def _walk_stack(hooked: Any) -> Regions:
     return Regions(recording, None, None)
 
 
+def is_from_checkpointing(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def is_starting_checkpoint(frame: FrameType) -> bool:
+    """Return whether this frame asks for an input's device, the last that a mode sees before it."""
+    return frame.f_code.co_name == "add_device_types"
+
+
 def is_torch_checkpoint(region: Any) -> bool:
     """Return False for any other Function, whose backward may call layers in any order."""
     return getattr(region, "_forward_cls", CheckpointFunction) is CheckpointFunction

@@ -10,7 +10,7 @@ NAMES = ("torch._lazy_clone", "torch._C._is_cow_tensor", "torch._C._data_address
 _lazy_clone, _is_cow, _data_address = map(find, NAMES)
 
 # Whether nothing has asked for a pointer to write with, since the tensor was lazily cloned.
-is_copy_on_write: Callable[[Tensor], bool] = _is_cow
+is_copy_on_write: Callable[[Tensor], bool] = _is_cow or (lambda tensor: False)
 # Where a tensor's storage starts. Unlike data_ptr(), this doesn't count as a write.
 storage_address: Callable[[Tensor], int] = _data_address or (
     lambda tensor: tensor.untyped_storage().data_ptr()
@@ -20,14 +20,14 @@ storage_address: Callable[[Tensor], int] = _data_address or (
 def lazy_clone(tensor: Tensor) -> Tensor | None:
     """Return a copy that shares the tensor's memory for now, or None if that memory can't move."""
     try:  # NumPy's memory and shared memory aren't resizable
-        return _lazy_clone(tensor) if tensor.untyped_storage().resizable() else None
+        return _lazy_clone(tensor) if _lazy_clone and tensor.untyped_storage().resizable() else None
     except RuntimeError:  # some allocators can't share a block
         return None
 
 
 def mark(tensor: Tensor) -> bool:
     """Try to leave a mark that any write clears, even one that torch doesn't count."""
-    return bool(_lazy_clone and _is_cow) and lazy_clone(tensor.detach()) is not None
+    return _is_cow is not None and lazy_clone(tensor.detach()) is not None
 
 
 def for_reading(tensor: Tensor) -> Tensor | int:

@@ -75,6 +75,13 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return tensors
 
 
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    """Return whether two tensors have one type, shape and device, and the same values and NaNs."""
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
 def is_capturing(tensor: Tensor) -> bool:
     """Return whether a CUDA graph is recording work on this tensor, so the host can't read it."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

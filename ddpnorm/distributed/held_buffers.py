@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from .._compat.autograd import NO_TASK, current_task
 from .._compat.module import all_modules, own_buffers
 from .._compat.storage import is_copy_on_write, mark
-from .._compat.tensor import version
+from .._compat.tensor import are_equal, version
 from . import comm
 from .buffer_packs import Pack
 
@@ -34,7 +34,7 @@ class _Held(NamedTuple):
     def was_written(self) -> bool:
         """The mark shows a write of the same values, as by `ReduceOp.MAX` on the largest rank."""
         buffer = self.buffer
-        if version(buffer) != self.version or not _are_equal(buffer, self.own):
+        if version(buffer) != self.version or not are_equal(buffer, self.own):
             return True
         # numpy() clears the mark too, but makes the storage unresizable.
         is_cleared = self.is_marked and not is_copy_on_write(buffer)
@@ -73,7 +73,7 @@ def pending(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
         for name, held in _holdings.get(module, _Holdings()).by_name.items()
         if own_buffers(module).get(name) is held.buffer
         and not held.was_written()
-        and not _are_equal(held.own, held.first)
+        and not are_equal(held.own, held.first)
     ]
 
 
@@ -118,9 +118,3 @@ def _release_and_reduce(module: nn.Module, protocol: int) -> Any:
     release(module)
     vars(module).pop("__reduce_ex__", None)
     return module.__reduce_ex__(protocol)
-
-
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
-        return False
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())

@@ -19,6 +19,7 @@ from .._compat.tensor import version, view_base
 from ..distributed.buffer_rules import baselines_of
 from ..ops.checkpoint import mark_replayed
 from ..ops.memory import Memory, plain_address, unseen, view_like, watch
+from .foreign import GeneratorAccess, array_like, as_generator, bytes_of_array
 from .state import ATOMS, container_in, is_trained, tables_of
 
 
@@ -65,7 +66,8 @@ class Snapshot:
         self._tables: dict[int, _Table] = {}
         self._tensors: dict[int, _KeptTensor] = {}
         self._memories: dict[int, Memory] = {}
-        self._generators: dict[torch.Generator, Tensor] = {}
+        self._arrays: dict[int, tuple[Any, Tensor]] = {}  # each with the bytes that it is part of
+        self._generators: dict[int, tuple[GeneratorAccess, Any]] = {}
         self.add(modules)
 
     def __contains__(self, module: nn.Module) -> bool:
@@ -99,10 +101,12 @@ class Snapshot:
         if isinstance(value, Tensor):
             if id(value) not in self._tensors and not is_lazy(value):
                 self._add_tensor(value)
-        elif isinstance(value, torch.Generator):
-            self._generators.setdefault(value, value.get_state())
         elif isinstance(value, tuple):
             contents = value
+        elif generator := as_generator(value):
+            self._generators.setdefault(id(value), (generator, generator.get_state()))
+        elif id(value) not in self._arrays and (memory := bytes_of_array(value)) is not None:
+            self._arrays[id(value)], contents = (value, memory), [memory]
         elif (container := container_in(value)) is not None and id(container) not in self._tables:
             table = self._tables[id(container)] = _Table.read(container)
             contents = table.contents.values()
@@ -144,7 +148,7 @@ class Snapshot:
                     tensor.grad = grad
         for table in self._tables.values():
             table.write(table.contents)
-        for generator, state in self._generators.items():
+        for generator, state in self._generators.values():
             generator.set_state(state)
         self._refuse_lost_values(kept)
 
@@ -154,7 +158,7 @@ class Snapshot:
         with contextlib.ExitStack() as stack:
             with unseen():
                 self._refuse_lost_values(self._tensors.values())
-                copies = Copies(self._tensors)
+                copies = Copies(self._tensors, self._arrays)
                 for parameter, value in copies.of_parameters():
                     stack.callback(setattr, parameter, "data", parameter.data)
                     parameter.data = value
@@ -162,7 +166,7 @@ class Snapshot:
                     present = _Table.read(table.container, table.ignored)
                     stack.callback(table.write, present.contents)
                     table.write({key: copies.of(value) for key, value in table.contents.items()})
-                for generator, state in self._generators.items():
+                for generator, state in self._generators.values():
                     stack.callback(generator.set_state, generator.get_state())
                     generator.set_state(state)
             yield copies
@@ -182,8 +186,10 @@ class Snapshot:
 class Copies:
     """Writable copies of a snapshot's tensors, which share memory where those did."""
 
-    def __init__(self, tensors: dict[int, _KeptTensor]) -> None:
-        self._kept = tensors
+    def __init__(
+        self, tensors: dict[int, _KeptTensor], arrays: dict[int, tuple[Any, Tensor]]
+    ) -> None:
+        self._kept, self._arrays = tensors, arrays
         self._memories: dict[Memory, Tensor] = {}
         self.by_id: dict[int, Tensor] = {}
 
@@ -193,6 +199,9 @@ class Copies:
             items = list(map(self.of, value))
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 return getattr(value, "_make", type(value))(items)
+        if id(value) in self._arrays:
+            _, memory = self._arrays[id(value)]
+            return array_like(self.of(memory), value, memory)
         kept = self._kept.get(id(value))
         if kept is None or is_trained(value) or (kept.memory and kept.memory.copy is None):
             return value

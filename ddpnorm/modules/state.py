@@ -26,6 +26,7 @@ from .._compat.module import (
 from .._compat.tensor import is_partitioned, version, view_base
 from ..distributed.sync_layers import BOOKKEEPING, GUARD
 from ..ops.memory import plain_address
+from .foreign import as_generator, is_array
 from .norm_base import NormBase
 from .spectral_base import PowerIteration
 from .variants import FrozenBatchNorm2d
@@ -55,6 +56,11 @@ def tables_of(module: nn.Module) -> list[tuple[dict[str, Any], frozenset[str]]]:
     return [(own_buffers(module), _NONE), (vars(module), ignored), (parameters, _NONE)]
 
 
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    table, ignored = tables_of(module)[1]
+    return {name: value for name, value in table.items() if name not in ignored}
+
+
 def _is_view(value: Any) -> bool:
     return isinstance(value, Tensor) and view_base(value) is not None
 
@@ -68,22 +74,40 @@ def container_in(value: Any) -> Any:
         return None
     # Any other object, such as a trainer, is not the module's to roll back.
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
-    holds_tensors = any(isinstance(each, Tensor) for each in attributes.values())
-    return attributes if is_record or holds_tensors else None
+    kinds = set(map(type, attributes.values()))
+    is_record |= bool(kinds) and kinds <= ATOMS  # such as a counter or a schedule
+    holds_data = any(issubclass(kind, Tensor) or is_array(kind) for kind in kinds)
+    return attributes if is_record or holds_data else None
 
 
-def places_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
-    """Yield the tensors in nested containers, each with its keys after `place`."""
+def can_change_unseen(value: Any) -> bool:
+    """Return whether a value can be changed in place, other than by one of torch's functions."""
+    if isinstance(value, tuple):
+        return any(map(can_change_unseen, value))
+    if type(value) in ATOMS or isinstance(value, Tensor):
+        return False
+    return container_in(value) is not None or bool(as_generator(value)) or is_array(type(value))
+
+
+def leaves_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Yield what nested containers hold, each item with its keys after `place`."""
     waiting, seen = [(place, value)], set()
     while waiting:
         place, value = waiting.pop()
-        if isinstance(value, Tensor):
+        if (
+            type(value) in ATOMS
+            or isinstance(value, Tensor)
+            or (container := value if isinstance(value, tuple) else container_in(value)) is None
+        ):
             yield place, value
         elif id(value) not in seen:
             seen.add(id(value))
-            container = value if isinstance(value, tuple) else container_in(value)
-            items = container.items() if isinstance(container, dict) else enumerate(container or ())
-            waiting += [((*place, key), each) for key, each in items if type(each) not in ATOMS]
+            items = container.items() if isinstance(container, dict) else enumerate(container)
+            waiting += [((*place, key), each) for key, each in items]
+
+
+def places_in(value: Any, place: Place = ()) -> dict[Place, Tensor]:
+    return {at: leaf for at, leaf in leaves_in(value, place) if isinstance(leaf, Tensor)}
 
 
 def state_tensors(modules: Iterable[nn.Module]) -> dict[Place, Tensor]:

@@ -40,6 +40,11 @@ def plain_address(tensor: Tensor) -> int:
         return 0
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Return a view of the tensor's whole storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
 def view_like(memory: Tensor, example: Tensor) -> Tensor:
     """Return the part of `memory` that `example` is of its own storage."""
     view = torch.empty(0, dtype=example.dtype, device=example.device)
@@ -67,8 +72,7 @@ class Memory:
     """A tensor's whole storage as bytes: `live`, and once it has been kept, its old `copy`."""
 
     def __init__(self, tensor: Tensor, is_trainable: bool = False) -> None:
-        self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        self.live.set_(tensor.untyped_storage())
+        self.live = bytes_of(tensor)
         self.copy: Tensor | None = None
         self.is_trainable = is_trainable
 

@@ -1,10 +1,12 @@
 """Random trees of modules that keep and update their state in every style that people use."""
 
 import collections
+import copy
 import random
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -147,6 +149,22 @@ def generator(self, x):
     return x * (1 + torch.rand(WIDTH, generator=self.generator, dtype=x.dtype))
 
 
+def numpy_arrays(self, x):
+    y = x * torch.tensor(self.array) + float(self.end_of_array[0])
+    self.end_of_array += summary(x).numpy()[:2] / 4
+    self.array_of_scale *= 0.95
+    return y * self.read(self.scale)
+
+
+def other_generators(self, x):
+    return x * (1 + self.pythons.random() + self.numpys.random() + self.legacy.rand())
+
+
+def helper_object(self, x):
+    self.schedule.step += 1
+    return x * (1 + 1 / self.schedule.step)
+
+
 def function_of_torchs(self, x):
     y = F.batch_norm(x, self.mean, self.var, training=True)
     return y * self.read(self.var)
@@ -181,6 +199,7 @@ STYLES = [
     *(in_a_function, delay_line, assigned_after_use, flag_and_table, counter, plain_tensor),
     *(new_attribute, containers, frozen_parameter, frozen_child, in_a_buffers_grad, generator),
     *(first_batch_of_a_trained_parameter, function_of_torchs, norms, childs_buffer),
+    *(numpy_arrays, other_generators, helper_object),
     *[child] * 6,
 ]
 
@@ -197,6 +216,11 @@ class Program:
         if choice is None or not kinds:
             return function(x)
         return CHECKPOINTS[kinds[choice % len(kinds)]](function, x)
+
+
+class Schedule:
+    def __init__(self):
+        self.step = 0
 
 
 class Node(nn.Module):
@@ -217,6 +241,10 @@ class Node(nn.Module):
         self.history, self.counts = collections.deque(maxlen=2), collections.Counter()
         self.record = SimpleNamespace(pair=(vector(), vector()))
         self.generator = torch.Generator().manual_seed(0)
+        self.pythons, self.numpys = type(random)(0), np.random.default_rng(0)
+        self.legacy, self.schedule = np.random.RandomState(0), Schedule()
+        self.array, self.array_of_scale = np.ones(WIDTH), self.scale.numpy()
+        self.end_of_array = self.array[:1:-1]
         self.codes, self.gain = nn.Parameter(vector(), False), nn.Parameter(vector())
         linear = partial(nn.Linear, WIDTH, WIDTH, dtype=torch.float64)
         self.linear, self.teacher = linear(), linear().requires_grad_(False)
@@ -254,6 +282,8 @@ def state_of(model):
         numbers = node.is_ready, node.calls, node.counts["calls"], len(node.history)
         kept += [torch.tensor(numbers), node.offset, *node.history, *node.record.pair]
         kept += [node.generator.get_state(), node.deferred.grad, getattr(node, "made", None)]
+        draws = (copy.deepcopy(each).random() for each in (node.pythons, node.numpys, node.legacy))
+        kept += [torch.tensor([*node.array, node.schedule.step, *draws])]
     kept += model.state_dict().values()
     return [None if tensor is None else tensor.detach().clone() for tensor in kept]
 

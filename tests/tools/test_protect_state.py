@@ -188,6 +188,21 @@ def test_such_a_write_after_a_recomputation_is_exact_or_raises(through):
         trained(ddpnorm.protect(module(writes_in_a_function, total=ones())), through)
 
 
+@EACH_KIND
+@pytest.mark.parametrize("rows", [1, 10_000])
+@pytest.mark.parametrize("write", [lambda t: t.add_(1), lambda t: t.data.add_(1)])
+def test_any_write_to_a_recomputations_copy_raises(through, rows, write):
+    def forward(self, x):
+        total = self.total
+        if torch._C._current_graph_task_id() != -1:
+            x.register_hook(lambda grad: [write(total), grad][1])
+        return x.sin()
+
+    model = ddpnorm.protect(module(forward, total=ones(rows, 4)))
+    with pytest.raises(RuntimeError, match="Keep the module instead"):
+        through(model, through(model, batch())).sum().backward()
+
+
 def test_a_forward_that_raises_keeps_what_it_did():
     model = ddpnorm.protect(module(lambda self, x: drift(self, x)[99], scale=ones()))
     with pytest.raises(IndexError):
@@ -400,6 +415,53 @@ def test_an_opaque_checkpoint_of_code_that_is_no_method_is_exact_or_raises():
     assert_as_unprotected(partial(make, lambda self, x: x * self.scale), Opaque.apply, run)
     with pytest.raises(RuntimeError, match=r"uses Layer\.scale, which has changed"):
         run(ddpnorm.protect(make(drift)), Opaque.apply)
+
+
+class KeepsItsFunctionLast(Opaque):
+    @staticmethod
+    def forward(ctx, function, input):
+        output = function(input)
+        ctx.function, ctx.input = function, input.detach()
+        return output
+
+
+def scratch(self, x):
+    self.gain = 3
+    return x * self.gain
+
+
+@pytest.mark.parametrize("opaque", [Opaque.apply, KeepsItsFunctionLast.apply])
+@pytest.mark.parametrize(
+    ("name", "read", "change"),
+    [
+        ("gain", lambda self: self.gain, lambda self: setattr(self, "gain", self.gain + 1)),
+        ("gain", lambda self: self.inner.gain, lambda self: self.inner(ones())),
+        ("offset", lambda self: self.offset.clone(), lambda self: self.offset.data.add_(1)),
+        ("history", lambda self: len(self.history), lambda self: self.history.append(1)),
+    ],
+)
+def test_an_opaque_checkpoint_that_only_reads_a_plain_attribute(opaque, name, read, change):
+    def forward(self, x):
+        output = self.through(lambda x: self.code(self, x).sin(), x).cos()
+        change(self)
+        return output
+
+    def make(code):
+        inner = module(lambda self, x: setattr(self, "gain", self.gain + 1), gain=2)
+        model = module(forward, gain=2, inner=inner, history=[0], constant=5, code=code)
+        model.offset = ones()
+        return model
+
+    def run(model, through):
+        model.through = through
+        return trained(model, plainly)
+
+    for code in (lambda self, x: x * self.constant, scratch):
+        assert_as_unprotected(partial(make, code), opaque, run)
+    model = ddpnorm.protect(make(lambda self, x: x * read(self)))
+    with pytest.raises(RuntimeError, match=rf"uses Layer\.{name}, which has changed"):
+        run(model, opaque)
+    assert "__getattribute__" not in vars(type(model))
 
 
 def test_a_backward_that_repeats_nothing_may_call_a_module_without_buffers():

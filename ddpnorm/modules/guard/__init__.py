@@ -5,7 +5,8 @@ A method runs as it was written, on the module's real state. Around it:
 - `methods` and `run` intercept each call.
 - `mode` gives autograd a copy of any state that an operator may save.
 - `replay` takes a snapshot in a checkpoint's first run, and recomputes on copies of that.
-  `opaque`, `late_writes` and `lost_gradients` have the cases that it can't make exact alone.
+  `opaque` does so for each call, in a hand-written checkpoint.
+- `late_writes`, `lost_gradients` and `stale_reads` raise where that can't be exact.
 - `compiled` does both for a compiled graph, in which no mode runs.
 """
 

@@ -22,6 +22,7 @@ from ..._compat.tensor import may_be_saved, version
 from ...ops.memory import plain_address, shared_copy, unseen, watch
 from ..state import places_in, state_tensors
 from .lost_gradients import is_from_a_first_run
+from .stale_reads import watch_closures
 
 
 class Call:
@@ -29,6 +30,7 @@ class Call:
 
     stays_uncompiled = False
     awaits_snapshot = False  # its own code may be about to use state in a region that it started
+    early_replay: Any = None  # for the checkpoint that it is about to start
 
     def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
         self.module, self.arguments = module, arguments
@@ -54,10 +56,12 @@ class Call:
         running = [region for region in recording if not self.began_in(region)]
         for region in [region for region in self._started if region not in running]:
             _end_first_run(region)
+            watch_closures(region, self.module)
             for saved, tensor in saved_by(region) if self._started.pop(region) else ():
                 if is_state(tensor):
                     _keep_saved(saved, tensor)
         for region in running:
+            watch_closures(region, self.module)
             # A non-reentrant checkpoint saves its inputs before it installs its own hooks.
             has_hooks = isinstance(region, BackwardCFunction) and has_saved_tensor_hooks()
             is_outermost = region is running[-1]

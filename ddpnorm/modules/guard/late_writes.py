@@ -1,34 +1,71 @@
-"""Installs a snapshot for a recomputation, and raises if the backward then writes its copies."""
+"""Installs a snapshot for a recomputation, and raises if the backward then writes its copies.
+
+A hook or a Function may keep a copy in order to write to it, and that write would be lost.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
 
 from ..._compat import found
 from ..._compat.autograd import ENGINE, NO_TASK, call_when_task_ends, current_task
-from ..._compat.tensor import version
-from ...ops.memory import SMALL
+from ..._compat.storage import is_copy_on_write, lazy_clone
+from ..._compat.tensor import may_be_saved, version
+from ...ops.memory import bytes_of, plain_address, unseen
 from ..snapshot import Copies, Snapshot
 
 
 def install(snapshot: Snapshot, stack: contextlib.ExitStack) -> Copies:
     copies = stack.enter_context(snapshot.installed())
     if current_task() != NO_TASK and found[ENGINE]:
-        stack.callback(_refuse_later_writes, copies)
+        stack.callback(_watch, copies)
     return copies
 
 
-def _refuse_later_writes(copies: Copies) -> None:
-    """A hook or a Function may keep a copy in order to write to it, and that would be lost."""
-    small = [copy for copy in copies.by_id.values() if copy.numel() <= SMALL]
-    versions = list(map(version, small))
+class _Watched:
+    """The copies of one backward that something may still hold, each with a test for a write."""
 
-    def check() -> None:
-        if list(map(version, small)) != versions:
+    def __init__(self) -> None:
+        self.copies: list[tuple[Tensor, Callable[[], bool]]] = []
+
+    def check(self) -> None:
+        if any(was_written() for _, was_written in self.copies):
             raise RuntimeError(
                 "a backward wrote to a protected module's tensor that it had kept from a "
                 "checkpoint's recomputation, which runs on copies. Keep the module instead, and "
                 "look the tensor up in the backward."
             )
+        self.copies = [each for each in self.copies if _may_be_held(each[0])]
 
-    call_when_task_ends(check)
+
+_by_task: weakref.WeakValueDictionary[int, _Watched] = weakref.WeakValueDictionary()
+
+
+def _watch(copies: Copies) -> None:
+    if not copies.by_id:
+        return
+    if (watched := _by_task.get(current_task())) is None:
+        watched = _by_task[current_task()] = _Watched()
+        call_when_task_ends(watched.check)
+    with unseen():
+        watched.check()  # which frees those of earlier recomputations
+        distinct = {plain_address(copy) or id(copy): copy for copy in copies.by_id.values()}
+        watched.copies += map(_with_test, distinct.values())
+
+
+def _with_test(copy: Tensor) -> tuple[Tensor, Callable[[], bool]]:
+    if not plain_address(copy):
+        old_version = version(copy)
+        return copy, lambda: version(copy) != old_version
+    live = bytes_of(copy)  # compared by value, since no version counter sees `.data`
+    old = lazy if (lazy := lazy_clone(live)) is not None else live.clone()
+    return live, lambda: not (is_copy_on_write(live) or torch.equal(live, old))
+
+
+def _may_be_held(copy: Tensor) -> bool:
+    return not plain_address(copy) or may_be_saved(copy)

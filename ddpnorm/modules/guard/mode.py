@@ -15,6 +15,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..._compat.checkpoint import (
     checkpoint_marker,
     find_regions,
+    is_from_checkpointing,
+    is_starting_checkpoint,
     recomputed_function,
     replace_recomputed,
 )
@@ -33,28 +35,37 @@ from .batch_norm import redirected_batch_norm
 from .call import Call
 
 _METADATA = frozenset({"__get__", "dim", "size", "numel", "is_contiguous"})
-_CHECKPOINTING = "torch.utils.checkpoint"
 # Frozen parameters that a call has written. Most are never written, and are too large to copy.
 _changing_parameters = WeakTensorKeyDictionary()
+
+Listener = Callable[["StateMode"], None]
 
 
 class StateMode(TorchFunctionMode):
     """The mode of the outermost protected call on a thread, which those inside it share."""
 
-    def __init__(self, on_own_operator: Callable[[StateMode], None]) -> None:
+    def __init__(self, on_own_operator: Listener, before_checkpoint: Listener) -> None:
         """Call `on_own_operator` before a call's first operator in a region that it started."""
         super().__init__()
         self.calls: list[Call] = []
         self.written: set[int] = set()  # the addresses of the state that has been written
         self.running_statistics: set[int] = set()  # those that F.batch_norm has been given
         self._state: dict[int, Tensor] = {}
-        self._on_own_operator = on_own_operator
+        self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
 
     def follow_regions(self) -> None:
         """Let the innermost call see the regions that have started or ended since it last did."""
         if checkpoint_marker() != self.calls[-1].marker:
             with without_function_modes():
                 self.calls[-1].follow_regions(self.is_state)
+
+    def catch_up(self) -> None:
+        """Prepare for the innermost call's own code to use its state."""
+        self.follow_regions()
+        call = self.calls[-1]
+        if call.awaits_snapshot:
+            call.awaits_snapshot = False
+            self._on_own_operator(self)
 
     def end_call(self) -> None:
         with without_function_modes():
@@ -79,13 +90,14 @@ class StateMode(TorchFunctionMode):
         if is_compiling():
             return self._run(func, args, kwargs) if func is F.batch_norm else func(*args, **kwargs)
         name = name_of(func)
-        if name in _METADATA or sys._getframe(1).f_globals.get("__name__") == _CHECKPOINTING:
+        if is_from_checkpointing(frame := sys._getframe(1)):
+            if is_starting_checkpoint(frame):
+                self._before_checkpoint(self)
+            return func(*args, **kwargs)
+        if name in _METADATA:
             return func(*args, **kwargs)
 
-        self.follow_regions()
-        if self.calls[-1].awaits_snapshot:
-            self.calls[-1].awaits_snapshot = False
-            self._on_own_operator(self)
+        self.catch_up()
         written = written_tensors(func, args, kwargs)
         for tensor in written:
             self._before_write(tensor)

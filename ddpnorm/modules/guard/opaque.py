@@ -8,18 +8,17 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._compat.checkpoint import find_regions, recomputed_function
 from ..._compat.module import all_modules, own_buffers
 from ...distributed.sync_layers import GUARD
 from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay
-from ...ops.memory import plain_address, shared_copy, unseen
 from ..snapshot import Snapshot
 from .call import Call
 from .late_writes import install
 from .mode import StateMode
+from .stale_reads import StaleReads
 
 
 def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
@@ -28,6 +27,7 @@ def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.
     key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
+        stack.enter_context(StaleReads.of(replaying).trapping(set()))
         # A backward may also call a module without repeating anything, as an adjoint method's does.
         if buffers or has_next_entry(call.regions, key):
             present = TapeEntry(call.module.training, buffers, Snapshot())
@@ -38,28 +38,11 @@ def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.
 
 
 def check_access(module: nn.Module, name: str, value: Any, mode: StateMode | None) -> None:
-    """Raise if an opaque checkpoint's own code, which is no call, recomputes from other state."""
-    if isinstance(value, nn.Module) or getattr(value, "requires_grad", False):
-        return
+    """Handle a use of state by an opaque checkpoint's own code, which is no call."""
     recording, replaying, _ = find_regions()
-    with unseen():
-        for region in _new_opaque_regions([*recording, replaying], mode):
-            first = vars(region).setdefault("_ddpnorm_accessed", {})
-            is_tensor = isinstance(value, Tensor) and plain_address(value)
-            if region is not replaying:
-                first.setdefault((module, name), shared_copy(value) if is_tensor else value)
-            elif torch.is_grad_enabled() and not _is_same(first.get((module, name), value), value):
-                raise RuntimeError(
-                    f"{type(region).__name__} recomputes code that uses {type(module).__name__}."
-                    f"{name}, which has changed since its forward. Move that code into a method of "
-                    "the module, or use torch.utils.checkpoint."
-                )
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        return old is new or (old.shape == new.shape and bool(old.isclose(new, 0, 0, True).all()))
-    return not isinstance(old, int | float) or old == new
+    for region in _new_opaque_regions([*recording, replaying], mode):
+        reads = StaleReads.of(region)
+        (reads.check if region is replaying else reads.note)((module, name), value)
 
 
 def _new_opaque_regions(regions: list[Any], mode: StateMode | None) -> list[Any]:

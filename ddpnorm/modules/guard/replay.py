@@ -10,7 +10,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
 from ..._compat.checkpoint import (
@@ -29,7 +30,7 @@ from ..._compat.module import (
 )
 from ...distributed.sync_layers import GUARD
 from ..snapshot import Snapshot
-from ..state import state_tensors
+from ..state import can_change_unseen, plain_attributes, state_tensors
 from . import opaque
 from .call import Call
 from .late_writes import install
@@ -40,10 +41,11 @@ from .mode import StateMode, active_mode
 class _Replay:
     """Takes the place of the function that a checkpoint recomputes."""
 
-    def __init__(self, function: Callable[..., Any], caller: nn.Module | None) -> None:
+    function: Callable[..., Any]
+
+    def __init__(self, caller: nn.Module | None) -> None:
         """`caller` is the protected module whose method started the checkpoint, if any."""
-        self.function, self.caller, self.snapshot = function, caller, Snapshot()
-        self.gradient_check = GradientCheck()
+        self.caller, self.snapshot, self.gradient_check = caller, Snapshot(), GradientCheck()
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         if new := [module for module in modules if module not in self.snapshot]:
@@ -57,7 +59,7 @@ class _Replay:
                 copies = install(self.snapshot, stack)
                 stack.enter_context(self.gradient_check.recomputing(copies))
                 if self.caller is not None:
-                    mode = stack.enter_context(StateMode(_on_own_operator))
+                    mode = stack.enter_context(_new_mode())
                     mode.add_state(copies.by_id.values())
                     enter(Call(self.caller), mode, stack)
             return self.function(*args, **kwargs)
@@ -70,8 +72,11 @@ def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
     if "_ddpnorm_replay" not in vars(region):
         warn_if_checkpoints_are_hidden()
         outer = [call for call in (mode.calls if mode else ()) if not call.began_in(region)]
-        region._ddpnorm_replay = _Replay(vars(region)[name], outer[-1].module if outer else None)
-        setattr(region, name, region._ddpnorm_replay)
+        replay = _Replay(outer[-1].module if outer else None)
+        if outer and outer[-1].early_replay and not isinstance(region, BackwardCFunction):
+            replay, outer[-1].early_replay = outer[-1].early_replay, None
+        replay.function, region._ddpnorm_replay = vars(region)[name], replay
+        setattr(region, name, replay)
     return region._ddpnorm_replay
 
 
@@ -84,7 +89,7 @@ def add_to_snapshots(modules: list[nn.Module], mode: StateMode | None) -> None:
 def enter(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> StateMode:
     """Make `call` the innermost, until `stack` is closed."""
     modules = all_modules(call.module) if mode is None else [call.module]
-    mode = mode or stack.enter_context(StateMode(_on_own_operator))
+    mode = mode or stack.enter_context(_new_mode())
     mode.add_state(state_tensors(modules).values())
     mode.calls.append(call)
     stack.callback(mode.end_call)
@@ -96,6 +101,19 @@ def begin_in_checkpoints(call: Call, mode: StateMode | None, stack: contextlib.E
     if call.regions.recording or call.regions.replaying is not None:
         opaque.record_or_replay_call(call, mode, stack)
         add_to_snapshots(all_modules(call.module), mode)
+
+
+def _new_mode() -> StateMode:
+    return StateMode(_on_own_operator, _before_checkpoint)
+
+
+def _before_checkpoint(mode: StateMode) -> None:
+    """Take the snapshot now, if the call could change its state with no operator or assignment."""
+    call = mode.calls[-1]
+    if is_grad_enabled() and any(map(can_change_unseen, plain_attributes(call.module).values())):
+        mode.catch_up()
+        call.early_replay = _Replay(call.module)
+        call.early_replay.add([call.module])
 
 
 def _on_own_operator(mode: StateMode) -> None:

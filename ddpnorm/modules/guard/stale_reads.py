@@ -1,0 +1,131 @@
+"""Raises if a hand-written checkpoint recomputes code, other than a call, from changed state.
+
+`__getattr__` reports each use of a buffer. Nothing reports a plain attribute's, so while a function
+that the checkpoint has kept on its `ctx` runs again, those that have changed are trapped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NoReturn
+from unittest import mock
+
+from torch import Tensor, is_grad_enabled, nn
+
+from ..._compat.checkpoint import find_regions, recomputed_function
+from ..._compat.module import all_modules
+from ..._compat.tensor import are_equal
+from ...distributed.sync_layers import GUARD
+from ...ops.memory import plain_address, shared_copy, unseen
+from ..foreign import as_generator, bytes_of_array
+from ..state import ATOMS, Place, leaves_in, plain_attributes
+
+Values = dict[Place, Any]
+
+
+class StaleReads:
+    """What one such checkpoint's first run saw, by module and attribute."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._accessed: dict[Place, Values] = {}
+        self._at_start: dict[Place, Values] = {}
+        self._trapped: set[Place] = set()
+
+    @staticmethod
+    def of(region: Any) -> StaleReads:
+        return vars(region).setdefault("_ddpnorm_reads", StaleReads(type(region).__name__))
+
+    def note(self, place: Place, value: Any) -> None:
+        if place not in self._accessed and not getattr(value, "requires_grad", False):
+            self._accessed[place] = _values_in(value)
+
+    def check(self, place: Place, value: Any) -> None:
+        self._trapped.discard(place)  # it is being assigned
+        is_state = place in self._accessed and not getattr(value, "requires_grad", False)
+        if is_state and is_grad_enabled() and _has_changed(self._accessed[place], value):
+            self._refuse(place)
+
+    @contextlib.contextmanager
+    def trapping(self, places: set[Place]) -> Iterator[None]:
+        before, self._trapped = self._trapped, places
+        try:
+            with contextlib.ExitStack() as stack:
+                for cls in {type(module) for module, _ in places}:  # which `protect` has derived
+                    stack.enter_context(mock.patch.object(cls, "__getattribute__", self._trap(cls)))
+                yield
+        finally:
+            self._trapped = before
+
+    def _trap(self, cls: Any) -> Callable[[nn.Module, str], Any]:
+        def __getattribute__(module: nn.Module, name: str, get: Any = cls.__getattribute__) -> Any:
+            if (module, name) in self._trapped and is_grad_enabled():
+                self._refuse((module, name))
+            return get(module, name)
+
+        return __getattribute__
+
+    def _wrapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_again = getattr(find_regions().replaying, "_ddpnorm_reads", None) is self
+            changed = {
+                (module, name)
+                for (module, name), old in (self._at_start.items() if is_again else ())
+                if _has_changed(old, vars(module).get(name))
+            }
+            with self.trapping(changed):
+                return function(*args, **kwargs)
+
+        return functools.update_wrapper(run, function)
+
+    def _refuse(self, place: Place) -> NoReturn:
+        module, name = place
+        raise RuntimeError(
+            f"{self._name} recomputes code that uses {type(module).__name__}.{name}, which has "
+            "changed since its forward. Move that code into a method of the module, or use "
+            "torch.utils.checkpoint."
+        )
+
+
+def watch_closures(region: Any, caller: nn.Module) -> None:
+    """Wrap the functions that a Function, which `caller` has applied, keeps on its `ctx`."""
+    kinds = FunctionType, functools.partial
+    functions = {name: value for name, value in vars(region).items() if type(value) in kinds}
+    if not functions or recomputed_function(region) or StaleReads.of(region)._at_start:
+        return
+    reads = StaleReads.of(region)
+    for module in all_modules(caller):
+        for name, value in plain_attributes(module).items() if GUARD in vars(module) else ():
+            reads._at_start[module, name] = _values_in(value)
+    vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
+
+
+@unseen()
+def _values_in(value: Any) -> Values:
+    """Return copies of the state that an attribute holds."""
+    values = {}
+    for place, leaf in leaves_in(value):
+        if (memory := bytes_of_array(leaf)) is not None:
+            values[place] = shared_copy(memory)
+        elif generator := as_generator(leaf):
+            values.update(((*place, *at), v) for at, v in _values_in(generator.get_state()).items())
+        elif isinstance(leaf, Tensor) and plain_address(leaf):
+            values[place] = shared_copy(leaf.detach())
+        elif type(leaf) in ATOMS:
+            values[place] = leaf
+    return values
+
+
+@unseen()
+def _has_changed(old: Values, value: Any) -> bool:
+    new = _values_in(value)
+    return old.keys() != new.keys() or not all(_are_same(old[at], new[at]) for at in old)
+
+
+def _are_same(old: Any, new: Any) -> bool:
+    if isinstance(old, Tensor) or isinstance(new, Tensor):
+        return isinstance(old, Tensor) and isinstance(new, Tensor) and are_equal(old, new)
+    return old is new or old == new
