@@ -115,13 +115,11 @@ def state_tensors(modules: Iterable[nn.Module]) -> dict[Place, Tensor]:
     found: dict[Place, Tensor] = {}
     for module in modules:
         for table, ignored in tables_of(module):
-            for name, value in list(table.items()):
-                if name in ignored or type(value) in ATOMS:
-                    continue
-                if isinstance(value, Tensor):
+            for name in table.keys() - ignored:
+                if isinstance(value := table.get(name), Tensor):
                     if not is_trained(value) and not is_lazy(value):
                         found[module, name] = value
-                else:
+                elif type(value) not in ATOMS:
                     found.update(places_in(value, (module, name)))
     return found
 

@@ -69,12 +69,12 @@ def dispatch(op: Op, tensors: Any, options: Any, key: Maybe, training: bool, nee
             tensors, options, mode = op.tensors(*arguments, *buffers), first.options, first.mode
             if is_traced and mode != TRACED:
                 with unobserved():  # or it would save other tensors than its first run did
-                    return _run(op, tensors, options, mode, watched)
-    return _run(op, tensors, options, mode, watched)
+                    return _run(op, tensors, options, mode, watched, bool(active_tracer()))
+    return _run(op, tensors, options, mode, watched, is_traced)
 
 
-def _run(op: Op, tensors: Any, options: Any, mode: str, watched: bool) -> Tensor:
-    if mode == TRACED or (watched and (active_tracer() or not are_plain(tensors))):
+def _run(op: Op, tensors: Any, options: Any, mode: str, watched: bool, is_traced: bool) -> Tensor:
+    if mode == TRACED or is_traced or (watched and not are_plain(tensors)):
         return op.traced(tensors, options, mode)
     if is_profiling():
         with without_function_modes(), torch.profiler.record_function(op.name):

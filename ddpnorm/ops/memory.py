@@ -91,7 +91,7 @@ class Memory:
 
 
 def keep_before_write(tensor: Tensor) -> None:
-    memory = watched.get(plain_address(tensor))
+    memory = watched.get(plain_address(tensor)) if watched else None
     # Outside a checkpoint, a write to a trained parameter is an optimizer's step.
     if memory is not None and (not memory.is_trainable or is_in_checkpoint()):
         with unseen():

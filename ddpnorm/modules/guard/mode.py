@@ -27,14 +27,16 @@ from ..._compat.function_modes import (
     written_tensors,
 )
 from ..._compat.modes import without_function_modes
+from ..._compat.module import all_modules
 from ..._compat.tensor import tensors_in
 from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, plain_address, shared_copy, unseen
+from ..state import state_tensors
 from . import lost_gradients
 from .batch_norm import redirected_batch_norm
 from .call import Call
 
-_METADATA = frozenset({"__get__", "dim", "size", "numel", "is_contiguous"})
+_SIZES = frozenset({"dim", "size", "numel", "is_contiguous"})
 # Frozen parameters that a call has written. Most are never written, and are too large to copy.
 _changing_parameters = WeakTensorKeyDictionary()
 
@@ -50,7 +52,8 @@ class StateMode(TorchFunctionMode):
         self.calls: list[Call] = []
         self.written: set[int] = set()  # the addresses of the state that has been written
         self.running_statistics: set[int] = set()  # those that F.batch_norm has been given
-        self._state: dict[int, Tensor] = {}
+        self._state: dict[int, Tensor] = {}  # by address
+        self._unread: list[nn.Module] = []  # whose state isn't in that yet. Many calls never ask.
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
 
     def follow_regions(self) -> None:
@@ -79,8 +82,19 @@ class StateMode(TorchFunctionMode):
         self._state.update((plain_address(tensor), tensor) for tensor in tensors)
         self._state.pop(0, None)
 
+    def begin_call(self, call: Call) -> None:
+        self._unread += [call.module] if self.calls else all_modules(call.module)
+        self.calls.append(call)
+
+    def _state_at(self, address: int) -> Tensor | None:
+        if self._unread:
+            modules, self._unread = self._unread, []
+            with without_function_modes():
+                self.add_state(state_tensors(modules).values())
+        return self._state.get(address)
+
     def is_state(self, tensor: Tensor) -> bool:
-        owner = None if tensor.requires_grad else self._state.get(plain_address(tensor))
+        owner = None if tensor.requires_grad else self._state_at(plain_address(tensor))
         if isinstance(owner, nn.Parameter):
             return owner.nbytes <= SMALL or owner in _changing_parameters
         return owner is not None
@@ -90,11 +104,13 @@ class StateMode(TorchFunctionMode):
         if is_compiling():
             return self._run(func, args, kwargs) if func is F.batch_norm else func(*args, **kwargs)
         name = name_of(func)
+        if name in _SIZES:
+            return func(*args, **kwargs)
         if is_from_checkpointing(frame := sys._getframe(1)):
             if is_starting_checkpoint(frame):
                 self._before_checkpoint(self)
             return func(*args, **kwargs)
-        if name in _METADATA:
+        if name == "__get__":
             return func(*args, **kwargs)
 
         self.catch_up()
@@ -103,19 +119,22 @@ class StateMode(TorchFunctionMode):
             self._before_write(tensor)
         if func is F.batch_norm:
             self.running_statistics.update(map(plain_address, written))
-        if not is_grad_enabled():
-            return self._run(func, args, kwargs)
-
-        tensors = tensors_in([*args, *kwargs.values()])
-        lost_gradients.note_use(name, tensors)
-        constants = [tensor for tensor in tensors if not tensor.requires_grad]
-        if 0 < len(constants) < len(tensors) and is_torchs_function(func):
-            read = {id(tensor): tensor for tensor in constants if self.is_state(tensor)}
-            for tensor in written:
-                read.pop(id(tensor), None)
-            if read:
+        if is_grad_enabled():
+            tensors = tensors_in([*args, *kwargs.values()])
+            lost_gradients.note_use(name, tensors)
+            if len(tensors) > 1 and (read := self._may_be_saved(func, tensors, written)):
                 return self._run_on_copies(func, args, kwargs, read)
         return self._run(func, args, kwargs)
+
+    def _may_be_saved(
+        self, func: Any, tensors: list[Tensor], written: list[Tensor]
+    ) -> dict[int, Tensor]:
+        """Return, by `id`, the state that an operator only reads and that autograd may save."""
+        constants = [tensor for tensor in tensors if not tensor.requires_grad]
+        if not (0 < len(constants) < len(tensors) and is_torchs_function(func)):
+            return {}
+        skipped = set(map(id, written))
+        return {id(t): t for t in constants if id(t) not in skipped and self.is_state(t)}
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is F.batch_norm:
@@ -140,14 +159,16 @@ class StateMode(TorchFunctionMode):
         return self._run(func, args, kwargs)  # it makes a view, as `buffer.to(input)` may
 
     def _before_write(self, tensor: Tensor) -> None:
-        address = plain_address(tensor)
         keep_before_write(tensor)
-        if (owner := self._state.get(address)) is None:
+        region = self.calls[-1].regions.replaying
+        if region is None and tensor.grad_fn is not None:  # autograd follows such a write itself
+            return
+        if (owner := self._state_at(address := plain_address(tensor))) is None:
             return
         self.written.add(address)
         if isinstance(owner, nn.Parameter):
             _changing_parameters[owner] = True
-        if (region := self.calls[-1].regions.replaying) is not None:  # it may have saved this state
+        if region is not None:  # it may have saved this state
             with unseen():
                 replace_recomputed(
                     region, lambda t: t.clone() if plain_address(t) == address else t

@@ -30,7 +30,7 @@ from ..._compat.module import (
 )
 from ...distributed.sync_layers import GUARD
 from ..snapshot import Snapshot
-from ..state import can_change_unseen, plain_attributes, state_tensors
+from ..state import can_change_unseen, plain_attributes
 from . import opaque
 from .call import Call
 from .late_writes import install
@@ -88,10 +88,8 @@ def add_to_snapshots(modules: list[nn.Module], mode: StateMode | None) -> None:
 
 def enter(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> StateMode:
     """Make `call` the innermost, until `stack` is closed."""
-    modules = all_modules(call.module) if mode is None else [call.module]
     mode = mode or stack.enter_context(_new_mode())
-    mode.add_state(state_tensors(modules).values())
-    mode.calls.append(call)
+    mode.begin_call(call)
     stack.callback(mode.end_call)
     return mode
 
