@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -41,6 +41,29 @@ def call_when_task_ends(callback: Callable[[], Any]) -> None:
     _engine.queue_callback(callback)
 
 
+_Callback = TypeVar("_Callback", bound=Callable[[], Any])
+_callbacks: weakref.WeakValueDictionary[tuple[int, object], Any] = weakref.WeakValueDictionary()
+
+
+def callback_of_task(make: Callable[[], _Callback]) -> _Callback:
+    """Return this task's one `make()`, which is called when the task ends.
+
+    Only the engine holds it, so it vanishes if the task raises.
+    """
+    if (callback := _callbacks.get(key := (current_task(), make))) is None:
+        callback = _callbacks[key] = make()
+        call_when_task_ends(callback)
+    return callback
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Yield a frame, by default the caller's, and those that called it."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def enclosing_node() -> Node | None:
     """Return the node that started this task, if it is reentrant. Call this in a callback.
 
@@ -52,10 +75,10 @@ def enclosing_node() -> Node | None:
     return next(filter(None, map(_node_that_started_this_task, stacks.values())), _current_node())
 
 
-def _node_that_started_this_task(frame: FrameType | None) -> Node | None:
+def _node_that_started_this_task(innermost: FrameType) -> Node | None:
     """Look in a stack for the running task's `backward` call, within a Function's backward."""
     call = None
-    while frame is not None:
+    for frame in frames(innermost):
         module = frame.f_globals.get("__name__")
         if module == "torch.autograd" and frame.f_code.co_name == "backward":
             call = frame
@@ -63,7 +86,6 @@ def _node_that_started_this_task(frame: FrameType | None) -> Node | None:
             if _is_this_task(call.f_locals["tensors"]):
                 return node
             call = None
-        frame = frame.f_back
     return None
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from . import describe_missing, find, find_or_warn
-from .autograd import ENGINE_NAMES
+from .autograd import ENGINE_NAMES, frames
 from .dynamo import warn_while_tracing
 from .tensor import has_values
 
@@ -184,20 +182,13 @@ def run_pipelines_weight_step() -> bool:
 
     That half adds the results of `autograd.grad` to `.grad` by hand, so no hook could follow it.
     """
-    frame = _calling_frame(lambda f: f.f_globals.get("__package__") == _PIPELINING)
+    frame = next((f for f in frames() if f.f_globals.get("__package__") == _PIPELINING), None)
     if frame is None or frame.f_locals["backward_type"] != "weight":
         return False
     groups = frame.f_locals["bwd_kwargs"]["param_groups"]
     frame.f_globals["stage_backward_weight"](frame.f_locals["self"].submod.parameters(), groups)
     groups.clear()  # which leaves the stage's own call nothing to do
     return True
-
-
-def _calling_frame(is_wanted: Callable[[FrameType], bool]) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_wanted(frame):
-        frame = frame.f_back
-    return frame
 
 
 def has_entered_torchs_join(wrapper: Any) -> bool:
@@ -248,8 +239,7 @@ def new_buckets(wrapper: TorchDDP) -> Buckets:
 
 def calling_join() -> Join | None:
     """Return the Join whose constructor is asking for hooks."""
-    frame = _calling_frame(lambda f: f.f_code is Join.__init__.__code__)
-    return None if frame is None else frame.f_locals["self"]
+    return next((f.f_locals["self"] for f in frames() if f.f_code is Join.__init__.__code__), None)
 
 
 def surround_join(

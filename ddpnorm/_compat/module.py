@@ -1,12 +1,14 @@
 """Torch's private layer classes, and the private dicts in which a module keeps things."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from . import find, found, warn_missing
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _PARAMETRIZATION = "torch.nn.utils.parametrizations._SpectralNorm"
 _HOOK = "torch.nn.utils.spectral_norm.SpectralNorm"
@@ -185,8 +187,19 @@ def is_compiled(module: nn.Module) -> bool:
     return is_compile_wrapper(module) or getattr(module, "_compiled_call_impl", None) is not None
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Return whether this is one of torch's modules that only run another."""
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    return is_parallel or is_compile_wrapper(module)
+
+
 def is_compile_wrapper(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Return whether this is TorchScript, which keeps its tensors outside Python's dicts."""
+    return not isinstance(module._buffers, dict)
 
 
 def is_attention_output(module: nn.Module) -> bool:

@@ -219,6 +219,11 @@ def has_optimizer_in_backward(parameter: Tensor) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    # Importing the class would slow every start-up. A proxy of torch.fx has every attribute.
+    return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
+
+
 def is_partitioned(parameter: Tensor | None) -> bool:
     """Return whether DeepSpeed's ZeRO-3 gathers and frees this parameter's values."""
     return hasattr(parameter, "ds_id")

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules import module as module_hooks
 
 from . import describe_missing, find
@@ -30,11 +30,6 @@ _HOOKS_WITH_KWARGS = find("torch.nn.modules.module._global_forward_hooks_with_kw
 
 # These save workspaces or seeds, which they may leave partly uninitialized.
 _SAVE_SCRATCH = ("Attention", "Ctc", "EmbeddingBag", "Rnn")
-
-
-def is_scripted(module: nn.Module) -> bool:
-    """Return whether this is TorchScript, which keeps its tensors outside Python's dicts."""
-    return not isinstance(module._buffers, dict)
 
 
 def is_recording() -> bool:

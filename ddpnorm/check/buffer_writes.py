@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +10,21 @@ from torch.autograd.graph import Node
 
 from .._compat.autograd import SavedTensors, may_ignore_statistics, next_node_number, nodes_since
 from .._compat.module import all_modules, own_buffers
-from .._compat.storage import storage_address
 from .._compat.tensor import version
-from .._compat.watching import is_in_memory
 from ..distributed.reducer.outputs import find_tensors
+from ..ops.memory import plain_address
 from .inspection import Call, Inspection
 from .layers import fix_for
 from .names import users_line
 from .report import Findings, how_far
 from .store import Stores
-from .summary import difference, summarize
+from .summary import Summary, difference, is_readable, summarize
+
+
+class _Saved(NamedTuple):
+    version: int | None
+    summary: Summary | None  # None if the backward doesn't read the buffer
+    line: str | None
 
 
 class PendingBackwards(Inspection):
@@ -48,16 +53,16 @@ class PendingBackwards(Inspection):
         owners.update(_by_address(call.module))
         for node in nodes_since(call.notes["first node"], find_tensors(output), seen):
             for saved in self._saved.of(node):
-                if (owner := owners.get(_address(saved))) is not None:
+                if (owner := owners.get(plain_address(saved))) is not None:
                     self._watch(node, *owner)
 
     def _watch(self, node: Node, module: nn.Module, name: str, buffer: Tensor) -> None:
         is_statistic = not {"mean", "var"}.isdisjoint(name.split("_"))
         is_unread = may_ignore_statistics(node) and (is_statistic or "Norm" in node.name())
-        then = version(buffer), None if is_unread else summarize(buffer), users_line()
+        then = _Saved(version(buffer), None if is_unread else summarize(buffer), users_line())
         node.register_prehook(self.safely(self._compare, module, name, buffer, then))
 
-    def _compare(self, module: nn.Module, name: str, buffer: Tensor, then: Any) -> None:
+    def _compare(self, module: nn.Module, name: str, buffer: Tensor, then: _Saved) -> None:
         count, summary, line = then
         off = summary and difference(summarize(buffer), summary)
         if version(buffer) != count:
@@ -69,11 +74,6 @@ class PendingBackwards(Inspection):
         self.findings.add("overwritten", module, detail, off, fix_for(module, [name]), line=line)
 
 
-def _address(tensor: Any) -> int | None:
-    is_plain = type(tensor) is Tensor and is_in_memory(tensor)
-    return storage_address(tensor) if is_plain else None
-
-
 def _by_address(module: nn.Module) -> dict[int, tuple[nn.Module, str, Any]]:
-    found = {_address(b): (module, name, b) for name, b in own_buffers(module).items()}
-    return {address: owner for address, owner in found.items() if address is not None}
+    buffers = ((name, b) for name, b in own_buffers(module).items() if is_readable(b))
+    return {address: (module, name, b) for name, b in buffers if (address := plain_address(b))}

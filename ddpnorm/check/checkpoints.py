@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from .._compat.autograd import NO_TASK, call_when_task_ends, current_task
 from .._compat.checkpoint import find_regions, is_torch_checkpoint, may_be_in_checkpoint
-from .._compat.module import all_modules
+from .._compat.module import all_modules, is_scripted
 from .._compat.tensor import version
-from .._compat.watching import is_scripted, may_unpack_scratch
+from .._compat.watching import may_unpack_scratch
 from .causes import Ends, Starts, find_cause, written_twice
 from .inspection import Call, Calls, Inspection
 from .layers import fix_for, state_of, untrained_tensors

@@ -1,29 +1,26 @@
-"""What a module's state is, which of it belongs to a norm, and so which call makes it safe."""
+"""Summarizes a module's state, and says which of it ddpnorm replays, or which call would."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from .._compat.module import (
     TorchBatchNorm,
-    TorchNormBase,
-    TorchParametrization,
     own_buffers,
     own_parameters,
-    spectral_hooks,
 )
 from ..modules.derived import is_ours
 from ..modules.norm_base import NormBase
 from ..modules.spectral_base import PowerIteration
+from ..modules.state import is_norms_state, is_statistic, plain_attributes, spectral_norm_of
 from ..modules.variants import FrozenBatchNorm2d
 from .kinds import CONVERT, PROTECT
 from .summary import Summary, summarize
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
@@ -39,7 +36,7 @@ def state_of(module: nn.Module) -> State:
     trainable = {
         n: p for n, p in own_parameters(module).items() if p is not None and p.requires_grad
     }
-    held = itertools.chain(vars(module).items(), own_buffers(module).items())
+    held = itertools.chain(plain_attributes(module).items(), own_buffers(module).items())
     return State(
         untrained_tensors(module),
         {name: summarize(parameter, reads_all=False) for name, parameter in trainable.items()},
@@ -50,7 +47,7 @@ def state_of(module: nn.Module) -> State:
 def untrained_tensors(module: nn.Module) -> dict[str, Summary]:
     """Summarize a module's own buffers, frozen parameters and tensors in plain attributes."""
     parameters = own_parameters(module)
-    held = {**vars(module), **own_buffers(module), **parameters}
+    held = {**plain_attributes(module), **own_buffers(module), **parameters}
     return {
         name: summary
         for name, tensor in held.items()
@@ -62,21 +59,6 @@ def untrained_tensors(module: nn.Module) -> dict[str, Summary]:
 
 def is_stored(module: nn.Module, name: str) -> bool:
     return name in own_buffers(module) or name in own_parameters(module)
-
-
-def spectral_norm_of(module: nn.Module, name: str) -> Any:
-    """Return the hook or the parametrization whose vector this is, or None."""
-    if isinstance(module, TorchParametrization):
-        return module
-    return next((hook for hook in spectral_hooks(module) if name[:-2] == hook.name), None)
-
-
-def is_statistic(module: nn.Module, name: str) -> bool:
-    return name in _STATISTICS and isinstance(module, TorchNormBase | NormBase | FrozenBatchNorm2d)
-
-
-def is_norms_state(module: nn.Module, name: str) -> bool:
-    return is_statistic(module, name) or spectral_norm_of(module, name) is not None
 
 
 def is_unread(module: nn.Module, name: str) -> bool:

@@ -6,21 +6,19 @@ import functools
 import gc
 import linecache
 import os
-import sys
 import sysconfig
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from .._compat.module import all_modules, children_of, is_compile_wrapper
+from .._compat.autograd import frames
+from .._compat.module import all_modules, children_of, is_wrapper
 
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 # A checkout of one of these is no more the user's code than an installed copy is.
 _FRAMEWORKS = {
     *("accelerate", "deepspeed", "lightning", "lightning_fabric", "mmengine"),
@@ -51,7 +49,7 @@ class Names:
 
     def _survey(self) -> None:
         modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-        models = [m for m in modules if "_modules" in vars(m) and not _is_wrapper(m)]
+        models = [m for m in modules if "_modules" in vars(m) and not is_wrapper(m)]
         named = set()
         for model in sorted(models, key=lambda model: -len(all_modules(model))):
             if id(model) not in named:
@@ -63,25 +61,14 @@ class Names:
                         self._known.setdefault(module, Name(path, type(model).__name__, structure))
 
 
-def _is_wrapper(module: nn.Module) -> bool:
-    return isinstance(module, _WRAPPERS) or is_compile_wrapper(module)
-
-
 def _paths(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     seen.add(id(module))
     yield path, module
     for name, child in children_of(module).items():
         if child is not None and id(child) not in seen:
             yield from _paths(
-                child, path if _is_wrapper(module) else f"{path}.{name}".lstrip("."), seen
+                child, path if is_wrapper(module) else f"{path}.{name}".lstrip("."), seen
             )
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def outermost_running(modules: Iterable[str]) -> str | None:

@@ -14,20 +14,21 @@ from .._compat.module import (
     TorchBatchNorm,
     TorchParametrization,
     all_modules,
+    is_scripted,
     is_sharded,
     own_buffers,
     own_parameters,
     spectral_hooks,
 )
-from .._compat.watching import broadcasts_buffers, is_scripted
+from .._compat.watching import broadcasts_buffers
 from ..distributed.buffer_rules import rules_of
 from ..distributed.parallel import DistributedDataParallel
 from ..distributed.replicas import rank_local_ids
 from ..distributed.sync_layers import is_synchronized
 from ..modules.norm_base import NormBase
+from ..modules.state import is_norms_state, spectral_norm_of
 from .inspection import Call, Inspection
 from .kinds import SYNC, WRAP
-from .layers import is_norms_state, spectral_norm_of
 from .names import users_line
 from .report import STEPS, Findings, how_far, percent
 from .spectral import is_being_registered

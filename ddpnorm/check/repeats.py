@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.checkpoint import find_regions, may_be_in_checkpoint
-from .._compat.watching import is_scripted
+from .._compat.module import is_scripted
+from ..modules.state import is_norms_state, spectral_norm_of
 from .inspection import Call, Inspection
 from .kinds import CONVERT, PROTECT
-from .layers import is_norms_state, is_stored, spectral_norm_of, untrained_tensors
+from .layers import is_stored, untrained_tensors
 from .names import users_line
 from .report import Findings, how_far
 from .store import Stores

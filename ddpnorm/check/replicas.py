@@ -181,10 +181,8 @@ class Replicas(Inspection):
             if offs := {name: off for name, off in offs.items() if off > _TOLERANCE}:
                 fixes = post.replica.cause = post.replica.cause or stage.fixes
                 for name, off in offs.items():
-                    place, detail = (
-                        f"{name} in {post.model}",
-                        f"its {stage.what} is {percent(off)} apart",
-                    )
+                    place = f"{name} in {post.model}"
+                    detail = f"its {stage.what} is {percent(off)} apart"
                     self.findings.add("diverged", place, detail, off, *fixes, line=post.line)
                 return
 

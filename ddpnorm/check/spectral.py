@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from .._compat.autograd import frames
 from .._compat.module import (
     TorchParametrization,
     all_modules,
     hooked_tensors,
     is_compiled,
+    is_scripted,
     parametrization_vectors,
     spectral_hooks,
 )
 from .._compat.tensor import address, first_unusual
-from .._compat.watching import is_scripted
 from ..backends.interface import SpectralOptions
 from ..backends.reference.spectral_norm import normalized_and_saved
 from ..ops.checkpoint import is_recomputing
 from .inspection import Call, Inspection
 from .kinds import RECALIBRATE
-from .names import frames, is_rehearsal
+from .names import is_rehearsal
 from .report import Findings
 from .store import Stores
 from .summary import is_due
@@ -50,10 +51,8 @@ class StaleVectors(Inspection):
     def before(self, call: Call) -> None:
         module = call.module
         for hook in spectral_hooks(module):
-            # Our hook converges vectors of its own until it has trained or been loaded.
-            if module.training or not getattr(
-                getattr(hook, "_untrained", None), "is_active", False
-            ):
+            untrained = getattr(hook, "_untrained", None)  # which converges vectors of its own
+            if module.training or not (untrained and untrained.is_active):
                 self._see(module, hook, hooked_tensors(module, hook.name))
         if isinstance(module, TorchParametrization):
             vectors = parametrization_vectors(module)

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from .._compat.module import TorchBatchNorm, is_instance_norm, own_buffers, own_parameters
 from ..distributed.sync_layers import GUARD, is_synchronized
 from ..modules.norm_base import NormBase
+from ..modules.state import is_statistic
 from .inspection import Call, Inspection
 from .kinds import CONVERT, RECALIBRATE
-from .layers import is_statistic, is_tracking_batch_norm
+from .layers import is_tracking_batch_norm
 from .names import is_rehearsal, users_line
 from .report import Findings, how_far, percent
 from .store import Stores
@@ -216,6 +217,14 @@ def _is_between(origin: Summary | None, now: Summary | None, parameter: Tensor |
     return bool(gone @ way > 0.7 * gone.norm() * way.norm() and (way - gone).norm() < way.norm())
 
 
+class _Frozen(NamedTuple):
+    """A frozen batch norm at its first call."""
+
+    parameters: int  # their fingerprint
+    statistics: Tensor
+    line: str | None
+
+
 class FrozenLayers(Inspection):
     """Finds a batch norm whose statistics move in training, though its parameters never do."""
 
@@ -223,8 +232,7 @@ class FrozenLayers(Inspection):
 
     def __init__(self, findings: Findings, stores: Stores) -> None:
         super().__init__(findings, stores)
-        # Its parameters' fingerprint, its statistics and the line at its first call. None once it
-        # has turned out not to be frozen, as a GAN's critic and a momentum encoder do.
+        # None for one that has turned out not to be frozen, such as a GAN's critic.
         self._starts: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # since the last step
 
@@ -236,8 +244,8 @@ class FrozenLayers(Inspection):
         if parameters and not any(parameter.requires_grad for parameter in parameters):
             values = fingerprint(map(summarize, parameters))
             if layer not in self._starts:
-                self._starts[layer] = values, _stored(layer), users_line()
-            if values == self._starts[layer][0]:
+                self._starts[layer] = _Frozen(values, _stored(layer), users_line())
+            if values == self._starts[layer].parameters:
                 return self._called.add(layer)
         self._starts[layer] = None
         self._called.discard(layer)

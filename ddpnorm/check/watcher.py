@@ -22,20 +22,18 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._compat.autograd import SavedTensors
+from .._compat.autograd import SavedTensors, frames
 from .._compat.dynamo import call_uncompiled
-from .._compat.module import own_buffers
+from .._compat.module import is_scripted, own_buffers
 from .._compat.watching import (
     after_each_module,
     compiled_graphs,
     following_checkpoints,
-    is_scripted,
 )
 from .buffer_writes import PendingBackwards
 from .checkpoints import Checkpoints
 from .inspection import Call, Calls, Inspection, look, look_now
 from .lockstep import Lockstep
-from .names import frames
 from .rank_state import DiscardedState, FewSamples, UnsyncedState
 from .repeats import RepeatedPasses
 from .replicas import Replicas

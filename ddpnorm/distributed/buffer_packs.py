@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.module import TorchParametrization, own_buffers, own_parameters, spectral_hooks
+from .._compat.tensor import is_dtensor
 from .buffer_rules import ruled_buffers
+from .sync_layers import is_our_layer
 
 # A frozen batch norm's weight and bias are buffers too.
 _STATE_NAMES = ("running_mean", "running_var", "num_batches_tracked", "weight", "bias", "_u", "_v")
@@ -76,10 +78,10 @@ def is_running_statistic(module: nn.Module, name: str) -> bool:
 
 
 def is_our_state(module: nn.Module, name: str) -> bool:
-    """Return whether a buffer is the state of one of ddpnorm's layers, which all have a `_key`."""
-    if "_key" in vars(module):
+    """Return whether a buffer is the state of one of ddpnorm's layers."""
+    if is_our_layer(module):
         return name in _STATE_NAMES
-    hooks = (hook for hook in spectral_hooks(module) if hasattr(hook, "_key"))
+    hooks = (hook for hook in spectral_hooks(module) if is_our_layer(hook))
     return any(name in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks)
 
 
@@ -149,7 +151,7 @@ def _require_dense(module: nn.Module, name: str, buffer: Tensor) -> None:
         found = "an uninitialized one; run a forward first"
     elif buffer.is_meta:
         found = "one on the meta device"
-    elif hasattr(type(buffer), "device_mesh"):
+    elif is_dtensor(buffer):
         found = "a DTensor"
     elif buffer.layout != torch.strided:
         found = f"layout {buffer.layout}"

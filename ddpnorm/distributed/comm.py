@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 
 from .._compat.distributed import all_gather_flat
 from .._compat.modes import without_dispatch_modes
-from .._compat.tensor import current_stream
+from .._compat.tensor import current_stream, is_capturing
 
 
 def group_to_sync(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -87,7 +87,7 @@ def raise_if_any(flags: Tensor, describe: Describe, group: ProcessGroup) -> None
     if is_free_to_read(flags.device):
         if any(values := flags.tolist()):
             raise RuntimeError(describe(values.index(1)))
-    elif not (flags.is_cuda and torch.cuda.is_current_stream_capturing()):
+    elif not is_capturing(flags):
         stream = current_stream(flags.get_device()) if flags.is_cuda else 0
         _queues[group.group_name, flags.device, stream].add(flags, describe)
 

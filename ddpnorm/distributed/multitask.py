@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from .._compat.autograd import is_reentrant_checkpoint
 from .._compat.dynamo import not_compiled
+from .._compat.tensor import is_dtensor
 from .comm import gather
 from .reducer.state import reducers_of
 from .replicas import rank_local_ids, replica_group, require_module
@@ -162,7 +163,7 @@ def _trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
     for name, parameter in trainable.items():
         if parameter.is_complex():
             raise TypeError(f"expected real parameters, but {name} is {parameter.dtype}")
-        if id(parameter) in local or hasattr(parameter, "device_mesh"):
+        if id(parameter) in local or is_dtensor(parameter):
             raise ValueError(f"expected replicated parameters, but each rank has its own {name}")
     return list(trainable.values())
 

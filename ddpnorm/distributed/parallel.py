@@ -21,7 +21,7 @@ from .buffers import sync_buffers
 from .reducer import JoiningWrapper, Reducer, refusals
 from .reducer.buffer_schedule import first_broadcast
 from .reducer.state import Options
-from .sync_layers import identify_layers
+from .sync_layers import identify_layers, is_our_layer
 
 _SIGNATURE = inspect.signature(TorchDDP.__init__)
 
@@ -163,7 +163,7 @@ class DistributedDataParallel(TorchDDP):
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """Accept converted subclasses of nn.SyncBatchNorm, which torch refuses on the CPU."""
         layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
-        if not all("_key" in vars(layer) for layer in layers):
+        if not all(map(is_our_layer, layers)):
             super()._passing_sync_batchnorm_handle(module)
 
     def _sync_buffers(self) -> None:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from .._compat.distributed import ignored_names
 from .._compat.dynamo import not_compiled
+from .._compat.tensor import is_dtensor
 from . import held_buffers, join
 from .buffer_rules import ruled_buffers
 from .comm import gather_json, group_to_sync, message_device
@@ -138,7 +139,7 @@ def _replicated_tensors(model: nn.Module) -> dict[str, Tensor]:
     buffers = [(name, b) for name, b in model.named_buffers() if id(b) not in local]
     tensors |= {f"buffer {name}": held.get(id(b), b) for name, b in buffers}
     for label, tensor in tensors.items():
-        if hasattr(tensor, "device_mesh"):
+        if is_dtensor(tensor):
             raise TypeError(f"expected a replicated model, but {label} is a DTensor")
     return tensors
 

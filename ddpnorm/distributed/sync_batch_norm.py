@@ -87,8 +87,8 @@ def sync_group_of(settings: Any, key: Tensor) -> SyncGroup | None:
     ranks = group_to_sync(settings.process_group)
     if ranks is None:
         return None
-    if is_compiling_to_run() and settings._number is not None:
-        return SyncGroup(ranks, settings._number, None, key, calls=settings._compiled_calls)
+    if is_compiling_to_run() and settings._layer_number is not None:
+        return SyncGroup(ranks, settings._layer_number, None, key, calls=settings._compiled_calls)
     number, path = settings._identity
     return SyncGroup(ranks, number, path if number else None, key)
 

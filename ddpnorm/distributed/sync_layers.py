@@ -19,10 +19,15 @@ UNKNOWN: Identity = (0, "")
 GUARD = "_ddpnorm_guard"
 
 # What one of our layers keeps in its attributes, none of which is state.
-BOOKKEEPING = frozenset({"_key", "_identity", "_number", "_compiled_calls", "_cached"})
+BOOKKEEPING = frozenset({"_key", "_identity", "_layer_number", "_compiled_calls"})
 
 # Whether this process has synchronized through a function, which no model shows.
 is_used_outside_layers = False
+
+
+def is_our_layer(layer: object) -> bool:
+    """Return whether a module or a hook is one of ddpnorm's norms, which all have a `_key`."""
+    return "_key" in vars(layer)
 
 
 def settings_of(module: nn.Module) -> Any:
@@ -61,7 +66,7 @@ def make_tag_inputs(module: nn.Module, device: torch.device | None = None) -> No
     settings = settings_of(module)
     with torch.inference_mode(False):
         vars(settings).update(
-            _number=torch.tensor(settings._identity[0], device=device),
+            _layer_number=torch.tensor(settings._identity[0], device=device),
             _compiled_calls=torch.tensor(0, device=device),
         )
 

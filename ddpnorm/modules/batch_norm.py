@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -11,15 +9,13 @@ from torch.fx import Proxy
 from torch.nn.utils import parametrize
 
 from .._compat.modes import is_jit_tracing
-from .._compat.module import TorchBatchNorm
+from .._compat.module import ModuleT, TorchBatchNorm
 from ..backends.interface import PLAIN
 from ..ops.validation import checked_mask
 from .conversion import convert_batch_norms, describe_layer, warn_about
 from .derived import become
 from .fusion import BARE_FORWARDS
 from .norm_base import NormBase, record_call
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class DropIn(NormBase):

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from .._compat.module import TorchBatchNorm
 from ..distributed.replicas import require_module
-from ..distributed.sync_layers import identify_layers
+from ..distributed.sync_layers import BOOKKEEPING, identify_layers
 from .derived import (
     ForwardKind,
     become,
@@ -28,17 +28,8 @@ from .variants import BatchNormAct2d
 Twins = dict[type, type]  # our class for each of torch's
 
 # A subclass that has one of these means something else by it.
-_OUR_NAMES = (
-    "sync",
-    "_key",
-    "_identity",
-    "_number",
-    "_set_up",
-    "_take_down",
-    "_tensors",
-    "_normalize",
-    "_fusion",
-)
+_OUR_METHODS = ("_set_up", "_take_down", "_tensors", "_normalize")
+_OUR_NAMES = ("sync", "_fusion", *_OUR_METHODS, *BOOKKEEPING)
 
 
 def convert_batch_norms(

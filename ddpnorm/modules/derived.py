@@ -17,7 +17,7 @@ from typing import Any, Literal
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._compat.module import is_instance_norm
+from .._compat.module import is_instance_norm, is_scripted
 from ..distributed.sync_layers import GUARD
 from .guard import Guard
 from .guard.compiled import instances
@@ -98,10 +98,10 @@ def _unannounced_class(original: Any, bases: tuple[type, ...], members: dict[str
 def guard_again(make: Callable[..., Any], arguments: Any, guard: Guard) -> Any:
     """Return `make(*arguments)`, a copy of a protected module whose class has its own way."""
     module = make(*arguments)
-    vars(module)[GUARD] = guard
     if recipe_of(module)[0] is None:
-        become(module, derive(parametrize.type_before_parametrizations(module), None, "guarded"))
-        equip(module)
+        vars(module).pop(GUARD, None)
+        add_guard(module)
+    vars(module)[GUARD] = guard
     return module
 
 
@@ -132,7 +132,7 @@ def is_ours(module: nn.Module) -> bool:
 def can_change_forward(module: nn.Module) -> bool:
     """Return False for a module that is scripted or quantized, or whose forward is patched."""
     is_quantized = type(module).__module__.startswith("torch.ao.nn.quantized")
-    return not ("forward" in vars(module) or hasattr(module, "original_name") or is_quantized)
+    return not ("forward" in vars(module) or is_scripted(module) or is_quantized)
 
 
 def add_guard(module: nn.Module) -> None:

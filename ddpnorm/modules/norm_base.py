@@ -32,7 +32,7 @@ class NormBase(TorchNormBase):
     process_group: ProcessGroup | None
     _fusion: Fusion | None = None
     _identity = UNKNOWN
-    _number: Tensor | None = None
+    _layer_number: Tensor | None = None
 
     def __init__(
         self,
@@ -79,8 +79,8 @@ class NormBase(TorchNormBase):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Move the tag's inputs too. As buffers they would be saved, cast and broadcast."""
-        if self._number is not None:
-            make_tag_inputs(self, fn(self._number).device)
+        if self._layer_number is not None:
+            make_tag_inputs(self, fn(self._layer_number).device)
         return super()._apply(fn, recurse)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NormBase:

@@ -19,8 +19,16 @@ from .._compat.tensor import version, view_base
 from ..distributed.buffer_rules import baselines_of
 from ..ops.checkpoint import mark_replayed
 from ..ops.memory import Memory, plain_address, unseen, view_like, watch
-from .foreign import GeneratorAccess, array_like, as_generator, bytes_of_array
-from .state import ATOMS, container_in, is_trained, tables_of
+from .state import (
+    ATOMS,
+    GeneratorAccess,
+    array_like,
+    as_generator,
+    bytes_of_array,
+    container_in,
+    is_trained,
+    tables_of,
+)
 
 
 class _Table(NamedTuple):

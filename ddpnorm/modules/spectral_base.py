@@ -25,10 +25,10 @@ from .._compat.module import (
     spectral_hooks,
     warn_if_spectral_norms_are_hidden,
 )
-from .._compat.tensor import stamp
+from .._compat.tensor import is_dtensor, stamp
 from ..backends.interface import SpectralOptions, SpectralTensors, vector_sizes
 from ..backends.reference.convolution import Convolution
-from ..backends.reference.sharded import is_dtensor, replicated_like, whole
+from ..backends.reference.sharded import replicated_like, whole
 from ..ops.checkpoint import TapeEntry, new_key, record
 from ..ops.spectral_norm import spectral_norm, with_own_node
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .._compat import found, warn_missing
-from .._compat.autograd import ENGINE, NO_TASK, call_when_task_ends, current_task
+from .._compat.autograd import ENGINE, NO_TASK, callback_of_task, current_task
 from .._compat.module import (
     MODULE_GETATTR,
+    ModuleT,
     TorchHook,
     drop_torch_state_dict_hooks,
     forward_pre_hooks,
@@ -29,8 +30,6 @@ from ..backends.interface import SpectralTensors
 from ..ops import spectral_norm as ops
 from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
 from .spectral_keys import AcceptOtherKeys, UntrainedVectors, drop_our_state_dict_hooks
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 ATTENTION_OUTPUT = (
     "nn.MultiheadAttention uses its out_proj's weight without calling out_proj, so a spectral-norm "
@@ -217,10 +216,7 @@ def _find(module: nn.Module, name: str) -> int | None:
 
 
 class _Displaced:
-    """The weights that one backward's recomputations have replaced, which it puts back.
-
-    Only the engine holds it, and drops it when the backward ends or raises.
-    """
+    """The weights that one backward's recomputations have replaced, which it puts back."""
 
     def __init__(self) -> None:
         self.weights: dict[tuple[int, str], tuple[nn.Module, Any, Tensor]] = {}
@@ -231,21 +227,14 @@ class _Displaced:
             if getattr(module, name, None) is recomputed:
                 set_weight(module, name, original)
 
-    __del__ = __call__
-
-
-_by_task: weakref.WeakValueDictionary[int, _Displaced] = weakref.WeakValueDictionary()
+    __del__ = __call__  # for a backward that raises
 
 
 def _restore_after_backward(module: nn.Module, name: str, recomputed: Tensor) -> None:
     """Call this just before setting the attribute, which the rest of the region may read."""
     if not found[ENGINE]:
         return warn_missing(ENGINE, "a checkpoint's backward replaces a hooked weight")
-    task = current_task()
-    displaced = _by_task.get(task)
-    if displaced is None:
-        displaced = _by_task[task] = _Displaced()
-        call_when_task_ends(displaced)
+    displaced = callback_of_task(_Displaced)
     earlier = displaced.weights.get((id(module), name))
     original = getattr(module, name) if earlier is None else earlier[1]
     displaced.weights[id(module), name] = module, original, recomputed

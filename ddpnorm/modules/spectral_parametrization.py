@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._compat.module import TorchParametrization, parametrization_vectors, prepend_load_hook
+from .._compat.module import (
+    ModuleT,
+    TorchParametrization,
+    parametrization_vectors,
+    prepend_load_hook,
+)
 from ..backends.interface import SpectralTensors
 from ..backends.reference.convolution import Convolution
 from ..ops import spectral_norm as ops
 from .spectral_base import PowerIteration, default_dim, describe_convolution, require_initialized
 from .spectral_keys import AcceptOtherKeys
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _WARM_UP_ITERATIONS = 15  # torch's
 

@@ -1,16 +1,18 @@
 """What a module's state is.
 
 State is kept in tables: a module's buffers, parameters and plain attributes, and the lists, dicts
-and records among those.
+and records among those. Those hold tensors, numbers, NumPy's arrays and random number generators.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Container, Iterable, Iterator
+import random
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from torch.nn.parameter import is_lazy
 
 from .._compat.module import (
     MODULE_ATTRIBUTES,
+    TorchNormBase,
+    TorchParametrization,
     is_sharded,
     own_buffers,
     own_parameters,
@@ -25,15 +29,15 @@ from .._compat.module import (
 )
 from .._compat.tensor import is_partitioned, version, view_base
 from ..distributed.sync_layers import BOOKKEEPING, GUARD
-from ..ops.memory import plain_address
-from .foreign import as_generator, is_array
+from ..ops.memory import bytes_of, plain_address
 from .norm_base import NormBase
 from .spectral_base import PowerIteration
 from .variants import FrozenBatchNorm2d
 
 _NOT_STATE = MODULE_ATTRIBUTES | {GUARD, "_ddpnorm_rules"}
-_NOT_OUR_LAYERS_STATE = _NOT_STATE | BOOKKEEPING
+_NOT_OUR_LAYERS_STATE = _NOT_STATE | BOOKKEEPING | {"_cached"}
 _OUR_LAYERS = (NormBase, FrozenBatchNorm2d, PowerIteration)
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, set, collections.deque)
@@ -124,6 +128,24 @@ def state_tensors(modules: Iterable[nn.Module]) -> dict[Place, Tensor]:
     return found
 
 
+def spectral_norm_of(module: nn.Module, name: str) -> Any:
+    """Return the hook or the parametrization whose vector this is, or None."""
+    if isinstance(module, TorchParametrization):
+        return module
+    return next(
+        (hook for hook in spectral_hooks(module) if name in (f"{hook.name}_u", f"{hook.name}_v")),
+        None,
+    )
+
+
+def is_statistic(module: nn.Module, name: str) -> bool:
+    return name in _STATISTICS and isinstance(module, TorchNormBase | FrozenBatchNorm2d)
+
+
+def is_norms_state(module: nn.Module, name: str) -> bool:
+    return is_statistic(module, name) or spectral_norm_of(module, name) is not None
+
+
 def is_trained(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf
 
@@ -150,3 +172,47 @@ class StateVersions:
             if old is not tensor or is_written:
                 changed[place] = tensor
         return changed
+
+
+def _is_numpys(kind: type, name: str) -> bool:
+    return kind.__name__ == name and kind.__module__.partition(".")[0] == "numpy"
+
+
+def is_array(kind: type) -> bool:
+    return _is_numpys(kind, "ndarray")
+
+
+def bytes_of_array(array: Any) -> Tensor | None:
+    """Return all the memory that a writable array of numbers shares with its views, or None."""
+    if not is_array(type(array)):
+        return None
+    while is_array(type(array.base)):
+        array = array.base
+    if isinstance(array.base, Tensor):
+        return bytes_of(array.base)
+    if array.dtype.hasobject or not (array.flags.writeable and array.size):
+        return None
+    return torch.from_numpy(array.ravel("K").view("uint8"))
+
+
+def array_like(memory: Tensor, array: Any, old_memory: Tensor) -> Any:
+    """Return the part of `memory` that `array` is of `old_memory`."""
+    offset = array.ctypes.data - old_memory.data_ptr()
+    return type(array)(array.shape, array.dtype, memory.numpy(), offset, array.strides)
+
+
+class GeneratorAccess(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+
+
+def as_generator(value: Any) -> GeneratorAccess | None:
+    """Return how to read and set the state of one of torch's, Python's or NumPy's generators."""
+    if isinstance(value, torch.Generator) or _is_numpys(type(value), "RandomState"):
+        return GeneratorAccess(value.get_state, value.set_state)
+    if type(value) is random.Random:
+        return GeneratorAccess(value.getstate, value.setstate)
+    if _is_numpys(type(value), "Generator"):
+        bits = value.bit_generator
+        return GeneratorAccess(partial(getattr, bits, "state"), partial(setattr, bits, "state"))
+    return None

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import parametrize
 
 from .._compat.module import (
+    ModuleT,
     TorchBatchNorm,
     TorchHook,
     TorchParametrization,
@@ -20,7 +21,7 @@ from .._compat.module import (
 from ..distributed import held_buffers
 from ..distributed.buffer_rules import remove_rules
 from ..distributed.sync_layers import GUARD, is_synchronized
-from ..modules.batch_norm import TWINS, ModuleT
+from ..modules.batch_norm import TWINS
 from ..modules.conversion import checked_modules, convert_batch_norms, describe_layer, warn_about
 from ..modules.derived import add_guard, become, can_change_forward, is_ours, recipe_of
 from ..modules.guard.replay import remove_call_hook
@@ -107,6 +108,7 @@ def _buffers(module: nn.Module) -> list[str]:
 
 
 _TORCHS = {new: old for old, new in TWINS.items()}
+_SPECTRAL_ATTRIBUTES = ("target", "clip", "convolution", "_key", "_owner", "_cached", "_untrained")
 _LOCAL = {1: nn.BatchNorm1d, 2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 
 
@@ -147,15 +149,7 @@ def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
         if type(norm) in (SpectralNorm, _SpectralNorm) and norm.has_torchs_options():
             is_hook = isinstance(norm, SpectralNorm)
             norm.__class__ = TorchHook if is_hook else TorchParametrization
-            for attribute in (
-                "target",
-                "clip",
-                "convolution",
-                "_key",
-                "_owner",
-                "_cached",
-                "_untrained",
-            ):
+            for attribute in _SPECTRAL_ATTRIBUTES:
                 vars(norm).pop(attribute, None)
             drop_our_state_dict_hooks(module, name)
         elif isinstance(norm, PowerIteration):

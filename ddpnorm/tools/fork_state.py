@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._compat.dynamo import call_uncompiled
-from .._compat.function_modes import written_tensors
+from .._compat.modes import written_tensors
 from .._compat.module import all_modules
 from ..distributed import held_buffers
 from ..distributed.replicas import require_module

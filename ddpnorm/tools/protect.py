@@ -5,15 +5,16 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from .._compat.module import (
+    ModuleT,
     forward_hooks,
     forward_pre_hooks,
     hooked_vector_names,
-    is_compile_wrapper,
+    is_scripted,
+    is_wrapper,
     own_buffers,
 )
 from ..distributed.buffer_rules import register_buffer_sync, rules_of
 from ..distributed.sync_layers import GUARD, identify_layers
-from ..modules.batch_norm import ModuleT
 from ..modules.conversion import describe_layer, warn_about
 from ..modules.derived import add_guard, can_change_forward
 from ..modules.guard.replay import add_call_hook
@@ -56,7 +57,7 @@ def protect(
     left = convert_layers(module, sync, process_group)
     outermost = _outermost(module)
     for path, each in list(module.named_modules()):
-        if isinstance(each, FrozenBatchNorm2d | PowerIteration) or _is_wrapper(each):
+        if isinstance(each, FrozenBatchNorm2d | PowerIteration) or is_wrapper(each):
             continue
         has_buffers = _has_buffers(each)
         if can_change_forward(each) and (has_buffers or each in outermost or not _is_torchs(each)):
@@ -75,11 +76,6 @@ def protect(
     return module
 
 
-def _is_wrapper(module: nn.Module) -> bool:
-    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
-    return is_parallel or is_compile_wrapper(module)
-
-
 def _is_torchs(module: nn.Module) -> bool:
     """Return whether a module's class is torch's, whose tools look for that exact class."""
     classes = (cls for cls in type(module).__mro__ if issubclass(cls, nn.Module))
@@ -90,7 +86,7 @@ def _is_torchs(module: nn.Module) -> bool:
 def _outermost(module: nn.Module) -> list[nn.Module]:
     """Return the outermost modules that can be guarded. Every call of the rest is within one."""
     has_forward = type(module).forward is not nn.Module.forward
-    if has_forward and can_change_forward(module) and not _is_wrapper(module):
+    if has_forward and can_change_forward(module) and not is_wrapper(module):
         return [module]
     return [each for child in module.children() for each in _outermost(child)]
 
@@ -103,7 +99,7 @@ def _has_buffers(module: nn.Module) -> bool:
 
 def _may_change_state(module: nn.Module) -> bool:
     """Return whether an unguarded module runs code that may read or write another's state."""
-    if hasattr(module, "original_name"):  # it is scripted, and takes no hook
+    if is_scripted(module):  # it takes no hook
         return False
     hooks = [*forward_pre_hooks(module).values(), *forward_hooks(module).values()]
     has_other_hooks = any(

@@ -23,6 +23,7 @@ from .._compat.module import (
     parametrization_vectors,
     stored_buffers,
 )
+from .._compat.tensor import is_partitioned
 from ..backends.interface import (
     BatchTensors,
     SpectralOptions,
@@ -278,7 +279,7 @@ def _converge(found: FoundNorm) -> None:
     else:
         return  # a 1-D weight
 
-    if hasattr(weight, "ds_id") and not weight.numel():
+    if is_partitioned(weight) and not weight.numel():
         raise NotImplementedError(
             f"recalibrate can't reach the weight of {describe_layer(path, module)}, which ZeRO-3 "
             "has partitioned. Call it inside deepspeed.zero.GatheredParameters."

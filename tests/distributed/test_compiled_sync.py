@@ -148,5 +148,5 @@ def test_the_identity_follows_its_layer_and_keeps_its_value():
         nn.Module.half,
         lambda m: m.type(torch.half),
     ):
-        assert change(layer)._number.item() == number
+        assert change(layer)._layer_number.item() == number
     assert len(layer.state_dict()) == 5 and len(list(layer.buffers())) == 3

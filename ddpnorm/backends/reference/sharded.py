@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-
-def is_dtensor(tensor: Tensor) -> bool:
-    # Importing the class would slow every start-up. A proxy of torch.fx has every attribute.
-    return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
+from ..._compat.tensor import is_dtensor
 
 
 def whole(tensor: Any) -> Tensor:

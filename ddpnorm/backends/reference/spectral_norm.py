@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.modes import overwrite
+from ..._compat.tensor import is_dtensor
 from ..interface import (
     Maybe,
     Operator,
@@ -23,7 +24,7 @@ from ..interface import (
     saved_size,
     vector_sizes,
 )
-from .sharded import ShardedMatrix, is_dtensor, replicated_like, whole
+from .sharded import ShardedMatrix, replicated_like, whole
 
 
 def spectral_norm_forward(

@@ -58,7 +58,7 @@ class ParameterHooks:
         return [hooked.accumulator for hooked in self._hooked.values()]
 
     def attach(self, hook_for: Callable[[int], Callable[..., Any]]) -> None:
-        """Hook each accumulation. An index past those of `parameters` is a unfrozen one's."""
+        """Hook each accumulation. An index past those of `parameters` is an unfrozen one's."""
         for index, parameter in enumerate((*self.parameters, *self.frozen)):
             hooked = self._hooked.get(index)
             if not parameter.requires_grad or (hooked and hooked.is_on(parameter)):

@@ -14,7 +14,13 @@ from functools import partial
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from ..._compat.autograd import NO_TASK, call_when_task_ends, current_task, enclosing_node
+from ..._compat.autograd import (
+    NO_TASK,
+    call_when_task_ends,
+    callback_of_task,
+    current_task,
+    enclosing_node,
+)
 from ..._compat.checkpoint import find_regions
 from ..._compat.dynamo import not_compiled
 
@@ -32,11 +38,7 @@ class Job:
         raise NotImplementedError
 
     def follow_this_task(self) -> None:
-        number = current_task()
-        task = _tasks.get(number)
-        if task is None:
-            task = _tasks[number] = _Task(number)
-            call_when_task_ends(task)
+        task = callback_of_task(_Task)
         task.jobs.add(self)
         self._tasks.add(task)
 
@@ -67,15 +69,13 @@ class Job:
 
 
 class _Task:
-    """A backward's callback. Only the engine holds it, so it vanishes if the backward raises."""
+    """A backward's callback, with the jobs that the backward has reached."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self) -> None:
         self.jobs: set[Job] = set()
 
     @not_compiled
     def __call__(self) -> None:
-        del _tasks[self.number]
         for job in self.jobs:
             job._tasks.discard(self)
         jobs = [job for job in self.jobs if not job._tasks]
@@ -91,9 +91,6 @@ class _Task:
         if not following:
             jobs.sort(key=lambda job: job.priority, reverse=True)
             _run_steps(itertools.chain.from_iterable(job.finish() for job in jobs))
-
-
-_tasks: weakref.WeakValueDictionary[int, _Task] = weakref.WeakValueDictionary()
 
 
 @not_compiled

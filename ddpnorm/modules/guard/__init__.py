@@ -2,7 +2,7 @@
 
 A method runs as it was written, on the module's real state. Around it:
 
-- `methods` and `run` intercept each call.
+- `methods` intercepts each call.
 - `mode` gives autograd a copy of any state that an operator may save.
 - `replay` takes a snapshot in a checkpoint's first run, and recomputes on copies of that.
   `opaque` does so for each call, in a hand-written checkpoint.
@@ -29,7 +29,7 @@ class Guard:
     process_group: ProcessGroup | None = None
     warned_of: frozenset[str] = frozenset()  # state that stays local in spite of `sync`
     _identity = UNKNOWN
-    _number: Tensor | None = None
+    _layer_number: Tensor | None = None
 
     def __init__(self, redirects: bool) -> None:
         """`redirects` says whether the module's `F.batch_norm` runs on our kernels."""

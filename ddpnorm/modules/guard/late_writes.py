@@ -6,14 +6,13 @@ A hook or a Function may keep a copy in order to write to it, and that write wou
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..._compat import found
-from ..._compat.autograd import ENGINE, NO_TASK, call_when_task_ends, current_task
+from ..._compat.autograd import ENGINE, NO_TASK, callback_of_task, current_task
 from ..._compat.storage import is_copy_on_write, lazy_clone
 from ..._compat.tensor import may_be_saved, version
 from ...ops.memory import bytes_of, plain_address, unseen
@@ -33,7 +32,7 @@ class _Watched:
     def __init__(self) -> None:
         self.copies: list[tuple[Tensor, Callable[[], bool]]] = []
 
-    def check(self) -> None:
+    def __call__(self) -> None:
         if any(was_written() for _, was_written in self.copies):
             raise RuntimeError(
                 "a backward wrote to a protected module's tensor that it had kept from a "
@@ -43,17 +42,12 @@ class _Watched:
         self.copies = [each for each in self.copies if _may_be_held(each[0])]
 
 
-_by_task: weakref.WeakValueDictionary[int, _Watched] = weakref.WeakValueDictionary()
-
-
 def _watch(copies: Copies) -> None:
     if not copies.by_id:
         return
-    if (watched := _by_task.get(current_task())) is None:
-        watched = _by_task[current_task()] = _Watched()
-        call_when_task_ends(watched.check)
+    watched = callback_of_task(_Watched)
     with unseen():
-        watched.check()  # which frees those of earlier recomputations
+        watched()  # which frees those of earlier recomputations
         distinct = {plain_address(copy) or id(copy): copy for copy in copies.by_id.values()}
         watched.copies += map(_with_test, distinct.values())
 

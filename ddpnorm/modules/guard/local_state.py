@@ -7,13 +7,12 @@ import warnings
 
 from torch import nn
 
-from ..._compat.module import TorchNormBase, all_modules, hooked_vector_names
+from ..._compat.module import all_modules
 from ...distributed.buffer_rules import rules_of
 from ...distributed.comm import group_to_sync
 from ...distributed.sync_layers import GUARD, settings_of
 from ...ops.memory import plain_address
-from ..spectral_base import PowerIteration
-from ..state import Place, StateVersions
+from ..state import Place, StateVersions, is_norms_state
 from .mode import StateMode
 
 
@@ -44,14 +43,7 @@ def watch_for_local_state(mode: StateMode, stack: contextlib.ExitStack) -> None:
 
 def _is_pooled(place: Place) -> bool:
     module, name, *_ = place
-    vectors = hooked_vector_names(module)
-    is_statistic = name in ("running_mean", "running_var", "num_batches_tracked")
-    is_a_norms = isinstance(module, PowerIteration) or name in vectors
-    return (
-        is_a_norms
-        or name in rules_of(module)
-        or (is_statistic and isinstance(module, TorchNormBase))
-    )
+    return is_norms_state(module, name) or name in rules_of(module)
 
 
 def _warn_once(root: nn.Module, places: set[Place]) -> None:

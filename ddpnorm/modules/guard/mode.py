@@ -20,13 +20,13 @@ from ..._compat.checkpoint import (
     recomputed_function,
     replace_recomputed,
 )
-from ..._compat.function_modes import (
+from ..._compat.modes import (
     function_modes,
     is_torchs_function,
     name_of,
+    without_function_modes,
     written_tensors,
 )
-from ..._compat.modes import without_function_modes
 from ..._compat.module import all_modules
 from ..._compat.tensor import tensors_in
 from ...ops.functional import BatchNormArguments, instance_norm

@@ -20,8 +20,7 @@ from ..._compat.module import all_modules
 from ..._compat.tensor import are_equal
 from ...distributed.sync_layers import GUARD
 from ...ops.memory import plain_address, shared_copy, unseen
-from ..foreign import as_generator, bytes_of_array
-from ..state import ATOMS, Place, leaves_in, plain_attributes
+from ..state import ATOMS, Place, as_generator, bytes_of_array, leaves_in, plain_attributes
 
 Values = dict[Place, Any]
 
