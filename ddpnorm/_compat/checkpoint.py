@@ -32,6 +32,8 @@ _can_rule_out = bool(
     and (_top_hooks or (_hooks_allowed and _forbid_hooks and _allow_hooks))
 )
 
+_CHECKPOINTING = frozenset({"torch.utils.checkpoint", "torch.random", "torch.cuda.random"})
+
 
 class Regions(NamedTuple):
     recording: list[Any]  # checkpoints in their first run
@@ -117,7 +119,8 @@ def _walk_stack(hooked: Any) -> Regions:
 
 
 def is_from_checkpointing(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+    """Return whether this is torch's checkpoint, or its saving and restoring of random states."""
+    return frame.f_globals.get("__name__") in _CHECKPOINTING
 
 
 def is_starting_checkpoint(frame: FrameType) -> bool:

@@ -464,6 +464,23 @@ def test_an_opaque_checkpoint_that_only_reads_a_plain_attribute(opaque, name, re
     assert "__getattribute__" not in vars(type(model))
 
 
+def test_a_checkpoint_that_starts_by_changing_a_list_is_exact_or_raises():
+    def forward(self, x):
+        def code(x=x):
+            self.history.append(1)
+            return (x * len(self.history)).sin()
+
+        return self.through(code, *[x][: self.arguments])
+
+    def run(model, through):
+        model.through = through
+        return trained(model, plainly), torch.tensor(model.history)
+
+    assert_as_unprotected(lambda: module(forward, history=[], arguments=1), kept, run)
+    with pytest.raises(RuntimeError, match=r"changes Layer\.history before"):
+        run(ddpnorm.protect(module(forward, history=[], arguments=0)), kept)
+
+
 def test_a_backward_that_repeats_nothing_may_call_a_module_without_buffers():
     class Adjoint(Opaque):
         @staticmethod

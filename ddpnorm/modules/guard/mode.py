@@ -52,12 +52,16 @@ class StateMode(TorchFunctionMode):
         self.calls: list[Call] = []
         self.written: set[int] = set()  # the addresses of the state that has been written
         self.running_statistics: set[int] = set()  # those that F.batch_norm has been given
+        self.on_next_event: Callable[[], None] | None = None  # an operator, a call or an access
         self._state: dict[int, Tensor] = {}  # by address
         self._unread: list[nn.Module] = []  # whose state isn't in that yet. Many calls never ask.
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
 
     def follow_regions(self) -> None:
         """Let the innermost call see the regions that have started or ended since it last did."""
+        if self.on_next_event is not None:
+            callback, self.on_next_event = self.on_next_event, None
+            callback()
         if checkpoint_marker() != self.calls[-1].marker:
             with without_function_modes():
                 self.calls[-1].follow_regions(self.is_state)

@@ -36,12 +36,14 @@ from .call import Call
 from .late_writes import install
 from .lost_gradients import GradientCheck
 from .mode import StateMode, active_mode
+from .stale_reads import refusal_of_unseen_writes
 
 
 class _Replay:
     """Takes the place of the function that a checkpoint recomputes."""
 
     function: Callable[..., Any]
+    is_late = False  # the caller may have changed a list or a generator before its snapshot
 
     def __init__(self, caller: nn.Module | None) -> None:
         """`caller` is the protected module whose method started the checkpoint, if any."""
@@ -62,6 +64,8 @@ class _Replay:
                     mode = stack.enter_context(_new_mode())
                     mode.add_state(copies.by_id.values())
                     enter(Call(self.caller), mode, stack)
+                    if self.is_late:
+                        mode.on_next_event = refusal_of_unseen_writes(self.caller)
             return self.function(*args, **kwargs)
 
 
@@ -73,8 +77,9 @@ def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
         warn_if_checkpoints_are_hidden()
         outer = [call for call in (mode.calls if mode else ()) if not call.began_in(region)]
         replay = _Replay(outer[-1].module if outer else None)
-        if outer and outer[-1].early_replay and not isinstance(region, BackwardCFunction):
-            replay, outer[-1].early_replay = outer[-1].early_replay, None
+        if outer and not isinstance(region, BackwardCFunction):  # whose `no_grad` a mode sees
+            replay.is_late = True
+            replay, outer[-1].early_replay = outer[-1].early_replay or replay, None
         replay.function, region._ddpnorm_replay = vars(region)[name], replay
         setattr(region, name, replay)
     return region._ddpnorm_replay

@@ -1,7 +1,8 @@
-"""Raises if a hand-written checkpoint recomputes code, other than a call, from changed state.
+"""Raises if a checkpoint recomputes from state that has changed, and that no snapshot covers.
 
-`__getattr__` reports each use of a buffer. Nothing reports a plain attribute's, so while a function
-that the checkpoint has kept on its `ctx` runs again, those that have changed are trapped.
+In a hand-written one, that is all code other than a call. `__getattr__` reports each use of a
+buffer. Nothing reports a plain attribute's, so while a function that the checkpoint has kept on its
+`ctx` runs again, those that have changed are trapped.
 """
 
 from __future__ import annotations
@@ -20,7 +21,15 @@ from ..._compat.module import all_modules
 from ..._compat.tensor import are_equal
 from ...distributed.sync_layers import GUARD
 from ...ops.memory import plain_address, shared_copy, unseen
-from ..state import ATOMS, Place, as_generator, bytes_of_array, leaves_in, plain_attributes
+from ..state import (
+    ATOMS,
+    Place,
+    as_generator,
+    bytes_of_array,
+    can_change_unseen,
+    leaves_in,
+    plain_attributes,
+)
 
 Values = dict[Place, Any]
 
@@ -100,6 +109,22 @@ def watch_closures(region: Any, caller: nn.Module) -> None:
         for name, value in plain_attributes(module).items() if GUARD in vars(module) else ():
             reads._at_start[module, name] = _values_in(value)
     vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
+
+
+def refusal_of_unseen_writes(module: nn.Module) -> Callable[[], None]:
+    """Return a function that raises if one of the module's lists or generators has changed."""
+    attributes = {n: v for n, v in plain_attributes(module).items() if can_change_unseen(v)}
+    before = {name: _values_in(value) for name, value in attributes.items()}
+
+    def refuse() -> None:
+        for name, value in attributes.items():
+            if _has_changed(before[name], value):
+                raise RuntimeError(
+                    f"a checkpoint changes {type(module).__name__}.{name} before ddpnorm can see "
+                    "that it has started. Pass it a tensor as a positional argument."
+                )
+
+    return refuse
 
 
 @unseen()
