@@ -40,11 +40,15 @@ class _Table(NamedTuple):
 
     @classmethod
     def read(cls, container: Any, ignored: frozenset[str] = frozenset()) -> _Table:
-        items = container.items() if isinstance(container, dict) else enumerate(container)
-        return cls(container, {key: value for key, value in items if key not in ignored}, ignored)
+        contents = dict(container if isinstance(container, dict) else enumerate(container))
+        for key in ignored:
+            contents.pop(key, None)
+        return cls(container, contents, ignored)
 
     def write(self, contents: dict[Any, Any]) -> None:
         container = self.container
+        if not (container or contents):
+            return
         if self.ignored:  # a module's attributes, which another thread may be reading
             for key in container.keys() - contents.keys() - self.ignored:
                 del container[key]
@@ -55,6 +59,11 @@ class _Table(NamedTuple):
         else:
             container.clear()
             (container.update if type(container) is set else container.extend)(contents.values())
+
+
+def _write_back(tables: Iterable[_Table]) -> None:
+    for table in tables:
+        table.write(table.contents)
 
 
 class _KeptTensor(NamedTuple):
@@ -154,8 +163,7 @@ class Snapshot:
                     torch.autograd.graph.increment_version(tensor)
                 if not tensor.requires_grad and tensor.grad is not grad:
                     tensor.grad = grad
-        for table in self._tables.values():
-            table.write(table.contents)
+        _write_back(self._tables.values())
         for generator, state in self._generators.values():
             generator.set_state(state)
         self._refuse_lost_values(kept)
@@ -170,9 +178,9 @@ class Snapshot:
                 for parameter, value in copies.of_parameters():
                     stack.callback(setattr, parameter, "data", parameter.data)
                     parameter.data = value
-                for table in self._tables.values():
-                    present = _Table.read(table.container, table.ignored)
-                    stack.callback(table.write, present.contents)
+                tables = self._tables.values()
+                stack.callback(_write_back, [_Table.read(t.container, t.ignored) for t in tables])
+                for table in tables:
                     table.write({key: copies.of(value) for key, value in table.contents.items()})
                 for generator, state in self._generators.values():
                     stack.callback(generator.set_state, generator.get_state())
@@ -203,6 +211,8 @@ class Copies:
 
     def of(self, value: Any) -> Any:
         """Return `value`, with a copy in place of each of the snapshot's tensors."""
+        if type(value) in ATOMS:
+            return value
         if isinstance(value, tuple):
             items = list(map(self.of, value))
             if any(new is not old for new, old in zip(items, value, strict=True)):

@@ -35,13 +35,15 @@ _by_id: weakref.WeakValueDictionary[int, _Product] = weakref.WeakValueDictionary
 class GradientCheck:
     """What one checkpoint's first run leaves in the state, and what it finds there of others'."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_reentrant: bool) -> None:
+        self._is_reentrant = is_reentrant
         self._versions = StateVersions()
         self._found: dict[int, _Product] = {}
         self._left: list[_Product] = []
 
     def add(self, modules: list[nn.Module]) -> None:
-        self._found |= _products_among(self._versions.add(modules))
+        if self._is_reentrant or _by_id:
+            self._found |= _products_among(self._versions.add(modules))
 
     def end_first_run(self) -> None:
         changed = self._versions.changed().items()

@@ -45,9 +45,10 @@ class _Replay:
     function: Callable[..., Any]
     is_late = False  # the caller may have changed a list or a generator before its snapshot
 
-    def __init__(self, caller: nn.Module | None) -> None:
+    def __init__(self, caller: nn.Module | None, is_reentrant: bool = False) -> None:
         """`caller` is the protected module whose method started the checkpoint, if any."""
-        self.caller, self.snapshot, self.gradient_check = caller, Snapshot(), GradientCheck()
+        self.caller, self.snapshot = caller, Snapshot()
+        self.gradient_check = GradientCheck(is_reentrant)
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         if new := [module for module in modules if module not in self.snapshot]:
@@ -76,8 +77,9 @@ def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
     if "_ddpnorm_replay" not in vars(region):
         warn_if_checkpoints_are_hidden()
         outer = [call for call in (mode.calls if mode else ()) if not call.began_in(region)]
-        replay = _Replay(outer[-1].module if outer else None)
-        if outer and not isinstance(region, BackwardCFunction):  # whose `no_grad` a mode sees
+        is_reentrant = isinstance(region, BackwardCFunction)
+        replay = _Replay(outer[-1].module if outer else None, is_reentrant)
+        if outer and not is_reentrant:  # a reentrant one's `no_grad` is the call's first operator
             replay.is_late = True
             replay, outer[-1].early_replay = outer[-1].early_replay or replay, None
         replay.function, region._ddpnorm_replay = vars(region)[name], replay
