@@ -160,7 +160,10 @@ def in_a_new_process(name):
 if __name__ == "__main__":
     assert "ddpnorm" not in sys.modules
     torch.set_num_threads(1)
-    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # its imports, once for all
+    layer = nn.BatchNorm1d(3)  # for the compiler's imports and tables, once for all
+    warm_up = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend="eager")
+    warm_up(torch.ones(2, 3))
+    torch.compiler.reset()
     whole = in_a_new_process(None)
     names = [name for name, present in whole["found"].items() if present]
     print(json.dumps({"": whole, **{name: in_a_new_process(name) for name in names}}))
