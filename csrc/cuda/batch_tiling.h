@@ -32,6 +32,7 @@ constexpr int loads_in_flight(Packing packing) { return packing == Packing::kEle
 
 // Up to this many turns, a block is done with a whole tile sooner than two more launches would be.
 constexpr int kTurnsInOneLaunch = 4;
+constexpr int kShortSlice = 4;  // turns
 
 struct BatchTiling {
   bool reduces_in_one_block() const { return slices == 1 && groups == 1; }
@@ -89,6 +90,11 @@ inline void choose_width(BatchTiling& t, int element_bytes, int slots) {
     const int line = 128 / (columns * element_bytes), least = t.fold / std::gcd(t.fold, columns);
     width = lanes <= line * 3 / 2 ? int(lanes) : line;
     if (turns(width) > kTurnsInOneLaunch && turns(line / 2) <= kTurnsInOneLaunch) width = line / 2;
+    // A line of 16-bit values has so many outputs that, beside a short slice, their partial sums
+    // and constants are a share of the traffic. Half a line halves those.
+    const bool is_sliced_short =
+        turns(width) > kTurnsInOneLaunch && turns(width) * lanes <= kShortSlice * slots * width;
+    if (element_bytes == 2 && t.fold == 1 && width == line && is_sliced_short) width = line / 2;
     width = ceil_div(width, least) * least;
   }
   // Widen the tile while threads are idle, or while blocks would take many short tasks in turn.
