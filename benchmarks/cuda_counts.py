@@ -185,6 +185,8 @@ def resnet50_bytes(fuse: bool, samples: int, layout: torch.memory_format) -> flo
         unit = ddpnorm.fuse(Unit(channels, following)) if fuse else Unit(channels, following)
         batch = torch.randn(samples, channels, side, side).to(torch.float16, memory_format=layout)
         inputs = [batch.clone().requires_grad_() for _ in range(2)]
+        with backends.use("cuda_sim"):  # a first call also writes what it may not fuse
+            unit(iter([input[:2, :, :1] * 1 for input in inputs]))
         with (
             backends.use("cuda_sim"),
             simulator.device().record() as launches,

@@ -8,10 +8,9 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules import module as _module
 
-from . import find
+from .dynamo import _is_intercepting_frames
 
 NAMES = ("torch._C._dynamo.eval_frame.get_eval_frame_callback",)
-(_frame_callback,) = map(find, NAMES)
 
 # Torch numbers hooks from 0 in each process, so a later one could replace one that was unpickled.
 LASTING, PASSING = -1, -2
@@ -19,7 +18,7 @@ LASTING, PASSING = -1, -2
 
 def is_in_compiled_call() -> bool:
     """Return whether a graph is being traced, or this is Python that runs between two graphs."""
-    return is_compiling() or _frame_callback is None or _frame_callback() is not None
+    return is_compiling() or _is_intercepting_frames() is not None
 
 
 def call_before_compiling(callback: Callable[..., None]) -> None:
@@ -58,14 +57,7 @@ def has_other_hooks(module: nn.Module) -> bool:
 def calls_only_forward(module: nn.Module) -> bool:
     """Return whether a call of the module runs its class's forward, and nothing else."""
     own = module.__dict__
-    return not (
-        own["_forward_pre_hooks"]
-        or own["_forward_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-        or "_compiled_call_impl" in own
-    )
+    return not (has_other_hooks(module) or "forward" in own or "_compiled_call_impl" in own)
 
 
 def has_global_hooks() -> bool:

@@ -1,6 +1,8 @@
 """Tensors that have no memory yet, and how one becomes a plain tensor in place."""
 
 import contextlib
+import re
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +36,8 @@ NAMES = (
     _forward_grad_enabled,
     _record_operators,
 ) = map(find, NAMES)
-_forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # not in 2.6
+_thread = threading.local()
+_forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # from 2.14
 
 # What `Function.apply` itself does to an argument that the forward has marked dirty.
 DONE_BY_APPLY = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
@@ -48,6 +51,13 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
     else:
         _forbid_pointers(tensor)
     return tensor
+
+
+def explain_missing_memory(message: str) -> None:
+    """If torch is raising an error of its own for such a tensor, put `message` before its text."""
+    error = sys.exc_info()[1]
+    if isinstance(error, RuntimeError) and re.search("data pointer|raw Tensor object", str(error)):
+        error.args = (f"{message}\n{error}",)
 
 
 def exchange(first: Tensor, second: Tensor) -> None:
@@ -68,16 +78,10 @@ def can_exchange(tensor: Tensor) -> bool:
     return True
 
 
-class _Thread(threading.local):
-    is_hidden = False
-
-
-_thread = _Thread()
-
-
 def as_plain_tensors() -> contextlib.AbstractContextManager[Any]:
     """Within this, no `__torch_function__` runs, and no profiler takes a reference to a tensor."""
-    return _unrecorded() if is_profiling() and not _thread.is_hidden else without_function_modes()
+    is_recorded = is_profiling() and not getattr(_thread, "is_hidden", False)
+    return _unrecorded() if is_recorded else without_function_modes()
 
 
 @contextlib.contextmanager

@@ -10,18 +10,12 @@ from torch import Tensor, is_grad_enabled, nn
 from .._compat.checkpoint import may_be_in_checkpoint
 from .._compat.hooks import calls_only_forward, has_global_hooks, is_in_compiled_call
 from .._compat.modes import is_jit_tracing, is_watched
+from .._compat.record_stream import record_streams_of_lazy_clones
 from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
 from ..ops.deferred import start, write_at_once
-from ..ops.pending import (
-    LazyCopy,
-    Outcome,
-    Pending,
-    checkpoints_around,
-    context_of,
-    is_on_side_stream,
-)
-from ..ops.recompute import Kept
+from ..ops.pending import LazyCopy, Outcome, Pending, context_of, is_on_side_stream
+from ..ops.recompute import Kept, Recipe
 from ..ops.stand_in import StandIn, new_stand_in, settle
 from ..ops.traced import BatchNormOptions
 from .activations import variant_of
@@ -38,6 +32,7 @@ class Fusion:
 
     def __init__(self, recompute: bool) -> None:
         self.recompute = recompute
+        record_streams_of_lazy_clones()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, (self.recompute,)
@@ -97,14 +92,14 @@ class _Call:
         self.may_be_in_checkpoint = is_possible = may_be_in_checkpoint()
         scope = current_scope()
         # The recomputation of a checkpoint inside the scope would have none.
-        if scope is None or (is_possible and scope.checkpoints != checkpoints_around()):
+        if scope is None or (is_possible and scope.has_checkpoint_inside()):
             outcome.obstacle = "it was called or checkpointed apart from its parent"
         elif has_global_hooks():
             outcome.obstacle = "there is a global module hook"
         else:
             self.scope, self.can_fuse = scope, True
             outcome.obstacle = "a tracer, or the kind or strides of its input, ruled that out"
-            module = scope.successor_of(layer)
+            module = scope.successors.get(layer)
             if (
                 module is not None
                 and type(layer).forward in BARE_FORWARDS
@@ -159,7 +154,7 @@ class _Call:
         recipes.release_behind(input)
         output, call = write_at_once(plan, tensors, *rest)
         if plan.has_backward:
-            recipes.add(call, Kept(input), None, plan.options.variant, output)
+            recipes.add(Recipe(call, (Kept(input), None), plan.options.variant, output), output)
         return output
 
     def _defer(self, plan: Any, tensors: Unnamed, *rest: Any) -> Tensor:
@@ -175,4 +170,5 @@ class _Call:
             if self._recomputes():
                 forward.recipes.release_behind(input)
                 pending.sources = Kept(input), None
-        return stand_in.stand_for(pending)
+        outcome.expects_activation = bool(self.latest.activation)
+        return stand_in.stand_for(pending, outcome.expects_activation or self.latest.has_sum)

@@ -29,15 +29,15 @@ from .._compat.hooks import (
 )
 from .._compat.module import all_modules, is_compiled
 from .._compat.storage import storage_address
+from .._compat.subclass import explain_missing_memory
 from .._compat.tensor import tensors_in
 from ..ops.pending import Forward, checkpoints_around
-from ..ops.stand_in import StandIn, settle_all
+from ..ops.stand_in import NO_MEMORY, StandIn, settle_all
 
 
 class Scope:
     """One call of a module."""
 
-    _successors: dict[nn.Module, nn.Module] | None = None
     depth = 0  # how far up the stack `frame` was last found, and so where to look first
     _hooked: Sequence[nn.Module] = ()
 
@@ -48,6 +48,8 @@ class Scope:
         self.checkpoints = checkpoints_around()
         self.forward: Forward = Forward() if outer is None else outer.forward
         self.root: nn.Module = module if outer is None else outer.root
+        is_sequential = type(module).forward is _SEQUENTIAL and "forward" not in vars(module)
+        self.successors = _successors(module) if is_sequential else {}
         if self.checkpoints and not SHOWS_PACKING:
             self.forward.recipes.close()  # looking at what it has saved would recompute it
 
@@ -65,16 +67,8 @@ class Scope:
         for module in self._hooked:
             put_hooks_first(module, PASSING, _settle_arguments, _settle_output)
 
-    def successor_of(self, layer: nn.Module) -> nn.Module | None:
-        """Return the one module that gets a child's output, if this is a call of a Sequential."""
-        if self._successors is None:
-            module: Any = self.module
-            is_plain = type(module).forward is _SEQUENTIAL and "forward" not in vars(module)
-            children = list(module) if is_plain else []
-            self._successors = dict(pairwise(children))
-            if len(set(children)) < len(children):
-                self._successors = {a: b for a, b in pairwise(children) if children.count(a) == 1}
-        return self._successors.get(layer)
+    def has_checkpoint_inside(self) -> bool:
+        return self.checkpoints != checkpoints_around()
 
     def stand_ins(self) -> list[StandIn]:
         return [tensor for each in self.forward.stand_ins if type(tensor := each()) is StandIn]
@@ -85,11 +79,21 @@ class Scope:
             return
         for module in self._hooked:
             remove_hooks(module, PASSING)
-        settle_all(self.stand_ins(), "the forward returned or kept its output")
+        if stand_ins := self.stand_ins():
+            explain_missing_memory(NO_MEMORY)
+            settle_all(stand_ins, "the forward returned or kept its output")
         if recipes := self.forward.recipes:
             for tensor in tensors_in(output):
                 recipes.release_behind(tensor)
             recipes.close()
+
+
+def _successors(sequential: Any) -> dict[nn.Module, nn.Module]:
+    """Return the one module that gets each child's output."""
+    children = list(sequential)
+    if len(set(children)) == len(children):
+        return dict(pairwise(children))
+    return {child: next for child, next in pairwise(children) if children.count(child) == 1}
 
 
 _SEQUENTIAL = nn.Sequential.forward

@@ -13,13 +13,7 @@ from torch import Tensor
 
 from .._compat.autograd import bare_apply
 from .._compat.modes import is_watched, unobserved, without_function_modes
-from ..backends.interface import (
-    GradientTensors,
-    Maybe,
-    Unnamed,
-    Variant,
-    accumulation_dtype,
-)
+from ..backends.interface import GradientTensors, Maybe, Unnamed, Variant, accumulation_dtype
 from ..backends.reference import formulas
 from ..backends.reference.formulas import Statistics, Transform
 from ..distributed.sync_batch_norm import SyncCall, SyncGroup
@@ -34,19 +28,17 @@ class Deferred:
     def __init__(self, plan: Plan, affine: Tensor, statistics: Any) -> None:
         self.plan, self.affine, self.statistics = plan, affine, statistics
 
-    def write(self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe) -> Tensor:
-        """Fill `output`, or a new tensor. The same arguments always give the same bits."""
+    def write(self, input: Tensor, residual: Maybe, variant: Variant, out: Maybe = None) -> Tensor:
+        """Fill `out`, or a new tensor. The same arguments always give the same bits."""
         if is_watched():
             with without_function_modes(), unobserved():
-                return self.write_unwatched(input, residual, variant, output)
-        return self.write_unwatched(input, residual, variant, output)
+                return self.write_unwatched(input, residual, variant, out)
+        return self.write_unwatched(input, residual, variant, out)
 
-    def write_unwatched(
-        self, input: Tensor, residual: Maybe, variant: Variant, output: Maybe
-    ) -> Tensor:
-        output = torch.empty_like(input) if output is None else output
-        self.plan.writer(input, variant)(input, residual, self.affine, self.statistics, output)
-        return output
+    def write_unwatched(self, input: Tensor, added: Maybe, variant: Variant, out: Maybe) -> Tensor:
+        out = torch.empty_like(input) if out is None else out
+        self.plan.writer(input, variant)(input, added, self.affine, self.statistics, out)
+        return out
 
 
 def start(
@@ -85,10 +77,8 @@ def write_at_once(
 class _BatchNormAtOnce(BatchNormFunction):
     @staticmethod
     def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Tensor:
-        plan, tensors, momentum, calls = rest
-        affine = BatchNormFunction.forward(
-            ctx, input, weight, bias, None, (plan, tensors, momentum)
-        )
+        plan, _, _, calls = rest
+        affine = BatchNormFunction.forward(ctx, input, weight, bias, None, rest[:3])
         calls.append(Deferred(plan, affine, ctx.statistics))
         return calls[0].write_unwatched(input, None, plan.options.variant, None)
 
@@ -103,20 +93,16 @@ class _DeferredBatchNorm(torch.autograd.Function):
     def forward(ctx: Any, input: Any, weight: Any, bias: Any, residual: Any, rest: Any) -> Any:
         rest, stand_in, calls = rest
         ctx.set_materialize_grads(False)
-        ctx.call, statistics = None, ()
+        ctx.call, statistics, arguments = None, (), (ctx, input, weight, bias, None, rest)
         if len(rest) == 3:
-            affine = BatchNormFunction.forward(ctx, input, weight, bias, None, rest)
+            affine = BatchNormFunction.forward(*arguments)
         else:
-            affine, *statistics = SyncBatchNormFunction.forward(
-                ctx, input, weight, bias, None, rest
-            )
+            affine, *statistics = SyncBatchNormFunction.forward(*arguments)
         calls.append(Deferred(ctx.plan, affine, ctx.statistics))
         return stand_in, torch.empty_like(input), *statistics
 
     @staticmethod
-    def backward(
-        ctx: Any, grad: Maybe, grad_activated: Maybe, grad_statistics: Maybe = None
-    ) -> Any:
+    def backward(ctx: Any, grad: Maybe, grad_activated: Maybe, grad_stats: Maybe = None) -> Any:
         plan, first = ctx.plan, grad
         if grad is None and grad_activated is not None:
             plan, first = plan.with_variant(ctx.variant), grad_activated
@@ -131,8 +117,7 @@ class _DeferredBatchNorm(torch.autograd.Function):
             tensors = tensors._replace(grad_output=both)
         if ctx.call is None:
             return BatchNormFunction.gradients(plan, tensors)
-        is_unused = first is None
-        return SyncBatchNormFunction.gradients(plan, tensors, ctx.call, grad_statistics, is_unused)
+        return SyncBatchNormFunction.gradients(plan, tensors, ctx.call, grad_stats, first is None)
 
 
 def _before_activation(grad: Tensor, tensors: GradientTensors, variant: Variant) -> Tensor:

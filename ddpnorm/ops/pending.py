@@ -14,7 +14,7 @@ from .._compat.storage import is_copy_on_write, lazy_clone, storage_address
 from .._compat.tensor import current_stream
 from ..backends.interface import Maybe, Variant
 from .deferred import Deferred
-from .recompute import Kept, Recipe, Recipes
+from .recompute import Recipe, Recipes, Sources
 
 
 class Outcome:
@@ -23,6 +23,7 @@ class Outcome:
     activation = ""
     has_sum = False
     is_deferred = False
+    expects_activation = False  # since the layer's previous call had one
     obstacle = "it has not run, or only in a compiler"  # why nothing was fused
 
 
@@ -79,7 +80,8 @@ class Pending:
     node: Any = None  # the stand-in's grad_fn
     activated: Maybe = None  # the batch norm's second output, until an activation takes it
     activation_node: Any = None  # that activation's, if it wasn't in place
-    sources: tuple[Kept, Kept | Recipe | None] | None = None  # if the output is to be recomputed
+    sources: Sources | None = None  # if the output is to be recomputed
+    written: Maybe = None  # the stand-in's memory, if it has any: its values, with a mark
 
     def __init__(
         self, call: Deferred, input: LazyCopy, context: Any, forward: Forward, outcome: Outcome
@@ -101,4 +103,4 @@ class Pending:
     def add_recipe(self, variant: Variant, output: Tensor) -> Recipe | None:
         if self.sources is None:
             return None
-        return self.forward.recipes.add(self.call, *self.sources, variant, output)
+        return self.forward.recipes.add(Recipe(self.call, self.sources, variant, output), output)

@@ -53,15 +53,9 @@ class Kept:
 class Recipe:
     """How to make one output again. It does so once in a backward, and keeps it for each user."""
 
-    def __init__(
-        self,
-        call: Deferred,
-        input: Kept,
-        residual: Kept | Recipe | None,
-        variant: Variant,
-        output: Tensor,
-    ) -> None:
-        self._parts = call, input, residual, variant
+    def __init__(self, call: Deferred, sources: Sources, variant: Variant, output: Tensor) -> None:
+        self._call, self._variant = call, variant
+        self._input, self._residual = _, residual = sources
         self.depth: int = 1 if residual is None else residual.depth + 1
         self.storage = weakref.ref(output.untyped_storage())
         self._form = _form(output)
@@ -71,9 +65,8 @@ class Recipe:
     def makes(self, tensor: Tensor) -> bool:
         """Return whether this is the output, and still has the values that it was given."""
         is_dense = are_plain([tensor]) and tensor.layout is torch.strided
-        if not is_dense or tensor.untyped_storage() is not self.storage():
-            return False
-        if _form(tensor) != self._form:
+        is_alias = is_dense and tensor.untyped_storage() is self.storage()
+        if not is_alias or _form(tensor) != self._form:
             return False
         if is_copy_on_write(tensor):
             return True
@@ -84,31 +77,36 @@ class Recipe:
             return torch.equal(tensor, self.peek()) and mark(tensor)
 
     def is_unchanged(self) -> bool:
-        _, input, residual, _ = self._parts
-        return input.is_unchanged() and (residual is None or residual.is_unchanged())
+        residual = self._residual
+        return self._input.is_unchanged() and (residual is None or residual.is_unchanged())
 
     def peek(self) -> Tensor:
         """Make the output for no user, and keep nothing."""
-        call, input, residual, variant = self._parts
-        added = None if residual is None else residual.peek()
-        return call.write(input.peek(), added, variant, None)
+        added = None if self._residual is None else self._residual.peek()
+        return self._call.write(self._input.peek(), added, self._variant)
 
     def for_one_more_user(self, _: object = None) -> Recipe:
         self._users = self._waiting = self._users + 1
         return self
 
+    def replace(self, slot: Any) -> None:
+        slot.register_hooks(self.for_one_more_user, Recipe.take)
+
     def take(self) -> Tensor:
         if (output := self._made) is None:
-            call, input, residual, variant = self._parts
-            added = None if residual is None else residual.take()
-            output = call.write(input.take(), added, variant, None)
+            added = None if self._residual is None else self._residual.take()
+            output = self._call.write(self._input.take(), added, self._variant)
         self._waiting = self._waiting - 1 or self._users  # a retained graph starts again
         self._made = None if self._waiting == self._users else output
         return output
 
 
+Sources = tuple[Kept, Kept | Recipe | None]  # a layer's input, and its residual
+
+
 def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, version(tensor)
+    size = tensor.untyped_storage().nbytes()
+    return tensor.shape, tensor.stride(), tensor.dtype, size, version(tensor)
 
 
 class Recipes:
@@ -122,16 +120,8 @@ class Recipes:
     def __bool__(self) -> bool:
         return bool(self._by_node)
 
-    def add(
-        self,
-        call: Deferred,
-        input: Kept,
-        residual: Kept | Recipe | None,
-        variant: Variant,
-        output: Tensor,
-    ) -> Recipe | None:
-        recipe = Recipe(call, input, residual, variant, output)
-        if (residual is not None and not recipe.is_unchanged()) or not mark(output):
+    def add(self, recipe: Recipe, output: Tensor) -> Recipe | None:
+        if not (recipe.is_unchanged() and mark(output)):
             return None
         self._by_node[number := number_of(output.grad_fn)] = recipe
         self._seen.add(number)  # what is behind it was released before it was made
@@ -156,10 +146,12 @@ class Recipes:
             self._seen.add(number)
             inputs = [following for following, _ in node.next_functions if following is not None]
             waiting += inputs
-            if not isinstance(node, BackwardCFunction):
-                for each in inputs:
-                    if recipe := self._by_node.get(number_of(each)):
-                        _release(node, recipe)
+            if isinstance(node, BackwardCFunction):
+                continue
+            for recipe in filter(None, map(self._by_node.get, map(number_of, inputs))):
+                for saved, slot in saved_slots(node):
+                    if recipe.makes(saved):
+                        recipe.replace(slot)
 
     def close(self) -> None:
         """Forget the recipes so far. The outputs that are still alive become ordinary tensors."""
@@ -167,13 +159,3 @@ class Recipes:
             if (storage := recipe.storage()) is not None:
                 storage.data_ptr()  # which clears the mark
         self._by_node.clear()
-
-
-def _release(node: Any, recipe: Recipe) -> None:
-    for tensor, slot in saved_slots(node):
-        if recipe.makes(tensor):
-            replace(slot, recipe)
-
-
-def replace(slot: Any, recipe: Recipe) -> None:
-    slot.register_hooks(recipe.for_one_more_user, Recipe.take)

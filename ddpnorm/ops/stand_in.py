@@ -20,6 +20,7 @@ from torch import Tensor, is_grad_enabled
 from .._compat.autograd import own_slot
 from .._compat.checkpoint import may_be_in_checkpoint
 from .._compat.modes import active_tracer, is_watched
+from .._compat.storage import is_copy_on_write, mark
 from .._compat.subclass import (
     DONE_BY_APPLY,
     as_plain_tensors,
@@ -36,23 +37,31 @@ from .._compat.tensor import are_plain, map_tensors, tensors_in
 from ..backends.interface import PLAIN, Maybe, Variant
 from .deferred import record_activation, record_relu, record_sum
 from .pending import LazyCopy, Pending, context_of
-from .recompute import replace
 
-_NO_MEMORY = (
-    "native code was handed the output of a batch norm that ddpnorm.fuse had yet to compute. Pass "
-    "it output.contiguous(), which computes it."
+NO_MEMORY = (
+    "native code was handed the output of a batch norm that ddpnorm.fuse had yet to finish. Pass "
+    "it output.contiguous(), which does that."
 )
 
 
 class StandIn(Tensor):
-    """Has the output's shape, type and place in the graph, but no memory while it is `pending`."""
+    """Has the output's shape, type and place in the graph. Its values are `pending`."""
 
     pending: Pending | None = None
 
-    def stand_for(self, pending: Pending) -> StandIn:
+    def stand_for(self, pending: Pending, expects_fusion: bool) -> StandIn:
+        """Unless a fusion is expected, write the values too: native code may read them unseen."""
         self.pending = pending
         pending.forward.stand_ins.append(weakref.ref(self))
+        if not expects_fusion:
+            with as_plain_tensors():
+                pending.written = values = pending.write(PLAIN)
+                mark(values)
+                _give_memory(self, values)
         return self
+
+    def as_subclass(self, cls: Any) -> Any:  # which torch doesn't send to __torch_function__
+        return Tensor.as_subclass(settle(self, "its output went to as_subclass"), cls)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,7 +96,7 @@ class StandIn(Tensor):
 
 
 def new_stand_in(like: Tensor) -> StandIn:
-    return without_memory(StandIn, like, _NO_MEMORY)
+    return without_memory(StandIn, like, NO_MEMORY)
 
 
 def settle(stand_in: StandIn, obstacle: str) -> Tensor:
@@ -125,9 +134,14 @@ def _write_plain(stand_in: StandIn, obstacle: str) -> tuple[Tensor, Pending]:
     pending: Pending = vars(stand_in).pop("pending")
     pending.activated, pending.outcome.obstacle = None, obstacle
     with _inference_mode_of(stand_in):
-        values = pending.write(PLAIN)
+        if (values := pending.written) is None:
+            values = pending.write(PLAIN)
+        elif is_copy_on_write(values):
+            values.data_ptr()  # which clears the mark
+        else:  # native code may have changed them
+            pending.sources = None
         if pending.activation_node is not None:
-            pending.activation_node.input = in_graph_as(stand_in, values.clone())
+            pending.activation_node.input = in_graph_as(stand_in, pending.write(PLAIN))
     return values, pending
 
 
@@ -153,11 +167,12 @@ def _if_fusible(tensor: Any) -> Pending | None:
     pending = tensor.pending if type(tensor) is StandIn else None
     if pending is None or pending.activation_node is not None or tensor.grad_fn is not pending.node:
         return None
-    return pending if pending.context == context_of(tensor) else None
+    is_untouched = pending.written is None or is_copy_on_write(pending.written)
+    return pending if is_untouched and pending.context == context_of(tensor) else None
 
 
-def _activate(stand_in: Any, variant: Variant, inplace: bool) -> Maybe:
-    if (pending := _if_fusible(stand_in)) is None or (inplace and not can_exchange(stand_in)):
+def _activate(variant: Variant, input: Any, inplace: bool = False) -> Maybe:
+    if (pending := _if_fusible(input)) is None or (inplace and not can_exchange(input)):
         return None
     if pending.node is None:
         output = pending.write(variant)
@@ -165,21 +180,21 @@ def _activate(stand_in: Any, variant: Variant, inplace: bool) -> Maybe:
         output, pending.activated = pending.write(variant, pending.activated), None
         pending.node.variant = variant
         if not inplace:
-            output = record_activation(stand_in, output, variant)
+            output = record_activation(input, output, variant)
             pending.activation_node = output.grad_fn
         pending.add_recipe(variant, output)
     elif variant.activation == "relu":
-        output = record_relu(stand_in, [pending.write(variant)])
+        output = record_relu(input, [pending.write(variant)])
         if (recipe := pending.add_recipe(variant, output)) and not may_be_in_checkpoint():
-            replace(own_slot(output.grad_fn), recipe)
+            recipe.replace(own_slot(output.grad_fn))
     else:  # its slope needs the sum, which is no dearer to keep than the residual
         return None
     pending.outcome.activation = variant.activation
     if not inplace:
         return output
-    exchange(stand_in, output)
-    output.pending = vars(stand_in).pop("pending")  # type: ignore[attr-defined]
-    return stand_in
+    exchange(input, output)
+    output.pending = vars(input).pop("pending")  # type: ignore[attr-defined]
+    return input
 
 
 def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: Any) -> Maybe:
@@ -202,7 +217,7 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
     if is_grad_enabled():
         result = record_sum(input, other, [result])
         total.node = result.grad_fn
-    return result.stand_for(total)
+    return result.stand_for(total, pending.outcome.expects_activation)
 
 
 def _is_like(other: Any, tensor: Tensor) -> bool:
@@ -216,33 +231,25 @@ def _is_like(other: Any, tensor: Tensor) -> bool:
     )
 
 
-def _activation(name: str, always_inplace: bool = False) -> Callable[..., Maybe]:
-    variant = Variant(name)
-    return lambda input, inplace=always_inplace: _activate(input, variant, inplace)
-
-
 def _leaky_relu(input: Any, negative_slope: Any = 0.01, inplace: bool = False) -> Maybe:
     if not (isinstance(negative_slope, int | float) and math.isfinite(negative_slope)):
         return None
-    return _activate(input, Variant("leaky_relu", negative_slope), inplace)
+    return _activate(Variant("leaky_relu", negative_slope), input, inplace)
 
 
 def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: bool = False) -> Maybe:
-    return _activate(input, Variant("relu6"), inplace) if (min_val, max_val) == (0, 6) else None
+    return _activate(Variant("relu6"), input, inplace) if (min_val, max_val) == (0, 6) else None
 
 
 def _gelu(input: Any, approximate: str = "none", out: Maybe = None) -> Maybe:
-    is_exact = approximate == "none" and out is None
-    return _activate(input, Variant("gelu"), False) if is_exact else None
+    return _activate(Variant("gelu"), input) if approximate == "none" and out is None else None
 
 
 # Each takes its key's arguments, and returns the result, or None if it can't be fused after all.
 _FUSIBLE: dict[Any, Callable[..., Maybe]] = {
-    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), _activation("relu")),
-    **dict.fromkeys((torch.relu_, Tensor.relu_), _activation("relu", always_inplace=True)),
-    F.relu6: _activation("relu6"),
-    F.silu: _activation("silu"),
-    F.hardswish: _activation("hardswish"),
+    **{f: partial(_activate, Variant(f.__name__)) for f in (F.relu6, F.silu, F.hardswish)},
+    **dict.fromkeys((F.relu, torch.relu, Tensor.relu), partial(_activate, Variant("relu"))),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, Variant("relu"), inplace=True)),
     F.hardtanh: _hardtanh,
     F.gelu: _gelu,
     F.leaky_relu: _leaky_relu,

@@ -202,6 +202,7 @@ _SHAPES = {
     "half a cache line to a tile": _last((2, 56, 25, 25), ("columns", 4, 1)),
     "a cache line to a tile": _last((2, 136, 9, 9), ("columns", 5, 1)),
     "sliced columns": _last((3, 24, 33, 35), ("columns", 10, 3)),
+    "16-bit slices of half a line": _last((2, 64, 33, 33), ("columns", 16, 3)),
     "sliced columns of odd width": _last((3, 19, 31, 33), ("elements", 14, 3)),
     "three channels last": _last((2, 3, 70, 70), ("elements", 7, 3)),
 }

@@ -317,10 +317,10 @@ def _synchronized_step(rank, sizes):
 )
 def test_nccl(sizes):
     input, grad = _batch()
-    stock = nn.BatchNorm1d(3, dtype=torch.float64)
-    output = stock(input.requires_grad_())
+    torchs = nn.BatchNorm1d(3, dtype=torch.float64)
+    output = torchs(input.requires_grad_())
     output.backward(grad)
     results = run_ranks(len(sizes), _synchronized_step, sizes, backend="nccl")
     outputs, grads, variances = zip(*results, strict=True)
     assert_same((torch.cat(outputs), torch.cat(grads)), (output.detach(), input.grad))
-    assert_same(variances, (stock.running_var,) * len(sizes))
+    assert_same(variances, (torchs.running_var,) * len(sizes))

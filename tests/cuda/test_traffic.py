@@ -6,6 +6,8 @@ from itertools import chain
 import pytest
 import torch
 
+from benchmarks.cuda_counts import resnet50_bytes
+
 from ..simulator.device import MULTIPROCESSORS
 from .cases import BatchCase, SpectralCase
 from .test_launches import launches, planned
@@ -40,6 +42,14 @@ def test_a_batch_moves_16_bytes_at_a_time_and_within_5_per_cent_of_the_fewest_pa
     for part, passes in zip(launches(case, dtype), (3, 5), strict=True):
         moved = sum(launch.read + launch.written for launch in part)
         assert passes * size <= sum(launch.wide for launch in part) <= moved <= 1.05 * passes * size
+
+
+@pytest.mark.parametrize(
+    ("layout", "samples"), [(torch.contiguous_format, 2), (torch.channels_last, 16)], ids=str
+)
+def test_a_fused_resnet50_moves_at_most_225_mb_for_each_image(layout, samples):
+    """A larger batch moves less for each, so the contiguous one can be small."""
+    assert 222e6 < resnet50_bytes(True, samples, layout) <= 225e6
 
 
 @pytest.mark.parametrize("gpu", MULTIPROCESSORS)

@@ -42,17 +42,17 @@ def with_more_blocks():
     return nn.Sequential(*network(), Written(late_shortcut), Written(used_twice)).double()
 
 
-def _compare(rank, model, stock, wrapped, penalty=False):
+def _compare(rank, model, torchs, wrapped, penalty=False):
     torch.manual_seed(1)
     input = images(5)
     loss_of(wrapped, input.split(3)[rank], penalty).backward()
-    (loss_of(stock, input, penalty) / 2).backward()
-    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+    (loss_of(torchs, input, penalty) / 2).backward()
+    for ours, theirs in zip(model.parameters(), torchs.parameters(), strict=True):
         if theirs.grad is not None:
             assert_same(
                 getattr(ours.grad, "full_tensor", lambda g=ours.grad: g)(), theirs.grad, 1e-9
             )
-    assert_same(dict(model.named_buffers()), dict(stock.named_buffers()))
+    assert_same(dict(model.named_buffers()), dict(torchs.named_buffers()))
 
 
 def fused(build, recompute=True):
@@ -62,22 +62,22 @@ def fused(build, recompute=True):
 def _synchronized(rank):
     with ddpnorm.use_backend("native"):
         for recompute in (False, True):
-            model, stock = fused(network, recompute)
+            model, torchs = fused(network, recompute)
             spy = mock.patch.object(sync_batch_norm, "gather", wraps=sync_batch_norm.gather)
             with spy as gather:
-                _compare(rank, model, stock, nn.parallel.DistributedDataParallel(model))
+                _compare(rank, model, torchs, nn.parallel.DistributedDataParallel(model))
             assert fusions(model) == ALL_FUSED and gather.call_count == 2 * len(ALL_FUSED)
 
             for penalty in (False, True):
-                model, stock = fused(with_more_blocks, recompute)
+                model, torchs = fused(with_more_blocks, recompute)
                 if rank == 0:  # so the ranks fuse different layers
                     for module in (model[1], model[3].act, model[6].bn):
                         module.register_forward_hook(lambda *_: None)
-                _compare(rank, model, stock, ddpnorm.DistributedDataParallel(model), penalty)
+                _compare(rank, model, torchs, ddpnorm.DistributedDataParallel(model), penalty)
 
-        model, stock = fused(network)
+        model, torchs = fused(network)
         wrapped = ddpnorm.DistributedDataParallel(model)
-        _compare(rank, model, stock, lambda x: checkpoint(wrapped, x, use_reentrant=False))
+        _compare(rank, model, torchs, lambda x: checkpoint(wrapped, x, use_reentrant=False))
 
 
 def test_both_wrappers():
@@ -86,12 +86,12 @@ def test_both_wrappers():
 
 def _sharded(rank):
     """A block's output is recomputed for the next block, while its own weights are sharded."""
-    model, stock = fused(network)
+    model, torchs = fused(network)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[3], model[4], model):
         fully_shard(module, mesh=mesh)
     with ddpnorm.use_backend("native"):
-        _compare(rank, model, stock, model)
+        _compare(rank, model, torchs, model)
     assert fusions(model) == ALL_FUSED
 
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.flop_counter import FlopCounterMode
 
 import ddpnorm
+from ddpnorm._compat.storage import is_copy_on_write
 
 from .. import backends
 from ..support import FLOATS, assert_identical, assert_same, channels_last, error, images, randomize
@@ -55,6 +56,14 @@ def pair(model, recompute=False):
     return ddpnorm.fuse(copy.deepcopy(model), recompute=recompute), model
 
 
+def expect_fusions(model):
+    """Make a call in which both layers are fused, so that their next stand-ins have no memory."""
+    rest, model.rest = model.rest, lambda m, y, x: m.other(m.bn(y).relu()).relu()
+    with torch.no_grad():
+        model(torch.arange(24.0).view(2, 3, 2, 2).to(model.conv.weight))
+    model.rest = rest
+
+
 def step(model, input, call=None):
     input = input.detach().requires_grad_()
     output = (call or model)(input)
@@ -88,11 +97,12 @@ FORWARDS = {
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_forwards_as_people_write_them(device, recompute, training):
     for name, rest in FORWARDS.items():
-        stock = Written(lambda m, y, x, rest=rest: m.last(rest(m, y, x))).double().train(training)
-        stock.bn.weight.data *= 4  # to reach every kink
-        input, (model, stock) = images(device=device), pair(stock.to(device), recompute)
-        assert_same(step(model, input), step(stock, input))
-        assert fusions(model)[0] == name
+        torchs = Written(lambda m, y, x, rest=rest: m.last(rest(m, y, x))).double().train(training)
+        torchs.bn.weight.data *= 4  # to reach every kink
+        input, (model, torchs) = images(device=device), pair(torchs.to(device), recompute)
+        for _ in range(2):  # only the first call writes the output in case it isn't fused
+            assert_same(step(model, input), step(torchs, input))
+            assert fusions(model)[0] == name
 
 
 @RECOMPUTE
@@ -108,9 +118,9 @@ def test_each_kind_of_layer(device, recompute, norm):
 
 def test_a_layer_that_is_twice_in_a_sequential():
     norm, relu = randomize(nn.BatchNorm2d(3)), nn.ReLU()
-    model, stock = pair(nn.Sequential(norm, nn.Tanh(), norm, relu, norm, relu, norm).double())
+    model, torchs = pair(nn.Sequential(norm, nn.Tanh(), norm, relu, norm, relu, norm).double())
     input = images()
-    assert_same(step(model, input), step(stock, input))
+    assert_same(step(model, input), step(torchs, input))
 
 
 def batches_kept(model, input):
@@ -122,8 +132,8 @@ def batches_kept(model, input):
 
 
 def test_memory():
-    input, stock = images(size=32), network()
-    kept = [batches_kept(m, input) for m in (stock, pair(stock)[0], pair(stock, True)[0])]
+    input, torchs = images(size=32), network()
+    kept = [batches_kept(m, input) for m in (torchs, pair(torchs)[0], pair(torchs, True)[0])]
     assert kept == [12, 11, 6]  # SiLU's input goes, and then all but the five norms' inputs
 
 
@@ -154,9 +164,9 @@ def test_a_write_to_what_a_recomputation_needs_raises():
         residual.zero_()
         return output
 
-    model, stock = pair(Written(rest).double())
+    model, torchs = pair(Written(rest).double())
     input = images()
-    assert_same(step(model, input), step(stock, input))
+    assert_same(step(model, input), step(torchs, input))
     with pytest.raises(RuntimeError, match=r"modified by an inplace operation.*recompute"):
         step(ddpnorm.fuse(model, recompute=True), input)
 
@@ -208,6 +218,16 @@ def reentrant_after_the_layer(m, y, x):
     return checkpoint(lambda y: m.other(m.act(y)).relu_(), m.bn(y), use_reentrant=True)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def write_through_a_subclass(m, y, x):
+    hidden = m.bn(y)
+    hidden.as_subclass(Tagged).mul_(2)
+    return m.last(hidden.relu())
+
+
 def penalty_inside(m, y, x):
     hidden = m.bn(y)
     output = m.last(F.silu(hidden))
@@ -220,6 +240,7 @@ def penalty_inside(m, y, x):
     [
         *(clamp_data, replace_data, change_weight_first, dlpack, penalty_inside),
         *(checkpoint_the_layer_and_its_activation, reentrant_after_the_layer),
+        write_through_a_subclass,
         lambda m, y, x: torch.vmap(torch.relu)(m.bn(y)),
         lambda m, y, x: copy.deepcopy(m.bn(y).detach()) * torch.stack([m.other(y), x]).sum(0),
         lambda m, y, x: m.bn(y.transpose(2, 3)).relu() + m.other(y).float(),
@@ -227,9 +248,11 @@ def penalty_inside(m, y, x):
     ids=lambda rest: rest.__name__,
 )
 def test_unusual_forwards(recompute, rest):
-    model, stock = pair(Written(rest).double(), recompute)
+    model, torchs = pair(Written(rest).double(), recompute)
     input = images()
-    assert_same(step(model, input)[:3], step(stock, input)[:3])
+    for _ in range(2):
+        assert_same(step(model, input)[:3], step(torchs, input)[:3])
+        expect_fusions(model), expect_fusions(torchs)
 
 
 def test_an_input_that_is_not_torchs_to_move_keeps_its_memory():
@@ -246,15 +269,75 @@ def test_an_input_that_is_not_torchs_to_move_keeps_its_memory():
         assert_same(*(model(input.clone()) for model in pair(Written(rest).double())))
 
 
-def test_native_code_that_bypasses_torch_gets_an_error_or_the_values():
+def memory_of(tensor):
+    """Get at a tensor with no operator and no `__torch_function__`, as an extension does."""
+    with torch._C.DisableTorchFunction():
+        memory = (ctypes.c_double * tensor.numel()).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return torch.frombuffer(memory, dtype=torch.float64).view(tensor.shape)
+
+
+def read_natively(m, y, x):
+    return m.last(x * memory_of(m.bn(y)))
+
+
+def read_a_sum_natively(m, y, x):
+    return m.last(x * memory_of(m.bn(y).add_(x)))
+
+
+def write_natively(m, y, x):
+    hidden = m.bn(y)
+    memory_of(hidden).clamp_(max=0.5)
+    return m.last(hidden.relu()) * m.other(m.last(hidden)).relu()
+
+
+def assign_as_data(m, y, x):
+    holder = torch.empty(0, dtype=x.dtype)
+    holder.data = m.bn(y)
+    return m.last(x * holder)
+
+
+@RECOMPUTE
+@pytest.mark.parametrize(
+    "rest", [read_natively, read_a_sum_natively, write_natively, assign_as_data]
+)
+def test_native_code_gets_the_values(recompute, rest):
+    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
+    for _ in range(3):
+        assert_same(step(model, input), step(torchs, input))
+
+
+def test_native_code_that_follows_a_fused_call_is_told_the_way_out():
+    input, (model, torchs) = images(), pair(Written(read_natively).double().eval())
+    expect_fusions(model)
+    with pytest.raises(RuntimeError, match=r"ddpnorm\.fuse.*output\.contiguous\(\)"):
+        model(input)
+    expect_fusions(model)
+    model.rest = lambda m, y, x: m.last(x * memory_of(m.bn(y).contiguous()))
+    assert_same(model(input), torchs(input))
+
+
+def test_record_stream_reaches_the_allocator():
+    """Torch's CUDA kernel ignores a copy-on-write storage. A kernel for the CPU looks for one."""
+    stream, seen = torch.Stream(stream_id=3, device_index=0, device_type=1), []
+
+    def record(tensor):
+        assert is_copy_on_write(tensor)
+        tensor[1:].record_stream(stream)
+
     def rest(m, y, x):
         hidden = m.bn(y)
-        with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError, match=r"pointer|fuse"):
-            hidden.data_ptr()  # as an extension would
-        return hidden, ctypes.c_double.from_address(hidden.data_ptr()).value
+        record(y)
+        record(hidden := hidden.relu())
+        first = weakref.ref(hidden.untyped_storage())
+        return m.last(hidden), first
 
-    hidden, first = ddpnorm.fuse(Written(rest).double())(images())
-    assert hidden.view(-1)[0] == first
+    model = ddpnorm.fuse(Written(rest).double(), recompute=True)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("record_stream", lambda t, s: seen.append((is_copy_on_write(t), s)), "CPU")
+        _, first = model(images())
+    assert seen == [(False, stream)] * 2
+    assert first() is None  # it is recomputed all the same
 
 
 @RECOMPUTE
@@ -266,15 +349,15 @@ def test_checkpoints(recompute, reentrant):
         lambda m, x: checkpoint_sequential(m, 3, x, use_reentrant=reentrant),
         lambda m, x: checkpoint(m[3:], m[:3](x), use_reentrant=reentrant),
     ):
-        model, stock = pair(network(), recompute)
-        assert_same(step(model, input, lambda x: call(model, x)), step(stock, input))  # noqa: B023
+        model, torchs = pair(network(), recompute)
+        assert_same(step(model, input, lambda x: call(model, x)), step(torchs, input))  # noqa: B023
         assert fusions(model)[1:] == ALL_FUSED[1:]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("watch", ["hooks", "dispatch mode", "function mode"])
 def test_a_checkpoint_whose_first_run_alone_is_watched(reentrant, watch):
-    model, stock = pair(network())
+    model, torchs = pair(network())
 
     def call(x):
         if watch != "hooks":
@@ -287,7 +370,7 @@ def test_a_checkpoint_whose_first_run_alone_is_watched(reentrant, watch):
         return output
 
     input = images()
-    assert_same(step(model, input, call), step(stock, input))
+    assert_same(step(model, input, call), step(torchs, input))
 
 
 @RECOMPUTE
@@ -300,10 +383,10 @@ def test_autocast(device, recompute):
         assert output.dtype == torch.bfloat16
         results.append((output, torch.cat([grad.flatten() for grad in grads])))
     output, _, grads, _ = step(exact, input)
-    for ours, stock, wanted in zip(
+    for ours, torchs, wanted in zip(
         *results, (output, torch.cat([g.flatten() for g in grads])), strict=True
     ):
-        assert error(ours, wanted) <= 2 * error(stock, wanted)
+        assert error(ours, wanted) <= 2 * error(torchs, wanted)
 
 
 def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
@@ -325,13 +408,13 @@ def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
 
 @RECOMPUTE
 def test_under_a_profiler_that_records_shapes(recompute):
-    model, stock = pair(network(), recompute)
+    model, torchs = pair(network(), recompute)
     unusual = pair(
         Written(lambda m, y, x: Halve.apply(m.bn(y)).add_(x).relu_()).double(), recompute
     )
     input = images()
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
-        assert_same(step(model, input), step(stock, input))
+        assert_same(step(model, input), step(torchs, input))
         assert_same(*(step(each, input) for each in unusual))
     assert fusions(model) == ALL_FUSED
     assert "ddpnorm::batch_norm_output" in {event.name for event in profile.function_events}
@@ -381,7 +464,7 @@ def test_a_step_needs_no_garbage_collector(recompute):
 
 
 def test_threads_share_a_model_and_an_input():
-    model, stock = (m.eval() for m in pair(network(), recompute=True))
+    model, torchs = (m.eval() for m in pair(network(), recompute=True))
     input, start = images(), threading.Barrier(4)
 
     def run(module):
@@ -389,22 +472,22 @@ def test_threads_share_a_model_and_an_input():
         return [torch.autograd.grad(module(input).sum(), input) for _ in range(20)]
 
     with ThreadPoolExecutor(4) as pool:
-        *actual, expected = pool.map(run, [model, model, model, stock])
+        *actual, expected = pool.map(run, [model, model, model, torchs])
     assert_same(actual, [expected] * 3)
 
 
 def test_copies_pickles_and_revert():
-    (model, stock), input = pair(network(), recompute=True), images()
-    assert list(model.state_dict()) == list(stock.state_dict())
-    assert all(map(isinstance, model.modules(), map(type, stock.modules())))
+    (model, torchs), input = pair(network(), recompute=True), images()
+    assert list(model.state_dict()) == list(torchs.state_dict())
+    assert all(map(isinstance, model.modules(), map(type, torchs.modules())))
     assert type(model) is nn.Sequential and type(model[3]) is Written
-    model(input), stock(input)
+    model(input), torchs(input)
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_same(step(clone, input), step(copy.deepcopy(stock), input))
+        assert_same(step(clone, input), step(copy.deepcopy(torchs), input))
         assert fusions(clone) == ALL_FUSED and "recompute=True" in repr(clone)
 
     assert "recompute" not in repr(ddpnorm.fuse(model))
-    assert repr(ddpnorm.revert(model)) == repr(stock)
+    assert repr(ddpnorm.revert(model)) == repr(torchs)
     assert b"ddpnorm" not in pickle.dumps(model)
 
 
@@ -453,13 +536,13 @@ def test_compiled_and_uncompiled_parts(recompute):
     swish = torch.compile(lambda x: x * x.sigmoid(), backend="aot_eager", fullgraph=True)
     parts = [with_a_break, basic_block, lambda m, y, x: m.bn(y), basic_block]
     parts += [lambda m, y, x: swish(m.bn(y))] * 10
-    model, stock = pair(nn.Sequential(*map(Written, parts)).double(), recompute)
+    model, torchs = pair(nn.Sequential(*map(Written, parts)).double(), recompute)
     model[0].compile(backend="aot_eager")
     model[3] = torch.compile(model[3], backend="aot_eager")
     input = images()
     for steps in range(4):
         with torch.compiler.set_stance("fail_on_recompile" if steps > 1 else "default"):
-            assert_same(step(model, input)[:3], step(stock, input)[:3])
+            assert_same(step(model, input)[:3], step(torchs, input)[:3])
 
 
 @pytest.mark.cuda
@@ -477,6 +560,6 @@ def test_side_streams():
         return on_a_side_stream(lambda: first.relu() * m.other(y).relu())
 
     side, input = torch.cuda.Stream(), images(device="cuda")
-    model, stock = pair(Written(rest).double().cuda(), recompute=True)
-    assert_same(step(model, input), step(stock, input))
+    model, torchs = pair(Written(rest).double().cuda(), recompute=True)
+    assert_same(step(model, input), step(torchs, input))
     assert fusions(model) == [None, None]

@@ -41,11 +41,11 @@ def test_a_family(library, name, options, share):
     original = create(name, num_classes=5, **options).double()
     input = torch.randn(3, 3, 64, 64, dtype=torch.float64)
     for recompute, training in ((True, True), (False, False)):
-        stock = copy.deepcopy(original).train(training)
-        model = ddpnorm.fuse(copy.deepcopy(stock), recompute=recompute)
+        torchs = copy.deepcopy(original).train(training)
+        model = ddpnorm.fuse(copy.deepcopy(torchs), recompute=recompute)
         with ddpnorm.use_backend("native"):
             actual = step(model, lambda m: m(input))
         compared = 2 if options.get("memory_efficient") else 3  # torch counts such batches twice
-        assert max(errors(actual, step(stock, lambda m: m(input)))[:compared]) < 1e-8
+        assert max(errors(actual, step(torchs, lambda m: m(input)))[:compared]) < 1e-8
         fused = fusions(model)
         assert sum(map(bool, fused)) >= share * len(fused) > 0

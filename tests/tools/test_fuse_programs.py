@@ -115,6 +115,7 @@ USES = [
     lambda x: x.mul_(0.5),
     lambda x: torch.cat([x, x]).view(2, *x.shape).mean(0),
     lambda x: x + x,
+    lambda x: x.as_subclass(torch.Tensor).neg_(),
     lambda x: checkpoint(lambda: F.relu(x).sin(), use_reentrant=False),
 ]
 
