@@ -46,18 +46,15 @@ def remove_hooks(module: nn.Module, key: int) -> None:
     module._forward_hooks_always_called.pop(key, None)
 
 
-def has_other_hooks(module: nn.Module) -> bool:
-    """Return whether a module has any hook on its calls, other than the LASTING pair."""
-    before, after = module._forward_pre_hooks, module._forward_hooks
+def is_hooked(module: nn.Module) -> bool:
+    """Return whether a module's calls are compiled, or have any hook but the LASTING pair."""
+    own = module.__dict__  # which is far quicker than a module's attributes
+    before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
     if (before or after) and len(before) + len(after) > (LASTING in before) + (LASTING in after):
         return True
-    return bool(module._backward_hooks or module._backward_pre_hooks)
-
-
-def calls_only_forward(module: nn.Module) -> bool:
-    """Return whether a call of the module runs its class's forward, and nothing else."""
-    own = module.__dict__
-    return not (has_other_hooks(module) or "forward" in own or "_compiled_call_impl" in own)
+    return bool(
+        own["_backward_hooks"] or own["_backward_pre_hooks"] or "_compiled_call_impl" in own
+    )
 
 
 def has_global_hooks() -> bool:

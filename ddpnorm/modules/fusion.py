@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 
 from .._compat.checkpoint import may_be_in_checkpoint
-from .._compat.hooks import calls_only_forward, has_global_hooks, is_in_compiled_call
+from .._compat.hooks import has_global_hooks, is_hooked, is_in_compiled_call
 from .._compat.modes import is_jit_tracing, is_watched
 from .._compat.record_stream import record_streams_of_lazy_clones
 from ..backends.interface import Unnamed, Variant
@@ -103,9 +103,8 @@ class _Call:
             if (
                 module is not None
                 and type(layer).forward in BARE_FORWARDS
-                and calls_only_forward(layer)
-                and calls_only_forward(module)
-                and not is_watched()
+                and not (is_hooked(layer) or is_hooked(module) or is_watched())
+                and not ("forward" in layer.__dict__ or "forward" in module.__dict__)
                 and type(module) is not nn.Identity
             ):
                 self.following = variant_of(module)

@@ -22,12 +22,12 @@ from .._compat.hooks import (
     LASTING,
     PASSING,
     call_before_compiling,
-    has_other_hooks,
+    is_hooked,
     is_in_compiled_call,
     put_hooks_first,
     remove_hooks,
 )
-from .._compat.module import all_modules, is_compiled
+from .._compat.module import all_modules, is_compile_wrapper
 from .._compat.storage import storage_address
 from .._compat.subclass import explain_missing_memory
 from .._compat.tensor import tensors_in
@@ -63,7 +63,7 @@ class Scope:
                 self.forward.given.add(storage_address(tensor))
         add_scope(self.module)  # again, so that it ends before any other hook sees the output
         inner = all_modules(self.module)[1:]
-        self._hooked = [m for m in inner if has_other_hooks(m) or is_compiled(m)]
+        self._hooked = [m for m in inner if is_hooked(m) or is_compile_wrapper(m)]
         for module in self._hooked:
             put_hooks_first(module, PASSING, _settle_arguments, _settle_output)
 

@@ -103,4 +103,5 @@ class Pending:
     def add_recipe(self, variant: Variant, output: Tensor) -> Recipe | None:
         if self.sources is None:
             return None
-        return self.forward.recipes.add(Recipe(self.call, self.sources, variant, output), output)
+        recipe = Recipe(self.call, self.sources, variant, output)
+        return self.forward.recipes.add(recipe, output) if recipe.is_unchanged() else None

@@ -71,7 +71,8 @@ class Recipe:
         if is_copy_on_write(tensor):
             return True
         # The mark is gone. But a few operators clear it though they only read.
-        if not self.is_unchanged() or is_capturing(tensor):
+        is_freed = tensor.untyped_storage().nbytes() < tensor.nbytes
+        if is_freed or not self.is_unchanged() or is_capturing(tensor):
             return False
         with without_function_modes(), unobserved():
             return torch.equal(tensor, self.peek()) and mark(tensor)
@@ -105,8 +106,7 @@ Sources = tuple[Kept, Kept | Recipe | None]  # a layer's input, and its residual
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
-    size = tensor.untyped_storage().nbytes()
-    return tensor.shape, tensor.stride(), tensor.dtype, size, version(tensor)
+    return tensor.shape, tensor.stride(), tensor.dtype, version(tensor)
 
 
 class Recipes:
@@ -121,7 +121,7 @@ class Recipes:
         return bool(self._by_node)
 
     def add(self, recipe: Recipe, output: Tensor) -> Recipe | None:
-        if not (recipe.is_unchanged() and mark(output)):
+        if not mark(output):
             return None
         self._by_node[number := number_of(output.grad_fn)] = recipe
         self._seen.add(number)  # what is behind it was released before it was made
@@ -148,10 +148,11 @@ class Recipes:
             waiting += inputs
             if isinstance(node, BackwardCFunction):
                 continue
-            for recipe in filter(None, map(self._by_node.get, map(number_of, inputs))):
-                for saved, slot in saved_slots(node):
-                    if recipe.makes(saved):
-                        recipe.replace(slot)
+            for each in inputs:
+                if recipe := self._by_node.get(number_of(each)):
+                    for saved, slot in saved_slots(node):
+                        if recipe.makes(saved):
+                            recipe.replace(slot)
 
     def close(self) -> None:
         """Forget the recipes so far. The outputs that are still alive become ordinary tensors."""
