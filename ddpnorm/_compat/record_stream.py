@@ -18,10 +18,11 @@ def record_streams_of_lazy_clones() -> torch.library.Library:
 
 
 def _on_ordinary_storage(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
+    has_moved = False
     with contextlib.suppress(RuntimeError):  # it has no storage
-        if is_copy_on_write(tensor):
+        if is_copy_on_write(tensor):  # until something asks for a pointer to write with
             has_moved = storage_address(tensor) != tensor.untyped_storage().data_ptr()
-            if has_moved and tensor.is_cuda:  # the stream may be reading the memory that it left
-                torch.cuda.synchronize(tensor.device)
+    if has_moved and tensor.is_cuda:  # the stream may be reading the memory that it has left
+        torch.cuda.synchronize(tensor.device)
     later_keys = keys.remove(keys.highestPriorityTypeId())
     torch.ops.aten.record_stream.default.redispatch(later_keys, tensor, stream)

@@ -36,8 +36,8 @@ NAMES = (
     _forward_grad_enabled,
     _record_operators,
 ) = map(find, NAMES)
-_thread = threading.local()
 _forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # from 2.14
+_thread = threading.local()
 
 # What `Function.apply` itself does to an argument that the forward has marked dirty.
 DONE_BY_APPLY = Tensor._backward_hooks.__set__  # type: ignore[union-attr]

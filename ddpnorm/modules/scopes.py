@@ -89,11 +89,11 @@ class Scope:
 
 
 def _successors(sequential: Any) -> dict[nn.Module, nn.Module]:
-    """Return the one module that gets each child's output."""
+    """Return the one module that gets each child's output. A repeated child has none."""
     children = list(sequential)
     if len(set(children)) == len(children):
         return dict(pairwise(children))
-    return {child: next for child, next in pairwise(children) if children.count(child) == 1}
+    return {a: b for a, b in pairwise(children) if children.count(a) == 1}
 
 
 _SEQUENTIAL = nn.Sequential.forward

@@ -55,8 +55,8 @@ class Recipe:
 
     def __init__(self, call: Deferred, sources: Sources, variant: Variant, output: Tensor) -> None:
         self._call, self._variant = call, variant
-        self._input, self._residual = _, residual = sources
-        self.depth: int = 1 if residual is None else residual.depth + 1
+        self._input, self._residual = sources
+        self.depth: int = 1 if self._residual is None else self._residual.depth + 1
         self.storage = weakref.ref(output.untyped_storage())
         self._form = _form(output)
         self._users = self._waiting = 0

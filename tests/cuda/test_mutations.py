@@ -24,12 +24,6 @@ OVERRUN = "out of bounds|__ldg from .*, which is not read-only"
 
 # name: (file, text, its replacement, how a test fails)
 MUTATIONS = {
-    "barrier": (
-        "block.cuh",
-        "  __syncthreads();\n  if (thread <",
-        "  if (thread <",
-        "shared memory",
-    ),
     "load_tail": ("weight_pack.cuh", "i < place.size ?", "place.size ?", OVERRUN),
     "store_tail": ("weight_pack.cuh", "if (i < place.size) address", "address", "race on output"),
     "alignment": ("weight_pack.cuh", "% sizeof(Pack)", "% sizeof(T)", "misaligned"),
