@@ -56,7 +56,8 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
 def explain_missing_memory(message: str) -> None:
     """If torch is raising an error of its own for such a tensor, put `message` before its text."""
     error = sys.exc_info()[1]
-    if isinstance(error, RuntimeError) and re.search("data pointer|raw Tensor object", str(error)):
+    symptoms = "data pointer|data is not allocated|raw Tensor object"
+    if isinstance(error, RuntimeError) and re.search(symptoms, str(error)):
         error.args = (f"{message}\n{error}",)
 
 

@@ -79,9 +79,9 @@ class Scope:
             return
         for module in self._hooked:
             remove_hooks(module, PASSING)
-        if stand_ins := self.stand_ins():
+        if self.forward.stand_ins:
             explain_missing_memory(NO_MEMORY)
-            settle_all(stand_ins, "the forward returned or kept its output")
+            settle_all(self.stand_ins(), "the forward returned or kept its output")
         if recipes := self.forward.recipes:
             for tensor in tensors_in(output):
                 recipes.release_behind(tensor)

@@ -16,6 +16,7 @@ from ddpnorm.distributed import sync_batch_norm
 from ..ranks import run_ranks
 from ..support import assert_same, images
 from ..tools.test_fuse import ALL_FUSED, Written, fusions, network
+from ..tools.test_fuse_programs import as_a_later_call
 
 
 def loss_of(model, input, penalty=False):
@@ -45,7 +46,8 @@ def with_more_blocks():
 def _compare(rank, model, torchs, wrapped, penalty=False):
     torch.manual_seed(1)
     input = images(5)
-    loss_of(wrapped, input.split(3)[rank], penalty).backward()
+    with as_a_later_call(rank == 1):
+        loss_of(wrapped, input.split(3)[rank], penalty).backward()
     (loss_of(torchs, input, penalty) / 2).backward()
     for ours, theirs in zip(model.parameters(), torchs.parameters(), strict=True):
         if theirs.grad is not None:

@@ -21,9 +21,18 @@ from ddpnorm._compat.storage import is_copy_on_write
 
 from .. import backends
 from ..support import FLOATS, assert_identical, assert_same, channels_last, error, images, randomize
-from .test_fuse_programs import Halve
+from .test_fuse_programs import Halve, as_a_later_call
 
 RECOMPUTE = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
+
+
+@pytest.fixture(params=["first call", "later call"])
+def either_call(request):
+    with as_a_later_call(request.param == "later call"):
+        yield
+
+
+EITHER_CALL = pytest.mark.usefixtures("either_call")
 
 
 class Written(nn.Module):
@@ -54,14 +63,6 @@ def network(norm=nn.BatchNorm2d):
 
 def pair(model, recompute=False):
     return ddpnorm.fuse(copy.deepcopy(model), recompute=recompute), model
-
-
-def expect_fusions(model):
-    """Make a call in which both layers are fused, so that their next stand-ins have no memory."""
-    rest, model.rest = model.rest, lambda m, y, x: m.other(m.bn(y).relu()).relu()
-    with torch.no_grad():
-        model(torch.arange(24.0).view(2, 3, 2, 2).to(model.conv.weight))
-    model.rest = rest
 
 
 def step(model, input, call=None):
@@ -100,13 +101,14 @@ def test_forwards_as_people_write_them(device, recompute, training):
         torchs = Written(lambda m, y, x, rest=rest: m.last(rest(m, y, x))).double().train(training)
         torchs.bn.weight.data *= 4  # to reach every kink
         input, (model, torchs) = images(device=device), pair(torchs.to(device), recompute)
-        for _ in range(2):  # only the first call writes the output in case it isn't fused
+        for _ in ("first call", "later call"):
             assert_same(step(model, input), step(torchs, input))
             assert fusions(model)[0] == name
 
 
 @RECOMPUTE
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, ddpnorm.FrozenBatchNorm2d, ddpnorm.SyncBatchNorm])
+@EITHER_CALL
 def test_each_kind_of_layer(device, recompute, norm):
     input, (model, plain) = images(device=device), pair(network(norm).to(device), recompute)
     assert_same(step(model, input), step(plain, input))
@@ -131,6 +133,7 @@ def batches_kept(model, input):
     return round(sum(event.nbytes() for event in events) / output.nbytes)
 
 
+@EITHER_CALL
 def test_memory():
     input, torchs = images(size=32), network()
     kept = [batches_kept(m, input) for m in (torchs, pair(torchs)[0], pair(torchs, True)[0])]
@@ -157,6 +160,7 @@ def test_a_recomputed_output_has_the_same_bits_and_updates_nothing(device, dtype
         assert_identical(model.state_dict(), state)
 
 
+@EITHER_CALL
 def test_a_write_to_what_a_recomputation_needs_raises():
     def rest(m, y, x):
         residual = x * 2
@@ -179,6 +183,7 @@ def written_after_use(m, y, x):
 
 
 @RECOMPUTE
+@EITHER_CALL
 def test_a_write_to_a_saved_output_raises_as_in_torch(recompute):
     for model in pair(Written(written_after_use).double(), recompute):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -234,6 +239,7 @@ def penalty_inside(m, y, x):
     return output + torch.autograd.grad(output.sum(), hidden, create_graph=True)[0]
 
 
+@EITHER_CALL
 @RECOMPUTE
 @pytest.mark.parametrize(
     "rest",
@@ -250,11 +256,10 @@ def penalty_inside(m, y, x):
 def test_unusual_forwards(recompute, rest):
     model, torchs = pair(Written(rest).double(), recompute)
     input = images()
-    for _ in range(2):
-        assert_same(step(model, input)[:3], step(torchs, input)[:3])
-        expect_fusions(model), expect_fusions(torchs)
+    assert_same(step(model, input)[:3], step(torchs, input)[:3])
 
 
+@EITHER_CALL
 def test_an_input_that_is_not_torchs_to_move_keeps_its_memory():
     def rest(m, y, x):
         view, address = y.numpy(), x.data_ptr()
@@ -308,13 +313,18 @@ def test_native_code_gets_the_values(recompute, rest):
 
 
 def test_native_code_that_follows_a_fused_call_is_told_the_way_out():
-    input, (model, torchs) = images(), pair(Written(read_natively).double().eval())
-    expect_fusions(model)
-    with pytest.raises(RuntimeError, match=r"ddpnorm\.fuse.*output\.contiguous\(\)"):
+    def after_a_fused_call(rest):
+        model.rest = FORWARDS["relu"]
         model(input)
-    expect_fusions(model)
-    model.rest = lambda m, y, x: m.last(x * memory_of(m.bn(y).contiguous()))
-    assert_same(model(input), torchs(input))
+        model.rest = rest
+        return model(input)
+
+    input, (model, torchs) = images(), pair(Written(read_natively).double().eval())
+    for rest in (read_natively, lambda m, y, x: Tagged(m.bn(y))):
+        with pytest.raises(RuntimeError, match=r"ddpnorm\.fuse.*output\.contiguous\(\)"):
+            after_a_fused_call(rest)
+    output = after_a_fused_call(lambda m, y, x: m.last(x * memory_of(m.bn(y).contiguous())))
+    assert_same(output, torchs(input))
 
 
 def test_record_stream_reaches_the_allocator():
@@ -342,6 +352,7 @@ def test_record_stream_reaches_the_allocator():
 
 @RECOMPUTE
 @pytest.mark.parametrize("reentrant", [False, True])
+@EITHER_CALL
 def test_checkpoints(recompute, reentrant):
     input = images()
     for call in (
@@ -356,6 +367,7 @@ def test_checkpoints(recompute, reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("watch", ["hooks", "dispatch mode", "function mode"])
+@EITHER_CALL
 def test_a_checkpoint_whose_first_run_alone_is_watched(reentrant, watch):
     model, torchs = pair(network())
 
@@ -374,6 +386,7 @@ def test_a_checkpoint_whose_first_run_alone_is_watched(reentrant, watch):
 
 
 @RECOMPUTE
+@EITHER_CALL
 def test_autocast(device, recompute):
     input, exact = images(16, device), network().to(device)
     results = []
@@ -389,6 +402,7 @@ def test_autocast(device, recompute):
         assert error(ours, wanted) <= 2 * error(torchs, wanted)
 
 
+@EITHER_CALL
 def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
     model, seen = ddpnorm.fuse(network()), []
     model[3].act.register_forward_pre_hook(lambda _, args: seen.extend(map(type, args)))
@@ -407,6 +421,7 @@ def test_hooks_get_plain_tensors_and_cost_only_their_own_layers():
 
 
 @RECOMPUTE
+@EITHER_CALL
 def test_under_a_profiler_that_records_shapes(recompute):
     model, torchs = pair(network(), recompute)
     unusual = pair(
@@ -432,6 +447,7 @@ def test_it_says_why_a_layer_was_not_fused():
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, ValueError])
+@EITHER_CALL
 def test_an_error_in_the_forward_leaves_nothing_behind(kind):
     def fail(m, y, x):
         m.kept = m.bn(y)
@@ -448,6 +464,7 @@ def test_an_error_in_the_forward_leaves_nothing_behind(kind):
 
 
 @RECOMPUTE
+@EITHER_CALL
 def test_a_step_needs_no_garbage_collector(recompute):
     model, storages = ddpnorm.fuse(network(), recompute=recompute), []
     for block in model[3:5]:

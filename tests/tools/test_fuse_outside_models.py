@@ -9,6 +9,7 @@ import torch
 import ddpnorm
 
 from .test_fuse import fusions
+from .test_fuse_programs import as_a_later_call
 from .test_outside_models import errors, step
 
 pytestmark = pytest.mark.outside_models
@@ -43,7 +44,7 @@ def test_a_family(library, name, options, share):
     for recompute, training in ((True, True), (False, False)):
         torchs = copy.deepcopy(original).train(training)
         model = ddpnorm.fuse(copy.deepcopy(torchs), recompute=recompute)
-        with ddpnorm.use_backend("native"):
+        with ddpnorm.use_backend("native"), as_a_later_call(training):
             actual = step(model, lambda m: m(input))
         compared = 2 if options.get("memory_efficient") else 3  # torch counts such batches twice
         assert max(errors(actual, step(torchs, lambda m: m(input)))[:compared]) < 1e-8

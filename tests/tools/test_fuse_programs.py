@@ -5,6 +5,7 @@ import copy
 import functools
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
+from ddpnorm.ops.stand_in import StandIn
 
 from ..support import assert_same, randomize
 
@@ -194,6 +196,16 @@ class Block(nn.Module):
         return y
 
 
+def as_a_later_call(is_later):
+    """If `is_later`, leave every stand-in without memory, as in a call that follows a fused one."""
+    original = StandIn.stand_for
+
+    def stand_for(self, pending, expects_fusion):
+        return original(self, pending, expects_fusion or is_later)
+
+    return mock.patch.object(StandIn, "stand_for", stand_for)
+
+
 def add_hooks(model, rng, log):
     def before(module, args):
         assert type(args[0]) is torch.Tensor
@@ -287,7 +299,10 @@ def test_random_forwards(seeds, recompute):
     compared = fusions = 0
     for seed in seeds:
         try:
-            with ddpnorm.use_backend("reference" if seed % 4 == 3 else "native"):
+            with (
+                ddpnorm.use_backend("reference" if seed % 4 == 3 else "native"),
+                as_a_later_call(seed % 3 > 0),
+            ):
                 counts = compare(seed, recompute)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
