@@ -10,7 +10,7 @@ from torch import nn
 import ddpnorm
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-# Each spectral norm, with its stock twin.
+# Each spectral norm, with its twin in torch.
 SPECTRAL_APIS = {
     "hook": (ddpnorm.spectral_norm, nn.utils.spectral_norm),
     "parametrization": (
@@ -36,11 +36,11 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_as_accurate(actual, stock, exact, dtype):
-    """Each result's error is at most twice stock's, or a few ulps of `dtype`."""
+def assert_as_accurate(actual, torchs, exact, dtype):
+    """Each result's error is at most twice torch's, or a few ulps of `dtype`."""
     assert actual.keys() == exact.keys()
     for name, value in actual.items():
-        limit = max(2 * error(stock[name], exact[name]), 4 * torch.finfo(dtype).eps)
+        limit = max(2 * error(torchs[name], exact[name]), 4 * torch.finfo(dtype).eps)
         assert error(value, exact[name]) <= limit, f"{name}, of shape {tuple(value.shape)}"
 
 
@@ -72,7 +72,7 @@ def misaligned(tensor, elements=1):
 
 
 def textbook_batch_norm(input, weight=None, bias=None, eps=1e-5):
-    """Training mode. Unlike stock's, every derivative of this is exact."""
+    """Training mode. Unlike torch's, every derivative of this is exact."""
     dims = [0, *range(2, input.dim())]
     centered = input - input.mean(dims, keepdim=True)
     output = (centered / (centered.square().mean(dims, keepdim=True) + eps).sqrt()).movedim(1, -1)
@@ -103,8 +103,8 @@ def small_network(spectral_norms=None, batch_norm=None):
     return model
 
 
-def stock_network():
-    return small_network([stock for _, stock in SPECTRAL_APIS.values()], nn.BatchNorm2d)
+def torchs_network():
+    return small_network([torchs for _, torchs in SPECTRAL_APIS.values()], nn.BatchNorm2d)
 
 
 def images(samples=4, device="cpu", size=5):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_compiling
 
 from . import find, warn_missing
 from .checkpoint import is_in_checkpoint, is_in_opaque_checkpoint
@@ -19,9 +20,8 @@ INDUCTOR_KEEPS_ASSERTIONS = torch.__version__ >= "2.13"
 _TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 # The public decorator imports the compiler, which takes seconds.
 _disable = find("torch._disable_dynamo") or torch.compiler.disable
-_is_intercepting_frames = find("torch._C._dynamo.eval_frame.get_eval_frame_callback") or (
-    lambda: "torch._dynamo" in sys.modules
-)
+FRAME_CALLBACK = "torch._C._dynamo.eval_frame.get_eval_frame_callback"
+_is_intercepting_frames = find(FRAME_CALLBACK) or (lambda: "torch._dynamo" in sys.modules)
 
 
 # Dynamo guards on an attribute of a Python module by reading it before each call of the graph. So
@@ -55,6 +55,19 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 _call_uncompiled = not_compiled(_call)
+
+
+def is_in_compiled_call() -> bool:
+    """Return whether a graph is being traced, or this is Python that runs between two graphs."""
+    return is_compiling() or _is_intercepting_frames() is not None
+
+
+def call_before_compiling(callback: Callable[..., None]) -> None:
+    """Have Dynamo call this before it looks at a frame's arguments, until it is next reset."""
+    if (module := sys.modules.get("torch._dynamo.callback")) is not None:
+        handler = module.callback_handler
+        if callback not in handler.start_callbacks:
+            handler.register_start_callback(callback)
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:

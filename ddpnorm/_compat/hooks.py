@@ -1,32 +1,13 @@
-"""A module's hooks, which torch has no way to list, and whether a compiler may see them run."""
+"""A module's hooks, which torch has no way to list."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
 from torch.nn.modules import module as _module
-
-from .dynamo import _is_intercepting_frames
-
-NAMES = ("torch._C._dynamo.eval_frame.get_eval_frame_callback",)
 
 # Torch numbers hooks from 0 in each process, so a later one could replace one that was unpickled.
 LASTING, PASSING = -1, -2
-
-
-def is_in_compiled_call() -> bool:
-    """Return whether a graph is being traced, or this is Python that runs between two graphs."""
-    return is_compiling() or _is_intercepting_frames() is not None
-
-
-def call_before_compiling(callback: Callable[..., None]) -> None:
-    """Have Dynamo call this before it looks at a frame's arguments, until it is next reset."""
-    if (module := sys.modules.get("torch._dynamo.callback")) is not None:
-        handler = module.callback_handler
-        if callback not in handler.start_callbacks:
-            handler.register_start_callback(callback)
 
 
 def put_hooks_first(

@@ -30,6 +30,12 @@ def mark(tensor: Tensor) -> bool:
     return _is_cow is not None and lazy_clone(tensor.detach()) is not None
 
 
+def unmark(tensor: Tensor) -> None:
+    """Make a storage an ordinary one again. Some releases of torch can't resize any other."""
+    if is_copy_on_write(tensor):
+        tensor.untyped_storage().data_ptr()
+
+
 def for_reading(tensor: Tensor) -> Tensor | int:
     """Return what to give a kernel that only reads `tensor`, so that it isn't copied for that."""
     if type(tensor) is not Tensor or not _is_cow(tensor):

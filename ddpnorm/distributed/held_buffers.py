@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._compat.autograd import NO_TASK, current_task
 from .._compat.module import all_modules, own_buffers
-from .._compat.storage import is_copy_on_write, mark
+from .._compat.storage import is_copy_on_write, mark, unmark
 from .._compat.tensor import are_equal, version
 from . import comm
 from .buffer_packs import Pack
@@ -91,6 +91,8 @@ def drop(modules: Iterable[nn.Module]) -> None:
         if holdings := _holdings.pop(module, None):
             for hook in holdings.hooks:
                 hook.remove()
+            for held in holdings.by_name.values():
+                unmark(held.buffer)
             vars(module).pop("__reduce_ex__", None)
 
 

@@ -18,12 +18,11 @@ from typing import Any
 from torch import nn
 
 from .._compat.autograd import SHOWS_PACKING
+from .._compat.dynamo import call_before_compiling, is_in_compiled_call
 from .._compat.hooks import (
     LASTING,
     PASSING,
-    call_before_compiling,
     is_hooked,
-    is_in_compiled_call,
     put_hooks_first,
     remove_hooks,
 )

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from .._compat.checkpoint import find_regions, may_be_in_checkpoint
 from .._compat.modes import is_transforming
-from .._compat.storage import is_copy_on_write, lazy_clone, storage_address
+from .._compat.storage import is_copy_on_write, lazy_clone, storage_address, unmark
 from .._compat.tensor import current_stream
 from ..backends.interface import Maybe, Variant
 from .deferred import Deferred
@@ -53,7 +53,7 @@ class LazyCopy:
     def __del__(self) -> None:
         if self._marked is not None:
             del self.values
-            self._marked.data_ptr()  # makes its storage an ordinary one again
+            unmark(self._marked)
 
 
 def checkpoints_around() -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from torch import Tensor, is_grad_enabled
 from .._compat.autograd import own_slot
 from .._compat.checkpoint import may_be_in_checkpoint
 from .._compat.modes import active_tracer, is_watched
-from .._compat.storage import is_copy_on_write, mark
+from .._compat.storage import is_copy_on_write, mark, unmark
 from .._compat.subclass import (
     DONE_BY_APPLY,
     as_plain_tensors,
@@ -137,7 +137,7 @@ def _write_plain(stand_in: StandIn, obstacle: str) -> tuple[Tensor, Pending]:
         if (values := pending.written) is None:
             values = pending.write(PLAIN)
         elif is_copy_on_write(values):
-            values.data_ptr()  # which clears the mark
+            unmark(values)
         else:  # native code may have changed them
             pending.sources = None
         if pending.activation_node is not None:

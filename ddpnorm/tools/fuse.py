@@ -5,9 +5,8 @@ from __future__ import annotations
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat import found, hooks, storage, subclass, warn_missing
-from .._compat.module import is_compile_wrapper
-from ..modules.batch_norm import ModuleT
+from .._compat import dynamo, found, storage, subclass, warn_missing
+from .._compat.module import ModuleT, is_compile_wrapper
 from ..modules.fusion import Fusion
 from ..modules.norm_base import NormBase
 from ..modules.scopes import add_scope
@@ -34,7 +33,7 @@ def fuse(model: ModuleT, *, recompute: bool = False) -> ModuleT:
     if not isinstance(recompute, bool):
         raise TypeError(f"expected recompute to be True or False, but got {recompute!r}")
     convert(model)
-    for name in (*hooks.NAMES, *storage.NAMES, *subclass.NAMES):
+    for name in (dynamo.FRAME_CALLBACK, *storage.NAMES, *subclass.NAMES):
         if not found[name]:
             warn_missing(name, "fuse only converts")
             return model

@@ -28,7 +28,7 @@ from ..support import (
     textbook_batch_norm,
 )
 
-STOCK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+TORCHS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 SHAPES = [
     (21, 1),
     (300, 37),
@@ -58,8 +58,8 @@ def step(layer, input, grad):
     }
 
 
-def ours(stock, device):
-    return ddpnorm.convert(copy.deepcopy(stock)).to(device)
+def ours(torchs, device):
+    return ddpnorm.convert(copy.deepcopy(torchs)).to(device)
 
 
 def exact_step(layer, input, grad):
@@ -92,16 +92,16 @@ def exact_step(layer, input, grad):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "channels_last"])
-def test_error_is_within_twice_stocks(device, dtype, training, layout):
+def test_error_is_within_twice_torchs(device, dtype, training, layout):
     for shape in SHAPES:
-        stock = randomize(STOCK[len(shape)](shape[1], momentum=0.3)).train(training)
-        stock = stock.double() if dtype == torch.float64 else stock
+        torchs = randomize(TORCHS[len(shape)](shape[1], momentum=0.3)).train(training)
+        torchs = torchs.double() if dtype == torch.float64 else torchs
         input = layout((torch.randn(shape) * 2 + 1).to(dtype))
         # Following the input a little, so that neither the sums nor the input gradient cancel.
         grad = layout((torch.randn(shape) + 0.3 * input + 0.5).to(dtype))
-        exact = exact_step(stock, input, grad)
-        actual = step(ours(stock, device), input.to(device), grad.to(device))
-        expected = step(stock, input, grad)
+        exact = exact_step(torchs, input, grad)
+        actual = step(ours(torchs, device), input.to(device), grad.to(device))
+        expected = step(torchs, input, grad)
         assert_as_accurate(actual, expected, exact, dtype)
         assert {k: v.dtype for k, v in actual.items()} == {k: v.dtype for k, v in expected.items()}
 
@@ -117,17 +117,17 @@ def strided(choose, shape, device="cpu", dtype=torch.float64):
 
 @backends.on(backends.ALL)
 @pytest.mark.parametrize("seed", range(4))
-def test_any_strides_give_stocks_values_and_layout(device, seed):
+def test_any_strides_give_torchs_values_and_layout(device, seed):
     choose = random.Random(seed)
     for _ in range(12):
         shape = [choose.randint(2, 9) for _ in range(choose.randint(2, 5))]
-        stock = randomize(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
-        layer, input = ours(stock, device), strided(choose, shape, device)
+        torchs = randomize(TORCHS[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
+        layer, input = ours(torchs, device), strided(choose, shape, device)
         grads = [strided(choose, shape, device), input[:1].expand(shape), torch.randn_like(input)]
         grad = choose.choice(grads)
         actual = step(layer, input, grad)
-        assert_same(actual, step(stock, input.cpu().contiguous(), grad.cpu().contiguous()))
-        assert actual["output"].stride() == stock.to(device)(input).stride()
+        assert_same(actual, step(torchs, input.cpu().contiguous(), grad.cpu().contiguous()))
+        assert actual["output"].stride() == torchs.to(device)(input).stride()
 
 
 class Untouched(TorchDispatchMode):
@@ -145,16 +145,16 @@ def test_dimensions_of_one_with_any_strides(path, training, dtype):
         shape = [choose.choice([1, 1, 3, 4]) for _ in range(choose.randint(2, 5))]
         if math.prod(shape) < 3 * shape[1]:
             continue
-        stock = randomize(STOCK[len(shape)](shape[1])).train(training)
-        stock = stock.double() if dtype == torch.float64 else stock
+        torchs = randomize(TORCHS[len(shape)](shape[1])).train(training)
+        torchs = torchs.double() if dtype == torch.float64 else torchs
         input, grad = (strided(choose, shape, dtype=dtype) for _ in range(2))
         input = choose.choice([input, input.contiguous(), channels_last(input)])
-        layer, traced = ours(stock, "cpu"), path == "traced"
+        layer, traced = ours(torchs, "cpu"), path == "traced"
         with Untouched() if traced else ddpnorm.use_backend(path):
             actual = step(layer, input, grad)
         tolerance = 1e-9 if dtype == torch.float64 else 0.02
         actual = {name: value.double() for name, value in actual.items()}
-        assert_same(actual, exact_step(stock, input, grad), tolerance)
+        assert_same(actual, exact_step(torchs, input, grad), tolerance)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -162,11 +162,11 @@ def test_strides_are_kept_where_torchs_cuda_kernels_keep_them(device, seed):
     choose = random.Random(seed)
     for _ in range(12):
         shape = [choose.randint(2, 5) for _ in range(choose.randint(2, 5))]
-        stock = randomize(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
+        torchs = randomize(TORCHS[len(shape)](shape[1]).double()).train(choose.random() < 0.7)
         input, grad = (strided(choose, shape, device) for _ in range(2))
         with mock.patch("ddpnorm.ops.batch_norm._torch_keeps_strides", return_value=True):
-            actual = step(ours(stock, device), input, grad)
-        assert_same(actual, step(stock, input.cpu().contiguous(), grad.cpu().contiguous()))
+            actual = step(ours(torchs, device), input, grad)
+        assert_same(actual, step(torchs, input.cpu().contiguous(), grad.cpu().contiguous()))
         assert actual["output"].stride() == torch.empty_like(input).stride()
 
 
@@ -244,15 +244,15 @@ def test_16_bit_conversions_are_torchs(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(3, 3, 100, 96), (8, 72, 9, 9), (4, 2048, 3, 3)], ids=str)
 def test_bits_do_not_depend_on_threads_or_alignment(device, layout, dtype, shape):
-    stock = randomize(nn.BatchNorm2d(shape[1], dtype=torch.promote_types(dtype, torch.float32)))
+    torchs = randomize(nn.BatchNorm2d(shape[1], dtype=torch.promote_types(dtype, torch.float32)))
     input, grad = (layout(torch.randn(shape, dtype=dtype)).to(device) for _ in range(2))
     before = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
-        expected = step(ours(stock, device), input, grad)
+        expected = step(ours(torchs, device), input, grad)
         for threads, offset in ((2, 0), (3, 1), (5, 3)):
             torch.set_num_threads(threads)
-            actual = step(ours(stock, device), misaligned(input, offset), misaligned(grad, offset))
+            actual = step(ours(torchs, device), misaligned(input, offset), misaligned(grad, offset))
             assert_identical(actual, expected)
     finally:
         torch.set_num_threads(before)
@@ -290,10 +290,10 @@ def test_the_first_four_derivatives_are_exact(device):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("frozen", ["input", "weight", "bias", "weight bias", "input weight"])
 def test_any_argument_may_be_frozen(device, training, frozen):
-    stock = randomize(nn.BatchNorm1d(5).double()).train(training).to(device)
+    torchs = randomize(nn.BatchNorm1d(5).double()).train(training).to(device)
     values, grad = torch.randn(2, 7, 5, 3, dtype=torch.float64).to(device)
     results = []
-    for layer in (ours(stock, device), stock):
+    for layer in (ours(torchs, device), torchs):
         tensors = {"input": values.clone(), "weight": layer.weight, "bias": layer.bias}
         for name, tensor in tensors.items():
             tensor.requires_grad_(name not in frozen)
@@ -310,11 +310,11 @@ def test_outputs_that_bypass_the_cache(device, layout, dtype):
     layer = randomize(ddpnorm.BatchNormAct2d(32))
     shape = (32 // dtype.itemsize, 32, 128, 128)
     input, grad = (layout(torch.randn(shape, dtype=dtype)) for _ in range(2))
-    stock = nn.BatchNorm2d(32)
-    stock.load_state_dict(layer.state_dict())
+    torchs = nn.BatchNorm2d(32)
+    torchs.load_state_dict(layer.state_dict())
     actual, expected = (
-        step(ours(stock, device), input, grad),
-        step(stock, input.float().contiguous(), grad.float().contiguous()),
+        step(ours(torchs, device), input, grad),
+        step(torchs, input.float().contiguous(), grad.float().contiguous()),
     )
     for name in ("output", "grad_input"):
         assert error(actual[name], expected[name]) < 4 * torch.finfo(dtype).eps
@@ -330,8 +330,8 @@ def test_parameters_and_buffers_with_any_strides(device, watched):
     choose = random.Random(0)
     for _ in range(16):
         shape = [choose.randint(2, 5) for _ in range(choose.randint(2, 4))]
-        stock = randomize(STOCK[len(shape)](shape[1]).double()).train(choose.random() < 0.5)
-        layer = ours(stock, device)
+        torchs = randomize(TORCHS[len(shape)](shape[1]).double()).train(choose.random() < 0.5)
+        layer = ours(torchs, device)
         for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
             spacing = choose.randint(1, 3)
             tensor.data = torch.stack([tensor.data + i for i in range(spacing)], 1)[:, 0]
@@ -341,4 +341,4 @@ def test_parameters_and_buffers_with_any_strides(device, watched):
                 stack.enter_context(ddpnorm.use_backend("auto"))
                 stack.enter_context(FlopCounterMode(display=False))
             actual = step(layer, input, grad)
-        assert_same(actual, step(stock, input.cpu().contiguous(), grad.cpu().contiguous()))
+        assert_same(actual, step(torchs, input.cpu().contiguous(), grad.cpu().contiguous()))

@@ -18,7 +18,7 @@ from ddpnorm.backends import loader, reference, selection, self_check
 from ddpnorm.backends.native import Native
 
 from .. import backends
-from ..support import assert_same, images, small_network, stock_network
+from ..support import assert_same, images, small_network, torchs_network
 
 ROOT = Path(__file__).parents[2]
 
@@ -132,7 +132,7 @@ def test_a_missing_module_warns_once_with_the_cause(unloaded):
             model, input = small_network(), images()
             output = model(input)
     assert ["no compiler" in str(warning.message) for warning in caught] == [True]
-    assert_same(output, stock_network()(input))
+    assert_same(output, torchs_network()(input))
 
 
 def test_a_passing_obstacle_is_not_remembered(unloaded):

@@ -22,9 +22,9 @@ from torch.utils.checkpoint import checkpoint
 
 
 def networks():
-    from ..support import small_network, stock_network
+    from ..support import small_network, torchs_network
 
-    return small_network(), stock_network()
+    return small_network(), torchs_network()
 
 
 def step(model, call=None):
@@ -43,25 +43,25 @@ def evaluation():
 
 
 def checkpointing():
-    ours, stock = networks()
+    ours, torchs = networks()
     calls = [lambda x, r=r: checkpoint(ours, x, use_reentrant=r) for r in (False, True)]
     return [copy.deepcopy(step(ours, c)) for c in calls], [
-        copy.deepcopy(step(stock)) for _ in calls
+        copy.deepcopy(step(torchs)) for _ in calls
     ]
 
 
 def conversion():
     import ddpnorm
 
-    ours, stock = networks()
-    ddpnorm.convert(stock)
-    modules = [[type(module).__module__ for module in model.modules()] for model in (ours, stock)]
+    ours, torchs = networks()
+    ddpnorm.convert(torchs)
+    modules = [[type(module).__module__ for module in model.modules()] for model in (ours, torchs)]
     return torch.tensor(modules[0] == modules[1]), torch.tensor(True)
 
 
 def transforms():
-    ours, stock = networks()
-    expected = step(stock)[0]
+    ours, torchs = networks()
+    expected = step(torchs)[0]
     torch.manual_seed(0)
     return torch.func.grad(lambda x: ours(x).sin().sum())(torch.randn_like(expected)), expected
 
@@ -69,8 +69,8 @@ def transforms():
 def wrapping():
     import ddpnorm
 
-    ours, stock = networks()
-    return step(ours, ddpnorm.DistributedDataParallel(ours)), step(stock)
+    ours, torchs = networks()
+    return step(ours, ddpnorm.DistributedDataParallel(ours)), step(torchs)
 
 
 def synchronization():
@@ -79,13 +79,13 @@ def synchronization():
     def penalty(model):
         return lambda x: torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
 
-    ours, stock = networks()
+    ours, torchs = networks()
     ddpnorm.convert(ours, sync=True)
     # A group of one rank would skip the collectives.
     with mock.patch(
         "ddpnorm.distributed.sync_batch_norm.group_to_sync", lambda _: dist.group.WORLD
     ):
-        return step(ours, penalty(ours))[0], step(stock, penalty(stock))[0]
+        return step(ours, penalty(ours))[0], step(torchs, penalty(torchs))[0]
 
 
 def protection():
@@ -104,8 +104,8 @@ def protection():
 def compilation():
     import ddpnorm
 
-    ours, stock = (nn.Sequential(kind.BatchNorm2d(3)).double() for kind in (ddpnorm, nn))
-    return step(ours, torch.compile(ours, backend="eager", fullgraph=True)), step(stock)
+    ours, torchs = (nn.Sequential(kind.BatchNorm2d(3)).double() for kind in (ddpnorm, nn))
+    return step(ours, torch.compile(ours, backend="eager", fullgraph=True)), step(torchs)
 
 
 FEATURES = [training, evaluation, checkpointing, conversion, transforms, wrapping, compilation]

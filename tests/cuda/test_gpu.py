@@ -28,7 +28,7 @@ from ..support import (
     images,
     small_network,
     snapshot,
-    stock_network,
+    torchs_network,
 )
 
 pytestmark = [
@@ -165,7 +165,7 @@ def test_reduce_overhead_captures_every_layer():
 @pytest.mark.parametrize("gpus", [[0, 0], pytest.param([0, 1], marks=two_gpus)], ids=str)
 def test_data_parallel(gpus):
     results, input = [], images(8, "cuda")
-    for model in (small_network().cuda(), stock_network().cuda()):
+    for model in (small_network().cuda(), torchs_network().cuda()):
         # Replicas on one device would share their buffers, and race to update them.
         output = nn.DataParallel(model.train(gpus != [0, 0]), gpus)(input)
         output.sin().sum().backward()

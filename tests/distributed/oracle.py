@@ -1,4 +1,4 @@
-"""One float64 process with stock layers, doing the work of every rank."""
+"""One float64 process with torch's layers, doing the work of every rank."""
 
 import copy
 

@@ -42,10 +42,10 @@ def zoo(rank):
         {
             "hook": ddpnorm.spectral_norm(nn.Linear(3, 5)),
             "parametrized": ddpnorm.parametrizations.spectral_norm(nn.Linear(3, 5)),
-            "stock_hook": nn.utils.spectral_norm(nn.Linear(3, 5)),
+            "torchs_hook": nn.utils.spectral_norm(nn.Linear(3, 5)),
             "frozen": ddpnorm.FrozenBatchNorm2d(3),
             "untracked": ddpnorm.BatchNorm1d(3, track_running_stats=False),
-            "norm_stock": nn.BatchNorm1d(3),
+            "norm_torchs": nn.BatchNorm1d(3),
             "norm_instance": nn.InstanceNorm1d(3, track_running_stats=True),
             "norm_activated": ddpnorm.BatchNormAct2d(3),
             **{f"norm_{i}": ddpnorm.BatchNorm1d(3, dtype=dtype) for i, dtype in enumerate(FLOATS)},

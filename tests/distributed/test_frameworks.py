@@ -98,7 +98,7 @@ def manual_optimization(lightning, rank):
                 for_generator.step()
 
     nets, twin = build(gan)
-    ddpnorm.convert(nets["generator"])  # The critic's stock layers are left to the strategy.
+    ddpnorm.convert(nets["generator"])  # The critic's layers are left to the strategy.
     fit(lightning, Gan(nets), rank)
     for step in range(STEPS):
         real, noise = batch(step)

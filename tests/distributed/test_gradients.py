@@ -227,15 +227,15 @@ def test_gradients_match_one_process(scenario, world_size):
     run_ranks(world_size, with_every_option, scenario)
 
 
-def stock_fails(rank):
-    stock = nn.parallel.DistributedDataParallel
-    follow_the_oracle(rank, ordinary, {}, stock)
+def torchs_fails(rank):
+    torchs = nn.parallel.DistributedDataParallel
+    follow_the_oracle(rank, ordinary, {}, torchs)
     with pytest.raises(AssertionError, match="not close"):
-        follow_the_oracle(rank, retained_graph, {}, stock)
+        follow_the_oracle(rank, retained_graph, {}, torchs)
 
 
-def test_the_oracle_catches_stock_ddp_averaging_only_the_first_backward():
-    run_ranks(2, stock_fails)
+def test_the_oracle_catches_torchs_ddp_averaging_only_the_first_backward():
+    run_ranks(2, torchs_fails)
 
 
 def gan_step(nets, x, rank, step):

@@ -16,7 +16,7 @@ from ..ranks import run_ranks
 from .oracle import WIDTH, assert_close, build, collectives_so_far, descend, mlp, ranks, shard
 from .test_gradients import loss
 
-Stock = nn.parallel.DistributedDataParallel
+Torchs = nn.parallel.DistributedDataParallel
 
 
 def normalized():
@@ -25,7 +25,7 @@ def normalized():
 
 def like_torchs(rank, divides):
     results = []
-    for wrapper in (DistributedDataParallel, Stock):
+    for wrapper in (DistributedDataParallel, Torchs):
         net = wrapper(build(mlp)[0])
         for batches in ((1, 4, 3), (2, 0, 1)):
             with net.join(divide_by_initial_world_size=divides):

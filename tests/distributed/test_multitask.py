@@ -26,7 +26,7 @@ from .oracle import (
     shard,
 )
 
-Stock = nn.parallel.DistributedDataParallel
+Torchs = nn.parallel.DistributedDataParallel
 
 
 def surgery(gradients, orders=((1,), (0,))):
@@ -145,8 +145,8 @@ def expect(twin, step, aggregator=surgery, world=(0,)):
 WRAPPERS = [
     ddpnorm.DistributedDataParallel,
     lambda model: ddpnorm.DistributedDataParallel(model, gradient_as_bucket_view=True),
-    Stock,
-    lambda model: Stock(model, find_unused_parameters=True, gradient_as_bucket_view=True),
+    Torchs,
+    lambda model: Torchs(model, find_unused_parameters=True, gradient_as_bucket_view=True),
     lambda model: model,
 ]
 

@@ -144,6 +144,23 @@ def what_the_script_wrote_stands(rank):
     assert torch.equal(router.state_dict()["shift"], shard(1).mean(0))
 
 
+class Growing(Router):
+    def forward(self, x):
+        self.seen.resize_(len(self.seen) + 100).fill_(1)
+        return super().forward(x)
+
+
+def a_forward_may_resize_a_buffer(rank):
+    model = build(Growing)[0]
+    model.register_buffer("seen", torch.ones(1, dtype=torch.float64))
+    net = DistributedDataParallel(model)
+    for step in range(3):
+        net(shard(rank, step)).sum().backward()
+        net.eval()(shard(9))
+        net.train()
+    assert model.seen.sum() == 601
+
+
 def rank_0_validates_alone(rank):
     net, router, _ = after_a_step(rank)
     if rank == 0:
@@ -194,6 +211,7 @@ def every_scenario(rank):
     copies_have_the_first_ranks_and_no_hooks(rank)
     trainers_may_sync_by_torchs_method(rank)
     what_the_script_wrote_stands(rank)
+    a_forward_may_resize_a_buffer(rank)
     rank_0_validates_alone(rank)
     a_recomputation_sees_the_ranks_own_values(rank)
     the_script_may_turn_the_broadcast_off(rank)

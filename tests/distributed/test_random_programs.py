@@ -1,4 +1,4 @@
-"""Seeded programs on ranks that differ, against stock layers on the joined batch."""
+"""Seeded programs on ranks that differ, against torch's layers on the joined batch."""
 
 import contextlib
 import copy

@@ -14,7 +14,7 @@ from . import test_gradients as scenarios
 from .oracle import build, mlp, shard
 
 PAGE = Path(__file__).parents[2] / "docs" / "troubleshooting.md"
-Stock = nn.parallel.DistributedDataParallel
+Torchs = nn.parallel.DistributedDataParallel
 
 
 def in_place(rank):
@@ -25,11 +25,11 @@ def in_place(rank):
 
 
 def ready_twice(rank):
-    scenarios.reentrant_reuse(Stock(build(scenarios.Blocks)[0]), shard(rank), rank, 0)
+    scenarios.reentrant_reuse(Torchs(build(scenarios.Blocks)[0]), shard(rank), rank, 0)
 
 
 def unused(rank):
-    net = Stock(build(scenarios.Blocks)[0])
+    net = Torchs(build(scenarios.Blocks)[0])
     for step in range(2):
         scenarios.unused_by_rank_and_step(net, shard(rank), rank, step)
 
@@ -38,7 +38,7 @@ def strides(rank):
     layout = torch.channels_last if rank else torch.contiguous_format
     # Only rank 1 finds out, and rank 0 would wait for it in the broadcast.
     with mock.patch("torch.nn.parallel.distributed._sync_module_states"):
-        Stock(nn.Conv2d(4, 3, 1).to(memory_format=layout))
+        Torchs(nn.Conv2d(4, 3, 1).to(memory_format=layout))
 
 
 def copy_after_a_forward(rank):
@@ -61,9 +61,9 @@ MISTAKES = [
     in_place,
     ready_twice,
     unused,
-    lambda rank: Stock(mlp().requires_grad_(False)),
+    lambda rank: Torchs(mlp().requires_grad_(False)),
     strides,
-    lambda rank: Stock(nn.SyncBatchNorm(3)),
+    lambda rank: Torchs(nn.SyncBatchNorm(3)),
     lambda rank: nn.SyncBatchNorm(3)(torch.ones(2, 3)),
     copy_after_a_forward,
     other_keys,

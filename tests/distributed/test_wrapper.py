@@ -42,7 +42,7 @@ from .oracle import (
 )
 from .test_gradients import SMALL_BUCKETS, Blocks, loss, ordinary
 
-Stock = nn.parallel.DistributedDataParallel
+Torchs = nn.parallel.DistributedDataParallel
 on_two_and_three_ranks = pytest.mark.parametrize("world_size", [2, 3])
 
 
@@ -260,7 +260,7 @@ def test_always_overlap():
 
 
 def newer_options(rank):
-    known = inspect.signature(Stock).parameters
+    known = inspect.signature(Torchs).parameters
     options = {"batched_grad_copy": True, "lazy_bucket_allocation": True, "init_sync": False}
     options |= {"bucket_cap_mb_list": [1e-4, 1e-3], "forward_sync_buffers": False}
     for name in sorted(options.keys() & known.keys()):
@@ -290,13 +290,13 @@ def test_the_rest_of_what_torchs_wrapper_offers():
 
 
 def lossy_hooks(rank):
-    """These round or approximate, so the reference is stock DDP with the same hook."""
+    """These round or approximate, so the reference is torch's DDP with the same hook."""
     for state, hook in [
         (lambda: None, fp16_compress_hook),
         (lambda: PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1), powerSGD_hook),
     ]:
         model, twin = build(lambda: nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH)))
-        nets = [DistributedDataParallel(model), Stock(twin)]
+        nets = [DistributedDataParallel(model), Torchs(twin)]
         for net in nets:
             net.register_comm_hook(state(), hook)
         for step in range(4):
@@ -446,7 +446,7 @@ def test_a_subgroup_without_rank_zero():
 
 def ignored_tensors(rank):
     model, twin = build(lambda: nn.Sequential(mlp(), nn.BatchNorm1d(WIDTH)))
-    Stock._set_params_and_buffers_to_ignore_for_model(model, ["1.bias", "1.running_mean"])
+    Torchs._set_params_and_buffers_to_ignore_for_model(model, ["1.bias", "1.running_mean"])
     net = DistributedDataParallel(model)
     loss(net(shard(rank))).backward()
     loss(twin(shard(rank))).backward()
@@ -554,10 +554,10 @@ def test_unsupported_options_are_refused_by_name():
     run_ranks(1, refusals)
 
 
-def test_the_constructor_is_stocks():
-    assert issubclass(DistributedDataParallel, Stock)
-    *stocks, own = inspect.signature(DistributedDataParallel).parameters.values()
-    assert stocks == list(inspect.signature(Stock).parameters.values())
+def test_the_constructor_is_torchs():
+    assert issubclass(DistributedDataParallel, Torchs)
+    *twins, own = inspect.signature(DistributedDataParallel).parameters.values()
+    assert twins == list(inspect.signature(Torchs).parameters.values())
     assert str(own) == "always_overlap=False"
 
 

@@ -1,4 +1,4 @@
-"""The drop-in batch norms as modules: stock's options, and the faults that they put right."""
+"""The drop-in batch norms as modules: torch's options, and the faults that they put right."""
 
 import copy
 import inspect
@@ -18,15 +18,15 @@ LAYERS = [("BatchNorm1d", (6, 3)), ("BatchNorm2d", (4, 3, 2, 5)), ("BatchNorm3d"
 
 
 @pytest.mark.parametrize(("name", "shape"), LAYERS)
-def test_follows_stock_with_every_option(device, name, shape):
+def test_follows_torchs_with_every_option(device, name, shape):
     for momentum, affine, track in itertools.product([0.1, None], [True, False], [True, False]):
         arguments = (3, 1e-3, momentum, affine, track, device, torch.float64)
-        layer, stock = getattr(ddpnorm, name)(*arguments), getattr(nn, name)(*arguments)
-        assert isinstance(layer, type(stock)) and repr(layer) == repr(stock)
+        layer, torchs = getattr(ddpnorm, name)(*arguments), getattr(nn, name)(*arguments)
+        assert isinstance(layer, type(torchs)) and repr(layer) == repr(torchs)
         for training in (True, True, False, True):
             input, grad = torch.randn(2, *shape, dtype=torch.float64).to(device)
             results = []
-            for module in (layer, stock):
+            for module in (layer, torchs):
                 leaf = input.clone().requires_grad_()
                 output = module.train(training)(leaf)
                 output.backward(grad)
@@ -35,16 +35,16 @@ def test_follows_stock_with_every_option(device, name, shape):
 
 
 @pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"])
-def test_signature_extends_stocks(name):
-    ours, stock = (
+def test_signature_extends_torchs(name):
+    ours, torchs = (
         [
             (p.name, p.default, p.kind)
             for p in inspect.signature(getattr(m, name)).parameters.values()
         ]
         for m in (ddpnorm, nn)
     )
-    assert ours[: len(stock)] == stock
-    assert all(kind is inspect.Parameter.KEYWORD_ONLY for _, _, kind in ours[len(stock) :])
+    assert ours[: len(torchs)] == torchs
+    assert all(kind is inspect.Parameter.KEYWORD_ONLY for _, _, kind in ours[len(torchs) :])
 
 
 def test_without_bias(device):
@@ -67,26 +67,26 @@ def test_without_bias(device):
     ],
     ids=" ".join,
 )
-def test_follows_stock_when_attributes_change(device, changes):
-    stock = randomize(nn.BatchNorm1d(3).double()).to(device)
-    layer = ddpnorm.convert(copy.deepcopy(stock))
-    for module, (name, value) in itertools.product((layer, stock), changes.items()):
+def test_follows_torchs_when_attributes_change(device, changes):
+    torchs = randomize(nn.BatchNorm1d(3).double()).to(device)
+    layer = ddpnorm.convert(copy.deepcopy(torchs))
+    for module, (name, value) in itertools.product((layer, torchs), changes.items()):
         setattr(module, name, value.to(device, copy=True) if torch.is_tensor(value) else value)
     for training in (True, False):
         input = torch.randn(5, 3, dtype=torch.float64).to(device)
-        assert_same(layer.train(training)(input), stock.train(training)(input))
-        assert_same(layer.state_dict(), stock.state_dict())
+        assert_same(layer.train(training)(input), torchs.train(training)(input))
+        assert_same(layer.state_dict(), torchs.state_dict())
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (2, 3, 0)], ids=str)
 @pytest.mark.parametrize("training", [True, False])
-def test_an_empty_batch_is_as_in_stock(device, shape, training):
-    stock = randomize(nn.BatchNorm1d(3)).train(training).to(device)
-    layer = ddpnorm.convert(copy.deepcopy(stock))
+def test_an_empty_batch_is_as_in_torchs(device, shape, training):
+    torchs = randomize(nn.BatchNorm1d(3)).train(training).to(device)
+    layer = ddpnorm.convert(copy.deepcopy(torchs))
     input = torch.empty(shape, device=device, requires_grad=True)
     layer(input).sum().backward()
-    stock(input)
-    assert_identical(layer.state_dict(), stock.state_dict())
+    torchs(input)
+    assert_identical(layer.state_dict(), torchs.state_dict())
     assert input.grad.shape == shape and layer.weight.grad.tolist() == [0, 0, 0]
 
 
@@ -101,16 +101,16 @@ def test_a_version_1_checkpoint_migrates():
 @pytest.mark.parametrize("poison", [float("inf"), float("nan")])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 def test_an_overflow_leaves_that_channels_statistics(device, poison, layout):
-    stock = randomize(nn.BatchNorm2d(3)).to(device)
-    layer, before = ddpnorm.convert(copy.deepcopy(stock)), snapshot(stock)
+    torchs = randomize(nn.BatchNorm2d(3)).to(device)
+    layer, before = ddpnorm.convert(copy.deepcopy(torchs)), snapshot(torchs)
     input = layout(torch.randn(4, 3, 5, 5).half()).to(device)
     input[2, 1, 3, 3] = poison
     output = layer(input)
-    stock(input)
+    torchs(input)
     assert not output[:, 1].isfinite().any() and output[:, ::2].isfinite().all()
     for name in ("running_mean", "running_var"):
         assert getattr(layer, name)[1] == before[name][1]
-        torch.testing.assert_close(getattr(layer, name)[::2], getattr(stock, name)[::2])
+        torch.testing.assert_close(getattr(layer, name)[::2], getattr(torchs, name)[::2])
 
 
 def test_a_variance_too_large_for_half_buffers_is_not_stored(device):

@@ -20,7 +20,7 @@ from ..support import (
     images,
     small_network,
     snapshot,
-    stock_network,
+    torchs_network,
 )
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -28,7 +28,7 @@ HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=s
 
 def assert_near_float64(output, grads, input, dtype):
     """Four layers, each of which rounds its result and its gradient."""
-    exact = stock_network()
+    exact = torchs_network()
     expected = exact(input.double())
     expected.sin().sum().backward()
     assert output.dtype == dtype
@@ -44,7 +44,7 @@ def test_autocast(device, dtype):
         output = model(input.to(device))
     output.float().sin().sum().backward()
     assert_near_float64(output, gradients(model), input, dtype)
-    exact = stock_network()
+    exact = torchs_network()
     exact(input.double())
     assert error(model[0].weight_u, exact[0].weight_u) < 1e-6  # the iteration stays in float32
 
@@ -114,28 +114,28 @@ def test_built_on_the_meta_device_and_then_materialized(how):
     with torch.device("meta"):
         model = small_network(apply)
         assert model(torch.empty(4, 3, 5, 5, dtype=torch.float64)).shape == (4, 3, 5, 5)
-    stock, input = stock_network(), images()
+    torchs, input = torchs_network(), images()
     if how == "to_empty":
         model.to_empty(device="cpu")
-    model.load_state_dict(snapshot(stock), assign=how == "assign")
+    model.load_state_dict(snapshot(torchs), assign=how == "assign")
     with ddpnorm.use_backend("native"):
-        assert_same((model(input), model.state_dict()), (stock(input), stock.state_dict()))
+        assert_same((model(input), model.state_dict()), (torchs(input), torchs.state_dict()))
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_inference_mode_and_then_training(device, training):
-    model, stock, input = small_network().to(device), stock_network(), images()
+    model, torchs, input = small_network().to(device), torchs_network(), images()
     with torch.inference_mode():
-        assert_same(model.train(training)(input.to(device)), stock.train(training)(input))
+        assert_same(model.train(training)(input.to(device)), torchs.train(training)(input))
     model.train()(input.to(device)).sin().sum().backward()
-    stock.train()(input).sin().sum().backward()
-    assert_same((gradients(model), model.state_dict()), (gradients(stock), stock.state_dict()))
+    torchs.train()(input).sin().sum().backward()
+    assert_same((gradients(model), model.state_dict()), (gradients(torchs), torchs.state_dict()))
 
 
 def test_a_model_built_in_inference_mode(device):
     with torch.inference_mode():
         model, input = small_network().to(device), images().detach()
-        assert_same(model(input.to(device)), stock_network()(input))
+        assert_same(model(input.to(device)), torchs_network()(input))
 
 
 def test_replicas_as_data_parallel_makes_them_update_the_original():

@@ -1,4 +1,4 @@
-"""Both spectral norms as modules: stock's behavior, and the faults that they put right."""
+"""Both spectral norms as modules: torch's behavior, and the faults that they put right."""
 
 import copy
 import gc
@@ -44,7 +44,7 @@ def inputs(device="cpu"):
 
 @pytest.mark.parametrize("api", SPECTRAL_APIS)
 @pytest.mark.parametrize("kind", MODULES)
-def test_follows_stock_step_for_step(device, api, kind):
+def test_follows_torchs_step_for_step(device, api, kind):
     make, options, shape = MODULES[kind]
     histories = []
     for apply in SPECTRAL_APIS[api]:
@@ -66,7 +66,7 @@ def test_follows_stock_step_for_step(device, api, kind):
     assert histories[0][1:] == histories[1][1:]
 
 
-def test_a_parametrization_built_in_eval_iterates_as_stock_does(device):
+def test_a_parametrization_built_in_eval_iterates_as_torchs_does(device):
     states = []
     for apply in SPECTRAL_APIS["parametrization"]:
         torch.manual_seed(0)
@@ -185,10 +185,10 @@ def test_loads_any_spectral_norms_checkpoint(saver, loader, name):
 
 
 @pytest.mark.parametrize("api", SPECTRAL_APIS)
-def test_stock_loads_our_checkpoint(api):
-    module, stock, input = linear(api), SPECTRAL_APIS[api][1](nn.Linear(5, 3).double()), inputs()
-    stock.load_state_dict(module.state_dict())
-    assert_same(module(input), stock(input))
+def test_torchs_loads_our_checkpoint(api):
+    module, torchs, input = linear(api), SPECTRAL_APIS[api][1](nn.Linear(5, 3).double()), inputs()
+    torchs.load_state_dict(module.state_dict())
+    assert_same(module(input), torchs(input))
 
 
 def test_a_hook_checkpoint_from_before_v_was_stored_migrates():
@@ -208,7 +208,7 @@ def test_a_parametrization_built_on_a_zero_weight_recovers(device):
     assert torch.linalg.matrix_norm(module.weight, 2).item() == pytest.approx(1, rel=1e-3)
 
 
-def test_a_complex_weight_follows_stock():
+def test_a_complex_weight_follows_torchs():
     results = []
     for apply in SPECTRAL_APIS["parametrization"]:
         torch.manual_seed(0)

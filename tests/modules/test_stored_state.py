@@ -21,7 +21,14 @@ import ddpnorm
 
 from ..ranks import run_ranks
 from ..stored.classes import Centered, Rectified
-from ..support import assert_identical, assert_same, images, randomize, small_network, stock_network
+from ..support import (
+    assert_identical,
+    assert_same,
+    images,
+    randomize,
+    small_network,
+    torchs_network,
+)
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -98,7 +105,7 @@ def behavior(model, call, input):
 def store(name):
     input = images().detach()
     models = {
-        "stock": (stock_network(), nn.Module.__call__),
+        "stock": (torchs_network(), nn.Module.__call__),
         "drop_in": (small_network(), nn.Module.__call__),
         "layers": (picklable_layers(), call_layers),
     }

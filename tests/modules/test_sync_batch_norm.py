@@ -58,14 +58,14 @@ def _train(rank, backend, sizes, layout, momentum):
 def test_equals_batch_norm_over_the_joined_batch(backend, sizes, layout, momentum):
     results = run_ranks(len(sizes), _train, backend, sizes, layout, momentum)
     outputs, grads, weight_grads, bias_grads, states = zip(*results, strict=True)
-    stock = layer(nn.BatchNorm2d, 5, momentum=momentum)
+    torchs = layer(nn.BatchNorm2d, 5, momentum=momentum)
     for step in (1, 2):
         input = (joined_batch(sum(sizes), 5, 3, 4) * step).requires_grad_()
-        output = stock(input)
+        output = torchs(input)
         output.sin().sum().backward()
     assert_same((torch.cat(outputs), torch.cat(grads)), (output, input.grad))
-    assert_same((sum(weight_grads), sum(bias_grads)), (stock.weight.grad, stock.bias.grad))
-    assert_same(states[0], stock.state_dict())
+    assert_same((sum(weight_grads), sum(bias_grads)), (torchs.weight.grad, torchs.bias.grad))
+    assert_same(states[0], torchs.state_dict())
     for state in states[1:]:
         assert_identical(state, states[0])
 
@@ -88,9 +88,9 @@ def _penalize(rank, backend, sizes):
 @BACKENDS
 def test_higher_derivatives_cross_ranks(backend):
     input_grads, weight_grads = zip(*run_ranks(3, _penalize, backend, [2, 0, 3]), strict=True)
-    stock, input = layer(nn.BatchNorm1d, 3), joined_batch(5, 3, 2).requires_grad_()
+    torchs, input = layer(nn.BatchNorm1d, 3), joined_batch(5, 3, 2).requires_grad_()
     expected = _derivatives(
-        lambda x: textbook_batch_norm(x, stock.weight, stock.bias), input, stock.weight
+        lambda x: textbook_batch_norm(x, torchs.weight, torchs.bias), input, torchs.weight
     )
     assert_same((torch.cat(input_grads), sum(weight_grads)), expected)
 
@@ -137,9 +137,9 @@ def _subgroups(rank):
 
 def test_subgroups():
     outputs, shards = run_ranks(3, _subgroups), joined_batch(6, 3).split(2)
-    stock = layer(nn.BatchNorm1d, 3)
-    assert_same(torch.cat(outputs[::2]), stock(torch.cat(shards[::2])))
-    assert_same(outputs[1], stock(shards[1]))
+    torchs = layer(nn.BatchNorm1d, 3)
+    assert_same(torch.cat(outputs[::2]), torchs(torch.cat(shards[::2])))
+    assert_same(outputs[1], torchs(shards[1]))
 
 
 def _too_few_values(rank, backend):
@@ -218,5 +218,5 @@ def test_ranks_may_take_different_paths():
 
 def test_without_a_process_group_it_is_batch_norm(device):
     input = joined_batch(4, 3, 2, 2, 2, 2)
-    module, stock = layer(ddpnorm.SyncBatchNorm, 3).to(device), layer(nn.BatchNorm1d, 3)
-    assert_same(module(input.to(device)), stock(input.flatten(2)).view_as(input))
+    module, torchs = layer(ddpnorm.SyncBatchNorm, 3).to(device), layer(nn.BatchNorm1d, 3)
+    assert_same(module(input.to(device)), torchs(input.flatten(2)).view_as(input))

@@ -54,16 +54,16 @@ def third_derivative(function, input):
     return value
 
 
-def unfused(stock, activation, slope=0.2):
-    return lambda input, residual=0: activate(stock(input) + residual, activation, slope)
+def unfused(torchs, activation, slope=0.2):
+    return lambda input, residual=0: activate(torchs(input) + residual, activation, slope)
 
 
-def fused_twin(stock, activation, device):
+def fused_twin(torchs, activation, device):
     layer = ddpnorm.BatchNormAct2d(
-        stock.num_features, dtype=stock.weight.dtype, activation=activation, negative_slope=0.2
+        torchs.num_features, dtype=torchs.weight.dtype, activation=activation, negative_slope=0.2
     )
-    layer.load_state_dict(stock.state_dict())
-    return layer.train(stock.training).to(device)
+    layer.load_state_dict(torchs.state_dict())
+    return layer.train(torchs.training).to(device)
 
 
 @backends.on(backends.ALL)
@@ -73,11 +73,11 @@ def fused_twin(stock, activation, device):
 @pytest.mark.parametrize("operands", [1, 2], ids=["alone", "residual"])
 def test_fused_activation(device, training, layout, activation, operands):
     for shape in SHAPES:
-        stock = randomize(nn.BatchNorm2d(shape[1]).double()).train(training)
-        layer, grad = fused_twin(stock, activation, device), doubles(*shape)
+        torchs = randomize(nn.BatchNorm2d(shape[1]).double()).train(training)
+        layer, grad = fused_twin(torchs, activation, device), doubles(*shape)
         inputs = [layout(doubles(*shape)), 3 * doubles(*shape)][:operands]
         assert_same(
-            run(layer, layer, inputs, grad), run(unfused(stock, activation), stock, inputs, grad)
+            run(layer, layer, inputs, grad), run(unfused(torchs, activation), torchs, inputs, grad)
         )
 
 
@@ -86,16 +86,16 @@ def test_fused_activation(device, training, layout, activation, operands):
 @pytest.mark.parametrize("dtype", [t for t in FLOATS if t != torch.float64], ids=str)
 @pytest.mark.parametrize("activation", ["silu", "relu6", "hardswish", "gelu"])
 @pytest.mark.parametrize("operands", [1, 2], ids=["alone", "residual"])
-def test_fused_is_as_accurate_as_stock(device, layout, dtype, activation, operands):
-    stock = randomize(nn.BatchNorm2d(37))
-    stock.weight.data *= 3  # to reach every kink
+def test_fused_is_as_accurate_as_torchs(device, layout, dtype, activation, operands):
+    torchs = randomize(nn.BatchNorm2d(37))
+    torchs.weight.data *= 3  # to reach every kink
     inputs = [layout((torch.randn(6, 37, 5, 9) * scale).to(dtype)) for scale in (1, 4)]
     inputs[1][0, :, 0, :2] = torch.tensor([-200, 200])  # where exp overflows
-    grad, exact = (torch.randn(6, 37, 5, 9) + 1).to(dtype), copy.deepcopy(stock).double()
-    layer, inputs = fused_twin(stock, activation, device), inputs[:operands]
+    grad, exact = (torch.randn(6, 37, 5, 9) + 1).to(dtype), copy.deepcopy(torchs).double()
+    layer, inputs = fused_twin(torchs, activation, device), inputs[:operands]
     assert_as_accurate(
         run(layer, layer, inputs, grad),
-        run(unfused(stock, activation), stock, inputs, grad),
+        run(unfused(torchs, activation), torchs, inputs, grad),
         run(unfused(exact, activation), exact, [input.double() for input in inputs], grad),
         dtype,
     )
@@ -103,11 +103,11 @@ def test_fused_is_as_accurate_as_stock(device, layout, dtype, activation, operan
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_fused_higher_derivatives(device, activation):
-    stock, input = randomize(nn.BatchNorm2d(3).double()), doubles(3, 3, 2, 2).requires_grad_()
-    layer = fused_twin(stock, activation, device)
+    torchs, input = randomize(nn.BatchNorm2d(3).double()), doubles(3, 3, 2, 2).requires_grad_()
+    layer = fused_twin(torchs, activation, device)
 
     def exact(x):
-        return activate(textbook_batch_norm(x, stock.weight, stock.bias) + x, activation, 0.2)
+        return activate(textbook_batch_norm(x, torchs.weight, torchs.bias) + x, activation, 0.2)
 
     actual = third_derivative(lambda x: layer(x.to(device), x.to(device)), input)
     assert_same(actual, third_derivative(exact, input))
@@ -122,18 +122,18 @@ def test_an_activation_does_not_hide_an_overflow(device, activation):
 
 
 def test_only_the_residual_needs_a_gradient(device):
-    stock = randomize(nn.BatchNorm2d(3).double()).requires_grad_(False)
-    layer, input = fused_twin(stock, "relu", device).requires_grad_(False), doubles(4, 3, 2, 2)
+    torchs = randomize(nn.BatchNorm2d(3).double()).requires_grad_(False)
+    layer, input = fused_twin(torchs, "relu", device).requires_grad_(False), doubles(4, 3, 2, 2)
     residual = doubles(4, 3, 2, 2).requires_grad_()
-    outputs = layer(input.to(device), residual.to(device)), unfused(stock, "relu")(input, residual)
+    outputs = layer(input.to(device), residual.to(device)), unfused(torchs, "relu")(input, residual)
     assert_same(*(torch.autograd.grad(output.sin().sum(), residual) for output in outputs))
 
 
 def test_a_residual_of_another_precision_is_promoted(device):
-    stock = randomize(nn.BatchNorm2d(3))
+    torchs = randomize(nn.BatchNorm2d(3))
     input, residual = torch.randn(4, 3, 2, 2).bfloat16(), torch.randn(4, 3, 2, 2)
-    output = fused_twin(stock, "relu", device)(input.to(device), residual.to(device))
-    torch.testing.assert_close(output.cpu(), unfused(stock, "relu")(input.float(), residual))
+    output = fused_twin(torchs, "relu", device)(input.to(device), residual.to(device))
+    torch.testing.assert_close(output.cpu(), unfused(torchs, "relu")(input.float(), residual))
 
 
 def test_fused_silu_keeps_half_as_much_for_the_backward():
@@ -181,10 +181,10 @@ def test_conditional_higher_derivatives_with_spectral_norm(device):
     assert_same(actual, third_derivative(exact, input))
 
 
-def on_real_values(stock, mask, input):
-    """Stock batch norm on a [real values, channels] matrix."""
+def on_real_values(torchs, mask, input):
+    """Torch's batch norm on a [real values, channels] matrix."""
     output = torch.zeros_like(input).movedim(1, -1).clone()
-    output[mask] = stock(input.movedim(1, -1)[mask])
+    output[mask] = torchs(input.movedim(1, -1)[mask])
     return output.movedim(-1, 1)
 
 
@@ -193,14 +193,14 @@ def on_real_values(stock, mask, input):
 @LAYOUTS
 def test_mask(device, training, layout):
     for shape in [*SHAPES, (9, 4), (3, 2, 9000), (2, 3, 4, 5, 2)]:
-        stock = randomize(nn.BatchNorm1d(shape[1], momentum=None).double()).train(training)
-        layer = ddpnorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock)).to(device)
+        torchs = randomize(nn.BatchNorm1d(shape[1], momentum=None).double()).train(training)
+        layer = ddpnorm.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(torchs)).to(device)
         mask = torch.rand(shape[0], *shape[2:]) < 0.7
         mask[0] = False  # whole tiles of padding, and none real where a kernel would look first
         input, grad = ((doubles(*shape) + mean).where(mask[:, None], torch.nan) for mean in (50, 0))
         given = (mask if len(shape) % 2 else mask[:, None]).to(device)
         actual = run(functools.partial(layer, mask=given), layer, [layout(input)], grad)
-        expected = run(functools.partial(on_real_values, stock, mask), stock, [input], grad)
+        expected = run(functools.partial(on_real_values, torchs, mask), torchs, [input], grad)
         assert_same(actual, expected)
 
 
@@ -227,12 +227,15 @@ def test_too_few_real_values_change_nothing(device, real):
 
 @LAYOUTS
 def test_frozen_loads_a_batch_norm_and_is_its_eval_mode(device, layout):
-    stock, layer = randomize(nn.BatchNorm2d(5, eps=0.1).double()), ddpnorm.FrozenBatchNorm2d(5, 0.1)
-    layer.double().to(device).load_state_dict(stock.state_dict())
+    torchs, layer = (
+        randomize(nn.BatchNorm2d(5, eps=0.1).double()),
+        ddpnorm.FrozenBatchNorm2d(5, 0.1),
+    )
+    layer.double().to(device).load_state_dict(torchs.state_dict())
     assert list(layer.state_dict()) == ["weight", "bias", "running_mean", "running_var"]
     assert not list(layer.parameters())
     input = layout(doubles(3, 5, 2, 4)).requires_grad_()
-    outputs = layer.train()(input.to(device)), stock.eval()(input)
+    outputs = layer.train()(input.to(device)), torchs.eval()(input)
     for buffer in layer.buffers():
         buffer.add_(1)  # as a broadcast would
     assert_same(*outputs)

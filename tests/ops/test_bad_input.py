@@ -1,4 +1,4 @@
-"""Bad input gets stock's type of exception, a message with both sides, and changes nothing."""
+"""Bad input gets torch's type of exception, a message with both sides, and changes nothing."""
 
 import copy
 
@@ -38,9 +38,9 @@ def real_state(module):
     ids=["dims", "more", "fewer", "double", "long", "complex", "sparse", "device"],
 )
 def test_batch_norm_input(training, input, message):
-    module, stock = ddpnorm.BatchNorm2d(3).train(training), nn.BatchNorm2d(3).train(training)
+    module, torchs = ddpnorm.BatchNorm2d(3).train(training), nn.BatchNorm2d(3).train(training)
     before = snapshot(module)
-    with pytest.raises(raised_by(lambda: stock(input)), match=message):
+    with pytest.raises(raised_by(lambda: torchs(input)), match=message):
         module(input)
     assert_identical(module.state_dict(), before)
 
@@ -123,10 +123,10 @@ def test_spectral_norm_state(api, vector, how):
     ids=["name", "dim", "iterations", "none", "lazy"],
 )
 def test_spectral_norm_arguments(api, make, options):
-    ours, stock = SPECTRAL_APIS[api]
+    ours, torchs = SPECTRAL_APIS[api]
     module = make()
     keys, cls = list(module.state_dict()), type(module)
-    with pytest.raises(raised_by(lambda: stock(make(), **options))):
+    with pytest.raises(raised_by(lambda: torchs(make(), **options))):
         ours(module, **options)
     assert list(module.state_dict()) == keys and type(module) is cls
 

@@ -27,7 +27,7 @@ from ddpnorm.ops.checkpoint import TapeEntry
 from .. import backends
 from ..device_thread import THREADS, device_thread
 from ..ranks import run_ranks
-from ..support import assert_same, gradients, images, randomize, small_network, stock_network
+from ..support import assert_same, gradients, images, randomize, small_network, torchs_network
 
 REENTRANT = pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
 pytestmark = THREADS
@@ -52,7 +52,7 @@ def outcome(model, call, device="cpu", between=None):
     return loss, [input.grad for input in inputs], grads, list(model.buffers())
 
 
-def plain_outcome(make=stock_network):
+def plain_outcome(make=torchs_network):
     model = make()
     return outcome(model, model)
 
@@ -78,18 +78,18 @@ def test_checkpoint_wrapper(kind):
     assert_same(outcome(model, wrappers.checkpoint_wrapper(model, kind)), plain_outcome())
 
 
-def assert_one_step_is_stocks(model, call):
-    stock, input = stock_network(), images()
+def assert_one_step_is_torchs(model, call):
+    torchs, input = torchs_network(), images()
     call(input).sin().sum().backward()
-    stock(input).sin().sum().backward()
-    assert_same((gradients(model), model.state_dict()), (gradients(stock), stock.state_dict()))
+    torchs(input).sin().sum().backward()
+    assert_same((gradients(model), model.state_dict()), (gradients(torchs), torchs.state_dict()))
 
 
 def test_the_composable_checkpoint_is_exact_or_refused():
     model = composable_checkpoint(small_network())
     visible = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
     with contextlib.nullcontext() if visible else pytest.raises(RuntimeError, match="no record"):
-        assert_one_step_is_stocks(model, model)
+        assert_one_step_is_torchs(model, model)
 
 
 def test_selective_checkpointing():
@@ -98,7 +98,7 @@ def test_selective_checkpointing():
     )
     model = small_network()
     call = functools.partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
-    assert_one_step_is_stocks(model, call)
+    assert_one_step_is_torchs(model, call)
 
 
 def every_kind_of_layer():
@@ -167,11 +167,11 @@ def test_a_recomputation_uses_its_forwards_backend(reentrant):
 
 
 def test_a_gradient_penalty_through_a_checkpoint():
-    model, stock, input = small_network(), stock_network(), images()
-    for call in (functools.partial(checkpoint, model, use_reentrant=False), stock):
+    model, torchs, input = small_network(), torchs_network(), images()
+    for call in (functools.partial(checkpoint, model, use_reentrant=False), torchs):
         (slope,) = torch.autograd.grad(call(input).sin().sum(), input, create_graph=True)
         slope.square().sum().backward()
-    assert_same((gradients(model), model.state_dict()), (gradients(stock), stock.state_dict()))
+    assert_same((gradients(model), model.state_dict()), (gradients(torchs), torchs.state_dict()))
 
 
 @REENTRANT
@@ -208,12 +208,12 @@ def _checkpointed_under_ddp(rank, reentrant, threaded):
 
 @REENTRANT
 def test_under_ddp_with_synchronized_layers(reentrant, threaded):
-    stock = stock_network()
+    torchs = torchs_network()
     torch.manual_seed(4)
     for _ in range(2):
-        stock(images()).sin().sum().backward()
+        torchs(images()).sin().sum().backward()
     for result in run_ranks(2, _checkpointed_under_ddp, reentrant, threaded):
-        assert_same(result, (gradients(stock), stock.state_dict()))
+        assert_same(result, (gradients(torchs), torchs.state_dict()))
 
 
 class Recompute(torch.autograd.Function):
@@ -231,10 +231,10 @@ class Recompute(torch.autograd.Function):
 
 
 def test_a_hand_written_checkpoint_is_exact():
-    model, stock, input = small_network(), stock_network(), images()
-    outputs = (Recompute.apply(input, model, model), stock(input))
+    model, torchs, input = small_network(), torchs_network(), images()
+    outputs = (Recompute.apply(input, model, model), torchs(input))
     assert_same(*(torch.autograd.grad(output.sin().sum(), input) for output in outputs))
-    assert_same(model.state_dict(), stock.state_dict())
+    assert_same(model.state_dict(), torchs.state_dict())
 
 
 def test_a_hand_written_checkpoint_that_could_reorder_calls_warns():
@@ -257,13 +257,13 @@ def test_a_recomputation_with_no_first_run_is_loud_and_changes_nothing():
 @pytest.mark.parametrize("in_forward", [False, True])
 def test_a_layer_whose_state_has_not_changed_needs_no_record(in_forward):
     """Invertible and adjoint blocks call a layer more often than their forward did."""
-    model, stock, input = small_network().eval(), stock_network().eval(), images()
+    model, torchs, input = small_network().eval(), torchs_network().eval(), images()
 
     def twice(input):
         model(input)
         return model(input)
 
-    outputs = (Recompute.apply(input, model if in_forward else stock, twice), stock(input))
+    outputs = (Recompute.apply(input, model if in_forward else torchs, twice), torchs(input))
     assert_same(*(torch.autograd.grad(output.sin().sum(), input) for output in outputs))
 
 
@@ -279,13 +279,13 @@ def test_a_recomputation_leaves_a_hooked_weight_alone(reentrant):
 
 @REENTRANT
 def test_a_layer_is_recognized_after_its_memory_has_moved(reentrant):
-    model, stock, input = small_network()[1], stock_network()[1], torch.randn(6, 4, 2, 2).double()
+    model, torchs, input = small_network()[1], torchs_network()[1], torch.randn(6, 4, 2, 2).double()
     output = checkpoint(model.eval(), input.requires_grad_(), use_reentrant=reentrant)
     ForkingPickler.dumps(model)  # as sending it to a worker does
     model.running_var.mul_(2)
     output.sin().sum().backward()
-    stock.eval()(input).sin().sum().backward()
-    assert_same(gradients(model), gradients(stock))
+    torchs.eval()(input).sin().sum().backward()
+    assert_same(gradients(model), gradients(torchs))
 
 
 @pytest.mark.slow
@@ -351,12 +351,12 @@ class WithoutContext(torch.autograd.Function):
 
 
 def test_an_unseen_first_run_in_another_mode_is_an_error():
-    layer, stock, input = ddpnorm.BatchNorm2d(3).double(), nn.BatchNorm2d(3).double(), images()
+    layer, torchs, input = ddpnorm.BatchNorm2d(3).double(), nn.BatchNorm2d(3).double(), images()
     output = WithoutContext.apply(input, layer.eval())
     WithoutContext.apply(input, layer.train())
     with pytest.raises(RuntimeError, match="state or mode may have changed"):
         output.sum().backward()
 
-    outputs = WithoutContext.apply(input, layer), stock(input)  # the eval call came before this
+    outputs = WithoutContext.apply(input, layer), torchs(input)  # the eval call came before this
     with pytest.warns(UserWarning, match="no record"):
         assert_same(*(torch.autograd.grad(output.sin().sum(), input) for output in outputs))

@@ -120,16 +120,16 @@ def test_a_wrapper_needs_no_operator(package):
 @MODES
 @pytest.mark.parametrize("layers", [1, 2])
 @pytest.mark.parametrize("shape", [(4, 8, 6, 6), (32, 64, 56, 56)], ids=["small", "large"])
-def test_a_batch_norm_makes_at_most_one_launch_more_than_stocks(shape, layers, training):
+def test_a_batch_norm_makes_at_most_one_launch_more_than_torchs(shape, layers, training):
     def launches(package):
         blocks = [(package.BatchNorm2d(shape[1]), nn.ReLU()) for _ in range(layers)]
         model = nn.Sequential(*sum(blocks, ())).train(training)
         graphs = compiled_graphs(lambda x: model(x), torch.empty(shape, requires_grad=True))
         return list(map(triton_launches, graphs))
 
-    (forward, backward), (stock_forward, stock_backward) = launches(ddpnorm), launches(nn)
-    assert 0 < forward <= stock_forward + (1 if training else layers)
-    assert 0 < backward <= stock_backward + 1
+    (forward, backward), (torchs_forward, torchs_backward) = launches(ddpnorm), launches(nn)
+    assert 0 < forward <= torchs_forward + (1 if training else layers)
+    assert 0 < backward <= torchs_backward + 1
 
 
 @pytest.mark.skipif(

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ddpnorm
 
-from ..support import assert_same, images, randomize, small_network, snapshot, stock_network
+from ..support import assert_same, images, randomize, small_network, snapshot, torchs_network
 
 pytestmark = pytest.mark.compiler
 
@@ -51,11 +51,11 @@ def test_export(strict):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_training_export_is_stocks_and_can_be_switched_to_eval(strict):
+def test_a_training_export_is_torchs_and_can_be_switched_to_eval(strict):
     """Quantization-aware training finds the node by name, and edits its `training` argument."""
-    ours, stock = (nn.Sequential(network()[1]) for network in (small_network, stock_network))
+    ours, torchs = (nn.Sequential(network()[1]) for network in (small_network, torchs_network))
     input = torch.randn(6, 4, 2, 2, dtype=torch.float64)
-    modules = [torch.export.export(m, (input,), strict=strict).module() for m in (ours, stock)]
+    modules = [torch.export.export(m, (input,), strict=strict).module() for m in (ours, torchs)]
     nodes = [[n for n in m.graph.nodes if n.op == "call_function"] for m in modules]
     assert [node.target for node in nodes[0]] == [node.target for node in nodes[1]]
     assert_same(*((module(input), module.state_dict()) for module in modules))
@@ -111,15 +111,15 @@ def test_tracers(tracer, training):
 
 
 def test_a_symbolic_trace_keeps_layers_whole_and_runs_their_hooks_once():
-    model, stock, input = small_network(), stock_network(), images()
+    model, torchs, input = small_network(), torchs_network(), images()
     assert [node.op for node in torch.fx.symbolic_trace(model).graph.nodes][1:-1] == [
         "call_module"
     ] * 4
-    for network in (model, stock):
+    for network in (model, torchs):
         network[1].register_forward_hook(lambda module, inputs, output: output * 2)
     traced = torch.fx.symbolic_trace(model)
     for training in (True, False):
-        assert_same(traced.train(training)(input), stock.train(training)(input))
+        assert_same(traced.train(training)(input), torchs.train(training)(input))
 
 
 def test_a_symbolic_trace_that_would_be_wrong_is_refused():

@@ -1,4 +1,4 @@
-"""torch.func and forward-mode differentiation work wherever they do with stock layers."""
+"""torch.func and forward-mode differentiation work wherever they do with torch's layers."""
 
 import copy
 
@@ -70,7 +70,7 @@ TRANSFORMS = {
 LAYERS = {
     "batch_norm": lambda: randomize(nn.BatchNorm2d(3)),
     "untracked": lambda: randomize(nn.BatchNorm2d(3, track_running_stats=False)),
-    **{api: lambda s=stock: s(nn.Conv2d(3, 2, 2)) for api, (_, stock) in SPECTRAL_APIS.items()},
+    **{api: lambda s=torchs: s(nn.Conv2d(3, 2, 2)) for api, (_, torchs) in SPECTRAL_APIS.items()},
 }
 
 
@@ -78,16 +78,16 @@ LAYERS = {
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_gives_stocks_result(transform, layer, training):
-    stock, input = LAYERS[layer]().double().train(training), images(2, size=2)
-    model, run = ddpnorm.convert(copy.deepcopy(stock)), TRANSFORMS[transform]
+def test_gives_torchs_result(transform, layer, training):
+    torchs, input = LAYERS[layer]().double().train(training), images(2, size=2)
+    model, run = ddpnorm.convert(copy.deepcopy(torchs)), TRANSFORMS[transform]
     try:
-        expected = run(stock, input)
+        expected = run(torchs, input)
     except RuntimeError:
-        assert training, "stock refuses only to update its state"
-        pytest.skip("stock torch can't do this either")
+        assert training, "torchs refuses only to update its state"
+        pytest.skip("torchs torch can't do this either")
     assert_same(run(model, input), expected)
-    assert_same(model.state_dict(), stock.state_dict())
+    assert_same(model.state_dict(), torchs.state_dict())
 
 
 def test_mixed_higher_derivatives_are_exact():

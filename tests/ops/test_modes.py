@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ddpnorm
 
-from ..support import assert_same, gradients, images, small_network, stock_network
+from ..support import assert_same, gradients, images, small_network, torchs_network
 
 
 class SpoilsAllocations(TorchFunctionMode):
@@ -31,7 +31,7 @@ def outcome(model, input, forward, backward, call=lambda model, input: model(inp
 
 
 def plain_outcome(input, training=True):
-    return outcome(stock_network().train(training), input, *[contextlib.nullcontext()] * 2)
+    return outcome(torchs_network().train(training), input, *[contextlib.nullcontext()] * 2)
 
 
 def test_a_mode_that_changes_allocations_reaches_no_kernel(device):

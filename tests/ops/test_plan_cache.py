@@ -74,14 +74,14 @@ def test_a_lists_plan_is_not_used_once_its_layers_share_a_vector(tied):
 
 
 def test_a_lists_backward_looks_at_every_gradient():
-    stock = nn.Sequential(*(nn.utils.spectral_norm(nn.Linear(4, 4)) for _ in range(2))).double()
-    ours, grad = ddpnorm.convert(copy.deepcopy(stock)), torch.randn(4, 4, dtype=torch.float64)
+    torchs = nn.Sequential(*(nn.utils.spectral_norm(nn.Linear(4, 4)) for _ in range(2))).double()
+    ours, grad = ddpnorm.convert(copy.deepcopy(torchs)), torch.randn(4, 4, dtype=torch.float64)
     for grads in ([grad, grad * 2], [grad, grad.T], [grad[0].expand(4, 4), grad], [grad]):
         with ddpnorm.cached(ours):
             ours(grad)
-        stock(grad)
+        torchs(grad)
         results = []
-        for model in (ours, stock):
+        for model in (ours, torchs):
             used = model[: len(grads)]
             weights, originals = [x.weight for x in used], [x.weight_orig for x in used]
             results.append(torch.autograd.grad(weights, originals, grads))
@@ -109,24 +109,24 @@ def sized_plans(request):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
-def test_only_the_first_sizes_get_plans_of_their_own_and_all_follow_stock(layout):
-    stock = randomize(nn.BatchNorm2d(3))
-    layer, sized = ddpnorm.convert(copy.deepcopy(stock)), ops.batch_norm._SIZED_PLANS
+def test_only_the_first_sizes_get_plans_of_their_own_and_all_follow_torchs(layout):
+    torchs = randomize(nn.BatchNorm2d(3))
+    layer, sized = ddpnorm.convert(copy.deepcopy(torchs)), ops.batch_norm._SIZED_PLANS
     plan_cache.forget_plans()
     for samples in [*range(2, 20)] * 2:
         input = layout(torch.randn(samples, 3, 2, 3)).requires_grad_()
-        assert_same(step(layer, input, True), step(stock, input, True), 1e-4)
+        assert_same(step(layer, input, True), step(torchs, input, True), 1e-4)
     assert len(sized._known) == ops.batch_norm._MOST_SIZES
 
 
 @pytest.mark.usefixtures("sized_plans")
 def test_batches_with_as_many_elements_are_told_apart():
-    stock = randomize(nn.BatchNorm2d(4))
-    layer = ddpnorm.convert(copy.deepcopy(stock))
+    torchs = randomize(nn.BatchNorm2d(4))
+    layer = ddpnorm.convert(copy.deepcopy(torchs))
     for shape in [(4, 4, 2, 1), (2, 4, 4, 1), (2, 4, 2, 2), (1, 4, 1, 8)] * 2:
         for layout in (torch.clone, channels_last):
             input = layout(torch.randn(shape)).requires_grad_()
-            assert_same(step(layer, input, True), step(stock, input, True), 1e-4)
+            assert_same(step(layer, input, True), step(torchs, input, True), 1e-4)
 
 
 @pytest.mark.usefixtures("sized_plans")
@@ -140,11 +140,11 @@ def test_what_varies_within_a_kind_is_checked_in_each_call():
 
 @pytest.mark.usefixtures("sized_plans")
 def test_each_backward_looks_at_its_gradient_and_its_saved_input():
-    stock = randomize(nn.BatchNorm2d(3))
-    layer, input = ddpnorm.convert(copy.deepcopy(stock)), torch.randn(4, 3, 2, 2).requires_grad_()
+    torchs = randomize(nn.BatchNorm2d(3))
+    layer, input = ddpnorm.convert(copy.deepcopy(torchs)), torch.randn(4, 3, 2, 2).requires_grad_()
     grad = torch.randn_like(input)
     for given in (grad, channels_last(grad), grad[:1].expand_as(grad), grad):
-        ours, theirs = (torch.autograd.grad(each(input), input, given) for each in (layer, stock))
+        ours, theirs = (torch.autograd.grad(each(input), input, given) for each in (layer, torchs))
         assert_same(ours, theirs, 1e-4)
 
     output = layer(input)
@@ -190,27 +190,27 @@ def step(layer, input, grad_enabled):
     return output, grads, layer.state_dict()
 
 
-def follow_stock(stock, changes, seed):
-    layer, choose = ddpnorm.convert(copy.deepcopy(stock)), random.Random(seed)
+def follow_torchs(torchs, changes, seed):
+    layer, choose = ddpnorm.convert(copy.deepcopy(torchs)), random.Random(seed)
     for _ in range(100):
         change = choose.choice(changes)
-        change(layer), change(stock)
-        for tensor in (*stock.parameters(), *stock.buffers()):
-            tensor.data = tensor.data.contiguous()  # stock's backward misreads a strided weight
+        change(layer), change(torchs)
+        for tensor in (*torchs.parameters(), *torchs.buffers()):
+            tensor.data = tensor.data.contiguous()  # torch's backward misreads a strided weight
         shape = (choose.randint(3, 4), 3, choose.randint(1, 3), choose.randint(2, 3))
         input = torch.randn(shape, dtype=next(layer.parameters()).dtype)
         input = choose.choice([torch.clone, channels_last])(input)
         arguments = input.requires_grad_(choose.random() < 0.5), choose.random() < 0.8
-        assert_same(step(layer, *arguments), step(stock, *arguments), 1e-4)
+        assert_same(step(layer, *arguments), step(torchs, *arguments), 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_batch_norm_follows_stock_through_any_changes(seed):
-    follow_stock(randomize(nn.BatchNorm2d(3, eps=0.1)), BATCH_NORM_CHANGES, seed)
+def test_batch_norm_follows_torchs_through_any_changes(seed):
+    follow_torchs(randomize(nn.BatchNorm2d(3, eps=0.1)), BATCH_NORM_CHANGES, seed)
 
 
 @pytest.mark.parametrize("api", SPECTRAL_APIS)
-def test_spectral_norm_follows_stock_through_any_changes(api):
+def test_spectral_norm_follows_torchs_through_any_changes(api):
     def norm(layer):
         return (
             next(iter(layer._forward_pre_hooks.values()))
@@ -232,10 +232,10 @@ def test_spectral_norm_follows_stock_through_any_changes(api):
         lambda layer: setattr(weight(layer), "data", channels_last(weight(layer).data)),
         lambda layer: layer.to(torch.float32 if weight(layer).itemsize == 8 else torch.float64),
     ]
-    stock = SPECTRAL_APIS[api][1](nn.Conv2d(3, 4, (1, 2)))
+    torchs = SPECTRAL_APIS[api][1](nn.Conv2d(3, 4, (1, 2)))
     with torch.no_grad():
-        stock(torch.ones(1, 3, 2, 2))
-    follow_stock(stock, changes, seed=0)
+        torchs(torch.ones(1, 3, 2, 2))
+    follow_torchs(torchs, changes, seed=0)
 
 
 def test_a_used_layer_pickles_as_an_unused_one():

@@ -41,16 +41,16 @@ class Net(nn.Module):
 
 def pair():
     torch.manual_seed(0)
-    stock = Net(nn.utils.parametrizations.spectral_norm).double()
+    torchs = Net(nn.utils.parametrizations.spectral_norm).double()
     with torch.no_grad():  # so that each iteration moves the vectors
-        for parameter in stock.parameters():
+        for parameter in torchs.parameters():
             parameter.normal_()
-    ours = copy.deepcopy(stock)
-    return ddpnorm.convert(ours), stock
+    ours = copy.deepcopy(torchs)
+    return ddpnorm.convert(ours), torchs
 
 
 @contextlib.contextmanager
-def stock_block(model):
+def torchs_block(model):
     with parametrize.cached():
         for layer in model.children():
             assert layer.weight is layer.weight
@@ -133,14 +133,14 @@ def call(function, x):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_it_gives_what_torchs_cache_gives(scenario, reentrant):
-    ours, stock = pair()
+    ours, torchs = pair()
     wrap = call if reentrant is None else functools.partial(checkpoint, use_reentrant=reentrant)
     for training in (True, True, False):
         with ddpnorm.use_backend("native"):
             scenario(ours.train(training), ddpnorm.cached, wrap)
-        scenario(stock.train(training), stock_block, call)
-        assert_same(state(ours), state(stock))
-    assert_same(ours.train()(batch()), stock.train()(batch()))
+        scenario(torchs.train(training), torchs_block, call)
+        assert_same(state(ours), state(torchs))
+    assert_same(ours.train()(batch()), torchs.train()(batch()))
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -155,26 +155,26 @@ def test_checkpoints_change_nothing_for_the_hook(scenario, reentrant):
 
 
 def test_one_node_serves_every_layer_on_every_backend(device):
-    ours, stock = (model.to(device) for model in pair())
-    for model, block in ((ours, ddpnorm.cached), (stock, stock_block)):
+    ours, torchs = (model.to(device) for model in pair())
+    for model, block in ((ours, ddpnorm.cached), (torchs, torchs_block)):
         model.first.requires_grad_(False)
         with block(model):
             nodes = {layer.weight.grad_fn for layer in model.children()}
             model(batch().to(device)).sin().sum().backward()
         assert len(nodes - {None}) == (1 if model is ours else 3)
-    assert_same(state(ours), state(stock))
+    assert_same(state(ours), state(torchs))
     assert ours.right.parametrizations.weight.original.grad is None
 
 
 def test_derivatives_of_any_order():
-    ours, stock = pair()
-    for model, block in ((ours, ddpnorm.cached), (stock, stock_block)):
+    ours, torchs = pair()
+    for model, block in ((ours, ddpnorm.cached), (torchs, torchs_block)):
         with block(model):
             loss = model(input := batch()).sin().sum()
         wanted = [input, *model.cell.parameters()]
         slopes = torch.autograd.grad(loss, wanted, create_graph=True)
         sum(slope.square().sum() for slope in slopes).backward()
-    assert_same(state(ours), state(stock))
+    assert_same(state(ours), state(torchs))
 
 
 def test_hooks_options_and_mixed_types_are_as_one_call_of_each():
@@ -218,14 +218,14 @@ def test_hooks_on_other_names_and_modules_that_watch_their_attributes():
 
 
 def test_autocast():
-    ours, stock = (model.float() for model in pair())
-    with stock_block(stock), torch.autocast("cpu"):  # torch's own would iterate in bfloat16
-        expected = stock(batch().float())
+    ours, torchs = (model.float() for model in pair())
+    with torchs_block(torchs), torch.autocast("cpu"):  # torch's own would iterate in bfloat16
+        expected = torchs(batch().float())
     with torch.autocast("cpu"), ddpnorm.cached(ours):
         actual = ours(batch().float())
     for output in (actual, expected):
         output.sum().backward()
-    torch.testing.assert_close((actual, state(ours)), (expected, state(stock)))
+    torch.testing.assert_close((actual, state(ours)), (expected, state(torchs)))
 
 
 @pytest.mark.compiler
@@ -336,20 +336,20 @@ def test_torchs_layers_must_be_converted(norm):
 
 
 def _under_wrappers(rank):
-    stock_wrapper = functools.partial(
+    torchs_wrapper = functools.partial(
         nn.parallel.DistributedDataParallel, find_unused_parameters=True
     )
-    for wrapper in (ddpnorm.DistributedDataParallel, stock_wrapper):
-        ours, stock = pair()
+    for wrapper in (ddpnorm.DistributedDataParallel, torchs_wrapper):
+        ours, torchs = pair()
         net = wrapper(ours)
         for step in range(3):
-            ours.zero_grad(), stock.zero_grad()
+            ours.zero_grad(), torchs.zero_grad()
             with ddpnorm.cached(net):
                 loss = net(batch(2 * step + rank)).sin().sum()
             loss.backward()
-            with stock_block(stock):
-                (sum(stock(batch(2 * step + r)).sin().sum() for r in (0, 1)) / 2).backward()
-            assert_same(state(ours), state(stock))
+            with torchs_block(torchs):
+                (sum(torchs(batch(2 * step + r)).sin().sum() for r in (0, 1)) / 2).backward()
+            assert_same(state(ours), state(torchs))
         assert_identical(*from_every_rank(next(ours.buffers())))
 
     from torch.distributed.device_mesh import init_device_mesh
@@ -439,12 +439,12 @@ def test_a_stale_weight_leaves_a_compiled_call_of_the_others_alone():
 
 
 def test_the_hook_of_a_weight_that_the_backward_does_not_use_is_not_called():
-    (ours, stock), seen = pair(), []
+    (ours, torchs), seen = pair(), []
     for name, parameter in ours.named_parameters():
         parameter.register_hook(lambda grad, name=name: seen.append(name))
-    for model, block in ((ours, ddpnorm.cached), (stock, stock_block)):
+    for model, block in ((ours, ddpnorm.cached), (torchs, torchs_block)):
         two_batches(model, block, call)
-    assert_same(state(ours), state(stock))
+    assert_same(state(ours), state(torchs))
     assert len(seen) == 6 and not any(name.startswith("right") for name in seen)
 
 

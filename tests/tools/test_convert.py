@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 import ddpnorm
 
 from ..ranks import run_ranks
-from ..support import assert_identical, assert_same, images, snapshot, stock_network
+from ..support import assert_identical, assert_same, images, snapshot, torchs_network
 
 
 def mentions_ddpnorm(model):
@@ -21,15 +21,15 @@ def mentions_ddpnorm(model):
 
 
 def test_converting_and_reverting_keep_the_function_and_the_objects():
-    model, stock, input = stock_network(), stock_network(), images()
+    model, torchs, input = torchs_network(), torchs_network(), images()
     objects = [*model.modules(), *model.parameters(), *model.buffers()]
     for change, ours in ((ddpnorm.convert, 3), (ddpnorm.convert, 3), (ddpnorm.revert, 0)):
         assert change(model) is model
         assert sum(mentions_ddpnorm(model)) == ours
         now = [*model.modules(), *model.parameters(), *model.buffers()]
         assert all(a is b for a, b in zip(now, objects, strict=True))
-        assert_same(model(input), stock(input))
-        assert_same(model.state_dict(), stock.state_dict())
+        assert_same(model(input), torchs(input))
+        assert_same(model.state_dict(), torchs.state_dict())
 
 
 def test_a_reverted_model_holds_nothing_of_ours():
@@ -100,9 +100,9 @@ def test_a_lazy_layer_loads_a_checkpoint():
 
 def test_a_parametrized_batch_norm():
     module = parametrize.register_parametrization(nn.BatchNorm1d(3).double(), "weight", nn.Tanh())
-    stock, input = copy.deepcopy(module), torch.randn(4, 3, dtype=torch.float64)
+    torchs, input = copy.deepcopy(module), torch.randn(4, 3, dtype=torch.float64)
     assert isinstance(ddpnorm.convert(module), ddpnorm.BatchNorm1d)
-    assert_same(module(input), stock(input))
+    assert_same(module(input), torchs(input))
     assert type(parametrize.remove_parametrizations(module, "weight")) is ddpnorm.BatchNorm1d
 
 
@@ -166,7 +166,7 @@ def test_revert_names_what_torch_lacks():
         assert ddpnorm.convert(model, sync=True)[0].sync
 
 
-def test_stocks_conversion_leaves_the_variants():
+def test_torchs_conversion_leaves_the_variants():
     variants = [ddpnorm.BatchNormAct2d(3), ddpnorm.ConditionalBatchNorm2d(3, 2)]
     variants.append(ddpnorm.FrozenBatchNorm2d(3))
     assert list(nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(*variants))) == variants

@@ -1,4 +1,4 @@
-"""Other projects' models, after one convert(), against themselves on stock layers in float64."""
+"""Other projects' models, after one convert(), against themselves on torch's layers in float64."""
 
 import copy
 import pickle
@@ -39,19 +39,19 @@ def float64():
 def test_a_checkpointed_dgmr_generator(float64):
     from dgmr import DGMR
 
-    stock = DGMR(
+    torchs = DGMR(
         forecast_steps=2, output_shape=64, latent_channels=288, context_channels=96
     ).generator
-    model, checkpointed_stock = ddpnorm.convert(copy.deepcopy(stock)), copy.deepcopy(stock)
+    model, checkpointed_torchs = ddpnorm.convert(copy.deepcopy(torchs)), copy.deepcopy(torchs)
     radar = torch.rand(2, 4, 1, 64, 64, requires_grad=True)
 
     def checkpointed(generator):  # as DGMR's training step does
         return torch.utils.checkpoint.checkpoint(generator, radar, use_reentrant=False)
 
-    expected = step(stock, lambda generator: generator(radar))
+    expected = step(torchs, lambda generator: generator(radar))
     with ddpnorm.use_backend("native"):
         assert max(errors(step(model, checkpointed), expected)) < 1e-8
-    assert errors(step(checkpointed_stock, checkpointed), expected)[1] > 1e-3
+    assert errors(step(checkpointed_torchs, checkpointed), expected)[1] > 1e-3
 
 
 def torchvision_resnet():
@@ -68,8 +68,8 @@ def timm_resnet():
 
 @pytest.mark.parametrize("make", [torchvision_resnet, timm_resnet])
 def test_a_resnet(float64, make):
-    stock, input = make(), torch.randn(3, 3, 64, 64)
-    model = ddpnorm.convert(copy.deepcopy(stock))
+    torchs, input = make(), torch.randn(3, 3, 64, 64)
+    model = ddpnorm.convert(copy.deepcopy(torchs))
     norms = [m for m in model.modules() if hasattr(m, "running_mean")]
     assert norms and all(type(m).__module__.startswith("ddpnorm") for m in norms)
     if make is timm_resnet:
@@ -77,7 +77,7 @@ def test_a_resnet(float64, make):
     for training in (True, False):
         with ddpnorm.use_backend("native"):
             actual = step(model.train(training), lambda m: m(input))
-        assert max(errors(actual, step(stock.train(training), lambda m: m(input)))) < 1e-10
+        assert max(errors(actual, step(torchs.train(training), lambda m: m(input)))) < 1e-10
 
 
 @pytest.mark.parametrize(
@@ -95,16 +95,16 @@ def test_a_resnet(float64, make):
 def test_timms_layer_is_fused_where_that_is_exact(float64, options, fused):
     from timm.layers import BatchNormAct2d
 
-    stock, input = randomize(BatchNormAct2d(3, **options)).eval(), torch.randn(4, 3, 2, 2)
-    layer = pickle.loads(pickle.dumps(ddpnorm.convert(copy.deepcopy(stock))))
+    torchs, input = randomize(BatchNormAct2d(3, **options)).eval(), torch.randn(4, 3, 2, 2)
+    layer = pickle.loads(pickle.dumps(ddpnorm.convert(copy.deepcopy(torchs))))
     assert isinstance(layer, BatchNormAct2d) and isinstance(layer, ddpnorm.BatchNormAct2d) == fused
-    assert_same((layer(input), layer.state_dict()), (stock(input), stock.state_dict()))
-    assert_same(torch.compile(layer, backend="aot_eager", fullgraph=True)(input), stock(input))
-    for each in (layer, stock):
+    assert_same((layer(input), layer.state_dict()), (torchs(input), torchs.state_dict()))
+    assert_same(torch.compile(layer, backend="aot_eager", fullgraph=True)(input), torchs(input))
+    for each in (layer, torchs):
         each.act.register_forward_hook(lambda module, inputs, output: output + 1)
-    assert_same(layer(input), stock(input))
-    layer.act = stock.act = nn.Tanh()
-    assert_same(layer(input), stock(input))
+    assert_same(layer(input), torchs(input))
+    layer.act = torchs.act = nn.Tanh()
+    assert_same(layer(input), torchs(input))
 
 
 TIMM_FAMILIES = [
@@ -126,16 +126,16 @@ def _timm_families(rank):
     torch.set_default_dtype(torch.float64)
     for name in TIMM_FAMILIES:
         torch.manual_seed(0)
-        stock, input = timm.create_model(name, num_classes=3), torch.randn(4, 3, 64, 64)
-        model = copy.deepcopy(stock)
+        torchs, input = timm.create_model(name, num_classes=3), torch.randn(4, 3, 64, 64)
+        model = copy.deepcopy(torchs)
         if name == TIMM_FAMILIES[0]:
             model = timm.layers.convert_sync_batchnorm(model)
         types = list(map(type, model.modules()))
         ddpnorm.convert(model, sync=True)
         with ddpnorm.use_backend("native"):
             model(input.chunk(2)[rank])
-        stock(input)
-        assert_same(model.state_dict(), stock.state_dict(), 1e-8)
+        torchs(input)
+        assert_same(model.state_dict(), torchs.state_dict(), 1e-8)
 
         frozen = copy.deepcopy(model)
         timm.utils.freeze(frozen)
@@ -183,8 +183,8 @@ def test_a_dgmr_step_on_two_ranks():
 def test_frozen_batch_norm_is_torchvisions(float64):
     from torchvision.ops import FrozenBatchNorm2d
 
-    stock, layer = randomize(FrozenBatchNorm2d(3, 0.1)), ddpnorm.FrozenBatchNorm2d(3, 0.1)
-    layer.load_state_dict(stock.state_dict())
+    torchs, layer = randomize(FrozenBatchNorm2d(3, 0.1)), ddpnorm.FrozenBatchNorm2d(3, 0.1)
+    layer.load_state_dict(torchs.state_dict())
     input = torch.randn(2, 3, 4, 4)
-    assert_same((layer(input), layer.state_dict()), (stock(input), stock.state_dict()))
-    assert repr(layer) == repr(stock)
+    assert_same((layer(input), layer.state_dict()), (torchs(input), torchs.state_dict()))
+    assert repr(layer) == repr(torchs)

@@ -59,8 +59,8 @@ CHANGED_CLASSES = pytest.mark.parametrize("name", list(CASES)[:-1])
 def pair(name, **options):
     torch.manual_seed(0)
     make, change = CASES[name]
-    stock = randomize(make().double())
-    return change(copy.deepcopy(stock), **options), stock
+    torchs = randomize(make().double())
+    return change(copy.deepcopy(torchs), **options), torchs
 
 
 def batch(seed=0):
@@ -77,13 +77,13 @@ def step(module, call, between=lambda: None):
     return output, input.grad, gradients(module), state
 
 
-def twice_with_fresh_buffers(stock):
+def twice_with_fresh_buffers(torchs):
     """The second call gets its own buffers, so that it can't spoil the first's backward."""
 
     def call(input):
         for _ in range(2):
-            input = stock(input)
-            stock._apply(lambda tensor: tensor if tensor.requires_grad else tensor.clone())
+            input = torchs(input)
+            torchs._apply(lambda tensor: tensor if tensor.requires_grad else tensor.clone())
         return input
 
     return call
@@ -103,7 +103,7 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("how", [None, *CHECKPOINTS])
 def test_neither_a_checkpoint_nor_a_later_write_changes_anything(name, training, how):
-    ours, stock = (module.train(training) for module in pair(name))
+    ours, torchs = (module.train(training) for module in pair(name))
 
     def call(input):
         twice = nn.Sequential(ours, ours)
@@ -114,30 +114,30 @@ def test_neither_a_checkpoint_nor_a_later_write_changes_anything(name, training,
             buffer.fill_(7)
 
     with ddpnorm.use_backend("native"):
-        assert_same(step(ours, call, overwrite), step(stock, twice_with_fresh_buffers(stock)))
+        assert_same(step(ours, call, overwrite), step(torchs, twice_with_fresh_buffers(torchs)))
     assert all((buffer == 7).all() for buffer in ours.buffers())
 
 
 def test_selective_checkpointing():
-    ours, stock = pair("model")
+    ours, torchs = pair("model")
     options = {"use_reentrant": False, "context_fn": selectively}
-    assert_same(step(ours, lambda x: checkpoint(ours, x, **options)), step(stock, stock))
-    assert_same(ours.state_dict(), stock.state_dict())
+    assert_same(step(ours, lambda x: checkpoint(ours, x, **options)), step(torchs, torchs))
+    assert_same(ours.state_dict(), torchs.state_dict())
 
 
 @CHANGED_CLASSES
 def test_the_class_stays_through_copies_and_comes_back(name):
-    ours, stock = pair(name)
+    ours, torchs = pair(name)
     for copied in (pickle.loads(pickle.dumps(ours)), copy.deepcopy(ours)):
-        assert type(copied) is type(ours) and isinstance(copied, type(stock))
-        assert type(copied).__name__ == type(stock).__name__
-        twin = copy.deepcopy(stock)
+        assert type(copied) is type(ours) and isinstance(copied, type(torchs))
+        assert type(copied).__name__ == type(torchs).__name__
+        twin = copy.deepcopy(torchs)
         assert_same(step(copied, copied), step(twin, twin))
     if name != "Marker":
-        assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
+        assert inspect.signature(ours.forward) == inspect.signature(torchs.forward)
     ddpnorm.revert(ours)
-    assert list(map(type, ours.modules())) == list(map(type, stock.modules()))
-    assert vars(ours).keys() == vars(stock).keys() and b"ddpnorm" not in pickle.dumps(ours)
+    assert list(map(type, ours.modules())) == list(map(type, torchs.modules()))
+    assert vars(ours).keys() == vars(torchs).keys() and b"ddpnorm" not in pickle.dumps(ours)
 
 
 @pytest.mark.compiler
@@ -145,13 +145,13 @@ def test_the_class_stays_through_copies_and_comes_back(name):
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_they_compile_whole(name, checkpointed):
     torch.compiler.reset()
-    ours, stock = pair(name)
-    for module in (ours, stock):
+    ours, torchs = pair(name)
+    for module in (ours, torchs):
         module(batch(1))
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     call = (lambda x: checkpoint(compiled, x, use_reentrant=False)) if checkpointed else compiled
-    assert_same(step(ours, call), step(stock, stock))
-    assert_same(ours.state_dict(), stock.state_dict())
+    assert_same(step(ours, call), step(torchs, torchs))
+    assert_same(ours.state_dict(), torchs.state_dict())
 
 
 @pytest.mark.compiler
@@ -161,28 +161,28 @@ def test_a_graph_break_in_a_protected_forward():
             torch._dynamo.graph_break()
             return super().forward(x)
 
-    stock = Printing().double()
-    ours = ddpnorm.protect(copy.deepcopy(stock))
+    torchs = Printing().double()
+    ours = ddpnorm.protect(copy.deepcopy(torchs))
     compiled = torch.compile(ours, backend="aot_eager")
     assert_same(
-        step(ours, lambda x: checkpoint(compiled, x, use_reentrant=True)), step(stock, stock)
+        step(ours, lambda x: checkpoint(compiled, x, use_reentrant=True)), step(torchs, torchs)
     )
-    assert_same(ours.state_dict(), stock.state_dict())
+    assert_same(ours.state_dict(), torchs.state_dict())
 
 
 @pytest.mark.parametrize("name", ["CallsTheFunction", "BigGAN", "OverTime", "function"])
 def test_the_kernels_run(name):
-    ours, stock = pair(name)
-    expected = stock(batch())
+    ours, torchs = pair(name)
+    expected = torchs(batch())
     with mock.patch("torch.batch_norm", side_effect=AssertionError), ddpnorm.use_backend("native"):
         assert_same(ours(batch()), expected)
 
 
 def test_export_and_fx():
-    ours, stock = (nn.Sequential(module).eval() for module in pair("BigGAN"))
+    ours, torchs = (nn.Sequential(module).eval() for module in pair("BigGAN"))
     input = batch().detach()
-    assert_same(torch.export.export(ours, (input,)).module()(input), stock(input))
-    assert_same(torch.fx.symbolic_trace(ours)(input), stock(input))
+    assert_same(torch.export.export(ours, (input,)).module()(input), torchs(input))
+    assert_same(torch.fx.symbolic_trace(ours)(input), torchs(input))
 
 
 def test_a_constant_buffer_can_still_be_saved_by_others():
@@ -194,10 +194,10 @@ def test_a_constant_buffer_can_still_be_saved_by_others():
 
 
 def test_a_converted_class_can_be_called():
-    ours, stock = pair("OverTime")
+    ours, torchs = pair("OverTime")
     fresh = type(ours)(3).double()
-    fresh.load_state_dict(stock.state_dict())
-    assert_same(fresh(batch()), stock(batch()))
+    fresh.load_state_dict(torchs.state_dict())
+    assert_same(fresh(batch()), torchs(batch()))
 
 
 def test_a_lazy_subclass():
@@ -235,7 +235,7 @@ def _on_two_ranks(rank):
         "BigGAN",
         "function",
     ):
-        ours, stock = pair(name, sync=True)
+        ours, torchs = pair(name, sync=True)
         net = ddpnorm.DistributedDataParallel(ours)
         with net.join():
             for number in range(1 + rank):
@@ -244,11 +244,11 @@ def _on_two_ranks(rank):
                     net, batch(number + 2 * rank), use_reentrant=False
                 ).sin().sum().backward()
         with mock.patch("torch.distributed.is_initialized", lambda: False):
-            stock(torch.cat([batch(0), batch(2)]))
-            (stock(batch(3)).sin().sum() / 2).backward()
-        assert_same(ours.state_dict(), stock.state_dict())
+            torchs(torch.cat([batch(0), batch(2)]))
+            (torchs(batch(3)).sin().sum() / 2).backward()
+        assert_same(ours.state_dict(), torchs.state_dict())
         if rank:
-            assert_same(gradients(ours), gradients(stock))
+            assert_same(gradients(ours), gradients(torchs))
 
     joined = torch.cat([batch(0), batch(1)]).detach().requires_grad_()
     F.batch_norm(joined, None, None, training=True).sin().sum().backward()

@@ -35,7 +35,7 @@ def assert_pooled(model, data):
         assert layer.num_batches_tracked == len(data)
 
 
-@pytest.mark.parametrize("cls", [ddpnorm.BatchNorm1d, nn.BatchNorm1d], ids=["ours", "stock"])
+@pytest.mark.parametrize("cls", [ddpnorm.BatchNorm1d, nn.BatchNorm1d], ids=["ours", "torchs"])
 def test_statistics_are_pooled_exactly_and_modes_restored(device, cls):
     model, data = network(cls).to(device), batches(5, 1, 9)
     model[3].eval()
@@ -187,7 +187,7 @@ def test_a_forward_for_batches_of_any_form():
     assert_same((layer.running_mean, layer.running_var), (real.mean(0), real.var(0)))
 
 
-@pytest.mark.parametrize("change", [lambda layer: layer, ddpnorm.convert], ids=["stock", "ours"])
+@pytest.mark.parametrize("change", [lambda layer: layer, ddpnorm.convert], ids=["torchs", "ours"])
 @pytest.mark.parametrize("cls", [OverTime, CallsTheFunction])
 def test_a_subclass_gets_the_statistics_of_what_it_normalizes(cls, change):
     layer, input = change(cls(3).double()), torch.randn(4, 5, 3, dtype=torch.float64)
