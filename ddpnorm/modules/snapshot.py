@@ -49,13 +49,14 @@ class _Table(NamedTuple):
         container = self.container
         if not (container or contents):
             return
-        if self.ignored:  # a module's attributes, which another thread may be reading
-            for key in container.keys() - contents.keys() - self.ignored:
-                del container[key]
-            container.update(contents)
-        elif isinstance(container, dict):
-            container.clear()
-            container.update(contents)
+        if isinstance(container, dict):
+            if self.ignored:
+                for key in container.keys() - contents.keys() - self.ignored:
+                    del container[key]
+            elif list(container) != list(contents):  # otherwise another thread may go on reading
+                container.clear()
+            for key, value in contents.items():
+                container[key] = value
         else:
             container.clear()
             (container.update if type(container) is set else container.extend)(contents.values())

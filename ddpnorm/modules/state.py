@@ -74,7 +74,7 @@ def container_in(value: Any) -> Any:
     if type(value) in _DICTS or type(value) in _COLLECTIONS:
         return value
     attributes = getattr(value, "__dict__", None)
-    if type(attributes) is not dict or isinstance(value, nn.Module | ModuleType):
+    if type(attributes) is not dict or isinstance(value, nn.Module | ModuleType | random.Random):
         return None
     # Any other object, such as a trainer, is not the module's to roll back.
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
@@ -190,7 +190,7 @@ def bytes_of_array(array: Any) -> Tensor | None:
         array = array.base
     if isinstance(array.base, Tensor):
         return bytes_of(array.base)
-    if array.dtype.hasobject or not (array.flags.writeable and array.size):
+    if array.dtype.hasobject or not (array.flags.writeable and array.flags.forc and array.size):
         return None
     return torch.from_numpy(array.ravel("K").view("uint8"))
 

@@ -66,7 +66,7 @@ def gather_in_graph(group: SyncGroup, record: Tensor) -> Tensor:
     The layer's count of calls, or else an operator, gives each call a number of its own.
     """
     if group.calls is not None and not is_replayable():
-        record = torch.cat([record[:-1], record[-1:] + group.calls.add_(1)])
+        record = torch.cat([record[:-1], record[-1:] + group.calls.add_(1).to(record)])
         return _never_recomputed(lambda record: group.gather(record), record)
     ranks = group.process_group
     return _never_recomputed(

@@ -5,6 +5,7 @@ import copy
 import gc
 import mmap
 import pickle
+import random
 import threading
 import warnings
 import weakref
@@ -201,6 +202,20 @@ def test_any_write_to_a_recomputations_copy_raises(through, rows, write):
     model = ddpnorm.protect(module(forward, total=ones(rows, 4)))
     with pytest.raises(RuntimeError, match="Keep the module instead"):
         through(model, through(model, batch())).sum().backward()
+
+
+def test_a_function_may_know_its_activation_by_identity():
+    class Activation(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, activation):
+            ctx.activation, ctx.is_positive = activation, x > 0
+            return activation(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.is_positive if ctx.activation is nn.functional.relu else grad, None
+
+    assert_as_unprotected(lambda: module(lambda _, x: Activation.apply(x, nn.functional.relu) + 1))
 
 
 def test_a_forward_that_raises_keeps_what_it_did():
@@ -437,6 +452,7 @@ def scratch(self, x):
         ("gain", lambda self: self.gain, lambda self: setattr(self, "gain", self.gain + 1)),
         ("gain", lambda self: self.inner.gain, lambda self: self.inner(ones())),
         ("offset", lambda self: self.offset.clone(), lambda self: self.offset.data.add_(1)),
+        ("draws", lambda self: self.draws.random(), lambda self: None),
         ("history", lambda self: len(self.history), lambda self: self.history.append(1)),
     ],
 )
@@ -449,7 +465,7 @@ def test_an_opaque_checkpoint_that_only_reads_a_plain_attribute(opaque, name, re
     def make(code):
         inner = module(lambda self, x: setattr(self, "gain", self.gain + 1), gain=2)
         model = module(forward, gain=2, inner=inner, history=[0], constant=5, code=code)
-        model.offset = ones()
+        model.offset, model.draws = ones(), random.Random(0)
         return model
 
     def run(model, through):

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -78,16 +79,22 @@ class StaleReads:
 
     def _wrapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            is_again = getattr(find_regions().replaying, "_ddpnorm_reads", None) is self
-            changed = {
-                (module, name)
-                for (module, name), old in (self._at_start.items() if is_again else ())
-                if _has_changed(old, vars(module).get(name))
-            }
-            with self.trapping(changed):
+            if getattr(find_regions().replaying, "_ddpnorm_reads", None) is not self:
                 return function(*args, **kwargs)
+            before = self._changed()
+            with self.trapping(set(before)):
+                result = function(*args, **kwargs)
+            # Its first run may have used a list or a generator before the start could be seen.
+            for module, name in self._changed() - before if is_grad_enabled() else ():
+                if can_change_unseen(vars(module).get(name)):
+                    self._refuse((module, name))
+            return result
 
         return functools.update_wrapper(run, function)
+
+    def _changed(self) -> set[Place]:
+        at_start = self._at_start.items()
+        return {(m, name) for (m, name), old in at_start if _has_changed(old, vars(m).get(name))}
 
     def _refuse(self, place: Place) -> NoReturn:
         module, name = place
@@ -100,8 +107,7 @@ class StaleReads:
 
 def watch_closures(region: Any, caller: nn.Module) -> None:
     """Wrap the functions that a Function, which `caller` has applied, keeps on its `ctx`."""
-    kinds = FunctionType, functools.partial
-    functions = {name: value for name, value in vars(region).items() if type(value) in kinds}
+    functions = {name: value for name, value in vars(region).items() if _has_module_inside(value)}
     if not functions or recomputed_function(region) or StaleReads.of(region)._at_start:
         return
     reads = StaleReads.of(region)
@@ -109,6 +115,22 @@ def watch_closures(region: Any, caller: nn.Module) -> None:
         for name, value in plain_attributes(module).items() if GUARD in vars(module) else ():
             reads._at_start[module, name] = _values_in(value)
     vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
+
+
+def _has_module_inside(function: Any, depth: int = 3) -> bool:
+    """Return False for a function such as an activation, which a backward may know by identity."""
+    if type(function) is functools.partial:
+        held = [function.func, *function.args, *function.keywords.values()]
+    elif type(function) is FunctionType:
+        # Unlike `cell_contents`, this passes over a cell that is empty.
+        held = [*(function.__defaults__ or ()), *gc.get_referents(*function.__closure__ or ())]
+    else:
+        return False
+    return any(
+        isinstance(each.__self__ if type(each) is MethodType else each, nn.Module)
+        or (depth > 0 and _has_module_inside(each, depth - 1))
+        for each in held
+    )
 
 
 def refusal_of_unseen_writes(module: nn.Module) -> Callable[[], None]:
