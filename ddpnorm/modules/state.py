@@ -41,6 +41,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, set, collections.deque)
+_NO_CONTAINERS = (Tensor, nn.Module, ModuleType, random.Random)  # though they have attributes
 ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 
 # Where a tensor is: a module, the attribute's name, and any indices or keys within that.
@@ -74,7 +75,7 @@ def container_in(value: Any) -> Any:
     if type(value) in _DICTS or type(value) in _COLLECTIONS:
         return value
     attributes = getattr(value, "__dict__", None)
-    if type(attributes) is not dict or isinstance(value, nn.Module | ModuleType | random.Random):
+    if type(attributes) is not dict or isinstance(value, _NO_CONTAINERS):
         return None
     # Any other object, such as a trainer, is not the module's to roll back.
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
@@ -88,30 +89,28 @@ def can_change_unseen(value: Any) -> bool:
     """Return whether a value can be changed in place, other than by one of torch's functions."""
     if isinstance(value, tuple):
         return any(map(can_change_unseen, value))
-    if type(value) in ATOMS or isinstance(value, Tensor):
-        return False
     return container_in(value) is not None or bool(as_generator(value)) or is_array(type(value))
 
 
-def leaves_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """Yield what nested containers hold, each item with its keys after `place`."""
+def leaves_in(
+    value: Any, place: Place = (), skipped: Container[object] = ()
+) -> Iterator[tuple[Place, Any]]:
+    """Yield what nested containers hold, but for `skipped` types, with its keys after `place`."""
     waiting, seen = [(place, value)], set()
     while waiting:
         place, value = waiting.pop()
-        if (
-            type(value) in ATOMS
-            or isinstance(value, Tensor)
-            or (container := value if isinstance(value, tuple) else container_in(value)) is None
-        ):
+        container = value if isinstance(value, tuple) else container_in(value)
+        if container is None:
             yield place, value
         elif id(value) not in seen:
             seen.add(id(value))
             items = container.items() if isinstance(container, dict) else enumerate(container)
-            waiting += [((*place, key), each) for key, each in items]
+            waiting += [((*place, key), each) for key, each in items if type(each) not in skipped]
 
 
 def places_in(value: Any, place: Place = ()) -> dict[Place, Tensor]:
-    return {at: leaf for at, leaf in leaves_in(value, place) if isinstance(leaf, Tensor)}
+    """Return the tensors in nested containers, by their keys after `place`."""
+    return {at: leaf for at, leaf in leaves_in(value, place, ATOMS) if isinstance(leaf, Tensor)}
 
 
 def state_tensors(modules: Iterable[nn.Module]) -> dict[Place, Tensor]:

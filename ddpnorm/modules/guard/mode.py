@@ -47,14 +47,18 @@ class StateMode(TorchFunctionMode):
     """The mode of the outermost protected call on a thread, which those inside it share."""
 
     def __init__(self, on_own_operator: Listener, before_checkpoint: Listener) -> None:
-        """Call `on_own_operator` before a call's first operator in a region that it started."""
+        """Call `on_own_operator` before a call's first operator in a region that it started, and
+        `before_checkpoint` when one of torch's checkpoints is about to start.
+        """
         super().__init__()
         self.calls: list[Call] = []
         self.written: set[int] = set()  # the addresses of the state that has been written
         self.running_statistics: set[int] = set()  # those that F.batch_norm has been given
         self.on_next_event: Callable[[], None] | None = None  # an operator, a call or an access
         self._state: dict[int, Tensor] = {}  # by address
-        self._unread: list[nn.Module] = []  # whose state isn't in that yet. Many calls never ask.
+        self._unscanned_modules: list[
+            nn.Module
+        ] = []  # read when first needed: many calls never ask
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
 
     def follow_regions(self) -> None:
@@ -66,7 +70,7 @@ class StateMode(TorchFunctionMode):
             with without_function_modes():
                 self.calls[-1].follow_regions(self.is_state)
 
-    def catch_up(self) -> None:
+    def before_own_code(self) -> None:
         """Prepare for the innermost call's own code to use its state."""
         self.follow_regions()
         call = self.calls[-1]
@@ -87,12 +91,12 @@ class StateMode(TorchFunctionMode):
         self._state.pop(0, None)
 
     def begin_call(self, call: Call) -> None:
-        self._unread += [call.module] if self.calls else all_modules(call.module)
+        self._unscanned_modules += [call.module] if self.calls else all_modules(call.module)
         self.calls.append(call)
 
     def _state_at(self, address: int) -> Tensor | None:
-        if self._unread:
-            modules, self._unread = self._unread, []
+        if self._unscanned_modules:
+            modules, self._unscanned_modules = self._unscanned_modules, []
             with without_function_modes():
                 self.add_state(state_tensors(modules).values())
         return self._state.get(address)
@@ -117,7 +121,7 @@ class StateMode(TorchFunctionMode):
         if name == "__get__":
             return func(*args, **kwargs)
 
-        self.catch_up()
+        self.before_own_code()
         written = written_tensors(func, args, kwargs)
         for tensor in written:
             self._before_write(tensor)

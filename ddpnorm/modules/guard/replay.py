@@ -70,6 +70,17 @@ class _Replay:
             return self.function(*args, **kwargs)
 
 
+def _new_replay(caller: Call | None, is_reentrant: bool) -> _Replay:
+    """Return the replay that `caller` made before it started this checkpoint, or else a new one."""
+    if caller is None or is_reentrant:  # a reentrant one's `no_grad` is the call's first operator
+        return _Replay(caller.module if caller else None, is_reentrant)
+    replay, caller.early_replay = caller.early_replay, None
+    if replay is None:
+        replay = _Replay(caller.module)
+        replay.is_late = True
+    return replay
+
+
 def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
     """Return a checkpoint's replay, and put it in place if need be. An opaque one has none."""
     if (name := recomputed_function(region)) is None:
@@ -77,11 +88,7 @@ def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
     if "_ddpnorm_replay" not in vars(region):
         warn_if_checkpoints_are_hidden()
         outer = [call for call in (mode.calls if mode else ()) if not call.began_in(region)]
-        is_reentrant = isinstance(region, BackwardCFunction)
-        replay = _Replay(outer[-1].module if outer else None, is_reentrant)
-        if outer and not is_reentrant:  # a reentrant one's `no_grad` is the call's first operator
-            replay.is_late = True
-            replay, outer[-1].early_replay = outer[-1].early_replay or replay, None
+        replay = _new_replay(outer[-1] if outer else None, isinstance(region, BackwardCFunction))
         replay.function, region._ddpnorm_replay = vars(region)[name], replay
         setattr(region, name, replay)
     return region._ddpnorm_replay
@@ -116,7 +123,7 @@ def _before_checkpoint(mode: StateMode) -> None:
     """Take the snapshot now, if the call could change its state with no operator or assignment."""
     call = mode.calls[-1]
     if is_grad_enabled() and any(map(can_change_unseen, plain_attributes(call.module).values())):
-        mode.catch_up()
+        mode.before_own_code()
         call.early_replay = _Replay(call.module)
         call.early_replay.add([call.module])
 
