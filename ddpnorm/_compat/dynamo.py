@@ -77,7 +77,7 @@ def eagerly() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
 
-def _run_while_tracing(function: _Function) -> _Function:
+def run_while_tracing(function: _Function) -> _Function:
     """Do what torch.compiler.assume_constant_result() does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -86,7 +86,7 @@ def _run_while_tracing(function: _Function) -> _Function:
 def left_in_graph(function: _Function) -> _Function:
     """Do what torch.compiler.allow_in_graph() does, but import the compiler only once it runs."""
 
-    @_run_while_tracing
+    @run_while_tracing
     def allow() -> None:
         torch.compiler.allow_in_graph(function)
 
@@ -104,13 +104,13 @@ def is_compiling_to_run() -> bool:
     return torch.compiler.is_dynamo_compiling() and not _dynamo_is_exporting()
 
 
-@_run_while_tracing
+@run_while_tracing
 def warn_while_tracing(message: str) -> None:
     """Warn as the graph is traced, since Dynamo can't trace `warnings.warn`."""
     warnings.warn(message, stacklevel=2)
 
 
-@_run_while_tracing
+@run_while_tracing
 def _dynamo_is_exporting() -> bool:
     # torch.compiler.is_exporting() is missing from 2.6.
     try:
@@ -120,7 +120,7 @@ def _dynamo_is_exporting() -> bool:
         return False
 
 
-@_run_while_tracing
+@run_while_tracing
 def will_be_run_again() -> bool:
     """Return whether the traced code is in a checkpoint that the backend will run as it stands.
 
@@ -137,7 +137,7 @@ def will_be_run_again() -> bool:
     return in_checkpoint and not (is_rewritten and torch.__version__ >= "2.13")
 
 
-@_run_while_tracing
+@run_while_tracing
 def is_compiling_only(function_name: str) -> bool:
     """Return whether the traced graph starts in a function of this name, and so ends with it."""
     try:
@@ -146,12 +146,12 @@ def is_compiling_only(function_name: str) -> bool:
         return True
 
 
-@_run_while_tracing
+@run_while_tracing
 def uses_cudnn() -> bool:
     return torch.backends.cudnn.enabled
 
 
-@_run_while_tracing
+@run_while_tracing
 def backend_name() -> str:
     """Return the name of the backend that will get the traced graph, or "" if it has none."""
     try:

@@ -17,6 +17,7 @@ from .._compat.tensor import has_values
 from . import backward_order, comm, join
 from .comm import gather, group_to_sync
 from .records import BACKWARD, FORWARD, TAG_SIZE, UNRELATED, Tag, compare_tags, tagged
+from .sync_layers import UNKNOWN, identify_running_layers
 
 # What a difference in each field of a Tag means.
 _MISMATCHES = (
@@ -87,10 +88,12 @@ def sync_group_of(settings: Any, key: Tensor) -> SyncGroup | None:
     ranks = group_to_sync(settings.process_group)
     if ranks is None:
         return None
+    if is_compiling_to_run() or settings._identity == UNKNOWN:
+        identify_running_layers()
     if is_compiling_to_run() and settings._layer_number is not None:
         return SyncGroup(ranks, settings._layer_number, None, key, calls=settings._compiled_calls)
     number, path = settings._identity
-    return SyncGroup(ranks, number, path if number else None, key)
+    return SyncGroup(ranks, number, path or None, key)
 
 
 class SyncCall:

@@ -8,6 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._compat.autograd import frames
+from .._compat.dynamo import run_while_tracing
+from .._compat.modes import unobserved, without_function_modes
 from .records import UNRELATED
 
 # A layer's number, which all ranks share, and its path in the model. Numbers are close only within
@@ -23,6 +26,9 @@ BOOKKEEPING = frozenset({"_key", "_identity", "_layer_number", "_compiled_calls"
 
 # Whether this process has synchronized through a function, which no model shows.
 is_used_outside_layers = False
+
+
+_MODULE_CALL = nn.Module.__call__.__code__
 
 
 def is_our_layer(layer: object) -> bool:
@@ -51,6 +57,17 @@ def identify_layers(model: nn.Module) -> None:
         vars(settings)["_identity"] = (number, path)
         if settings.sync:
             make_tag_inputs(module)
+
+
+@run_while_tracing
+def identify_running_layers() -> None:
+    """Give identities within the outermost running module that has a layer which lacks one."""
+    running = [frame.f_locals["self"] for frame in frames() if frame.f_code is _MODULE_CALL]
+    with without_function_modes(), unobserved():
+        for model in reversed(running):
+            all_settings = filter(None, map(settings_of, model.modules()))
+            if any(each.sync and each._identity == UNKNOWN for each in all_settings):
+                identify_layers(model)
 
 
 def make_tag_inputs(module: nn.Module, device: torch.device | None = None) -> None:

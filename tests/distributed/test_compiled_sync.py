@@ -13,7 +13,7 @@ import ddpnorm
 from ..ranks import run_ranks
 from ..support import assert_identical, snapshot
 from .oracle import WIDTH, assert_close, build, collectives_so_far, shard
-from .test_sync_batch_norm import OUT_OF_STEP, backwards_of_different_penalties, heads
+from .test_sync_batch_norm import OUT_OF_STEP, Either, backwards_of_different_penalties, heads
 
 pytestmark = pytest.mark.compiler
 
@@ -112,6 +112,24 @@ def out_of_step(rank, compiler):
 @COMPILERS
 def test_ranks_that_are_out_of_step_raise(compiler):
     run_ranks(2, out_of_step, compiler, group_timeout=300)
+
+
+def after_only_an_import_change(rank):
+    options = {"backend": "aot_eager", "fullgraph": True}
+    whole, in_blocks, alone = (Either().double() for _ in range(3))
+    for block in in_blocks.blocks:
+        block.compile(**options)
+    for model in (torch.compile(whole, **options), in_blocks):
+        with pytest.raises(RuntimeError, match="out of step in a compiled"):
+            model(shard(rank), rank)
+        model(shard(rank), 0)
+        torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="in the same order"):
+        (torch.compile(alone, **options) if rank else alone)(shard(rank), rank)
+
+
+def test_layers_that_nothing_has_converted_raise_in_their_first_call():
+    run_ranks(2, after_only_an_import_change)
 
 
 def out_of_step_on_two_threads(rank):

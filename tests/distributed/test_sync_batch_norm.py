@@ -43,6 +43,28 @@ def test_different_layers_raise_on_every_rank_and_publish_nothing(world_size, ba
     run_ranks(world_size, different_layers, backend)
 
 
+class Either(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(ddpnorm.SyncBatchNorm(WIDTH)) for _ in range(2))
+
+    def forward(self, x, index):
+        return self.blocks[index](x)
+
+
+def after_only_an_import_change(rank):
+    for wrap in (lambda model: model, nn.parallel.DistributedDataParallel):
+        model = wrap(Either().double())
+        before = snapshot(model)
+        with pytest.raises(RuntimeError, match=rf"blocks\.{rank}\.0', and another rank was in"):
+            model(shard(rank), rank)
+        assert_identical(model.state_dict(), before)
+
+
+def test_layers_that_nothing_has_converted_raise_in_their_first_call():
+    run_ranks(2, after_only_an_import_change)
+
+
 def a_dropped_layer(model, x, rank):
     (model.right(model.left(x)) if rank else model.left(x)).sin().sum().backward()
 
@@ -83,7 +105,7 @@ def out_of_step(rank, backend):
         assert x.grad is None
     assert model.right.num_batches_tracked == 1  # not by the forward that met a backward
     with backends.use(backend), pytest.raises(RuntimeError, match="different call"):
-        backwards_of_different_layers(heads(ddpnorm.SyncBatchNorm), x, rank)  # with no identities
+        backwards_of_different_layers(heads(ddpnorm.SyncBatchNorm), x, rank)  # each in no model
 
 
 @BACKENDS
