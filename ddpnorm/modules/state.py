@@ -10,8 +10,10 @@ import collections
 import dataclasses
 import random
 from collections.abc import Callable, Container, Iterable, Iterator
+from enum import Enum
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from logging import Logger
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +43,10 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, set, collections.deque)
-_NO_CONTAINERS = (Tensor, nn.Module, ModuleType, random.Random)  # though they have attributes
+_CODE = (type, FunctionType, BuiltinFunctionType, Enum)
+# These have attributes, but none that is a module's state.
+_NO_CONTAINERS = (Tensor, nn.Module, ModuleType, Logger, random.Random)
+_MOST_VALUES = 4096  # in an object of plain data, since each training call may look through it
 ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 
 # Where a tensor is: a module, the attribute's name, and any indices or keys within that.
@@ -77,12 +82,34 @@ def container_in(value: Any) -> Any:
     attributes = getattr(value, "__dict__", None)
     if type(attributes) is not dict or isinstance(value, _NO_CONTAINERS):
         return None
-    # Any other object, such as a trainer, is not the module's to roll back.
+    # Any other object, such as a trainer or a data set, is not the module's to roll back.
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
     kinds = set(map(type, attributes.values()))
-    is_record |= bool(kinds) and kinds <= ATOMS  # such as a counter or a schedule
     holds_data = any(issubclass(kind, Tensor) or is_array(kind) for kind in kinds)
-    return attributes if is_record or holds_data else None
+    return attributes if is_record or holds_data or (kinds and _is_plain_data(value)) else None
+
+
+def _is_plain_data(root: Any) -> bool:
+    """Return whether an object is small, and leads to no module, trained parameter or resource."""
+    found, seen, room = [root], set(), _MOST_VALUES
+    for value in found:
+        if id(value) in seen or isinstance(value, _CODE) or is_array(type(value)):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor) and not is_trained(value):
+            continue
+        if isinstance(value, (dict, tuple, *_COLLECTIONS)):
+            contents = value.values() if isinstance(value, dict) else value
+        elif as_generator(value):
+            continue
+        elif hasattr(value, "__dict__") and not isinstance(value, _NO_CONTAINERS):
+            contents = vars(value).values()
+        else:
+            return False
+        if (room := room - len(contents)) < 0:
+            return False
+        found += [each for each in contents if type(each) not in ATOMS]
+    return True
 
 
 def can_change_unseen(value: Any) -> bool:

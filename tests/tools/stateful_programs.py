@@ -162,7 +162,10 @@ def other_generators(self, x):
 
 def helper_object(self, x):
     self.schedule.step += 1
-    return x * (1 + 1 / self.schedule.step)
+    self.meter.values.append(summary(x))
+    self.meter.schedule.step += 2
+    mean = sum(self.meter.values) / self.meter.schedule.step
+    return x * (1 + 1 / self.schedule.step) * self.meter.squash(mean)
 
 
 def function_of_torchs(self, x):
@@ -223,6 +226,11 @@ class Schedule:
         self.step = 0
 
 
+class Meter:
+    def __init__(self):
+        self.values, self.schedule, self.squash = [], Schedule(), torch.cos
+
+
 class Node(nn.Module):
     def __init__(self, program, random, styles, depth, shared=None):
         super().__init__()
@@ -243,6 +251,7 @@ class Node(nn.Module):
         self.generator = torch.Generator().manual_seed(0)
         self.pythons, self.numpys = type(random)(0), np.random.default_rng(0)
         self.legacy, self.schedule = np.random.RandomState(0), Schedule()
+        self.meter = Meter()
         self.array, self.array_of_scale = np.ones(WIDTH), self.scale.numpy()
         self.end_of_array = self.array[:1:-1]
         self.codes, self.gain = nn.Parameter(vector(), False), nn.Parameter(vector())

@@ -1,6 +1,7 @@
 """fork_state(), against a model that never made the calls. test_protect_random.py has more."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -89,6 +90,30 @@ def test_an_optimizers_step_stays():
         stepped = snapshot(model)
     assert_identical(model.state_dict(), stepped)
     assert model.weight.grad is not None
+
+
+class Holder:
+    def __init__(self, held):
+        self.held, self.notes = held, []
+
+
+@pytest.mark.parametrize(
+    ("held", "is_state"),
+    [
+        (lambda model: {"cache": [torch.ones(2)], "rule": Holder(torch.sin)}, True),
+        (lambda model: [Holder(model)], False),
+        (lambda model: torch.optim.SGD(model.parameters()), False),
+        (lambda model: threading.Lock(), False),
+        (lambda model: [(f"{index}.png", index) for index in range(10_000)], False),
+    ],
+    ids=["plain data", "trainer", "optimizer", "resource", "data set"],
+)
+def test_which_objects_are_the_modules_own(held, is_state):
+    model = nn.Linear(2, 2)
+    model.holder = Holder(held(model))
+    with ddpnorm.fork_state(model):
+        model.holder.notes.append("seen")
+    assert model.holder.notes == ([] if is_state else ["seen"])
 
 
 def test_a_hook_that_has_never_trained_is_still_so():

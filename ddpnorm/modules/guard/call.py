@@ -28,7 +28,6 @@ from .stale_reads import watch_closures
 class Call:
     """A running method. A region, to it, is the forward of a checkpoint or an autograd Function."""
 
-    stays_uncompiled = False
     awaits_snapshot = False  # its own code may be about to use state in a region that it started
     early_replay: Any = None  # for the checkpoint that it is about to start
 

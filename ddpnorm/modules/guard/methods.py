@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.fx import GraphModule, Proxy
 
 from ..._compat.checkpoint import may_be_in_checkpoint
-from ..._compat.dynamo import call_uncompiled
+from ..._compat.dynamo import call_uncompiled, is_in_compiled_call
 from ..._compat.modes import is_jit_tracing, is_transforming, without_function_modes
 from ..._compat.module import MODULE_GETATTR, all_modules, awaits_initialization, own_buffers
 from ...distributed.sync_layers import GUARD
@@ -94,7 +94,8 @@ def _run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) 
         call = call_uncompiled(_begin, module, (args, kwargs), stack)
         if call is None:
             return method(*args, **kwargs)
-        if call.stays_uncompiled:
+        # Compiled in pieces, a method would compute from the buffers themselves.
+        if is_in_compiled_call() and call_uncompiled(_is_stateful_leaf, module):
             call.output = call_uncompiled(method, *args, **kwargs)
         else:
             call.output = method(*args, **kwargs)
@@ -123,8 +124,6 @@ def _begin(module: nn.Module, arguments: Any, stack: contextlib.ExitStack) -> Ca
         if mode is not None:
             mode.follow_regions()
         call = Call(module, arguments)
-        # Compiled in pieces, a method would compute from the buffers themselves.
-        call.stays_uncompiled = _is_stateful_leaf(module)
         begin_in_checkpoints(call, mode, stack)
         mode = enter(call, mode, stack)
         watch_for_local_state(mode, stack)

@@ -56,9 +56,7 @@ class StateMode(TorchFunctionMode):
         self.running_statistics: set[int] = set()  # those that F.batch_norm has been given
         self.on_next_event: Callable[[], None] | None = None  # an operator, a call or an access
         self._state: dict[int, Tensor] = {}  # by address
-        self._unscanned_modules: list[
-            nn.Module
-        ] = []  # read when first needed: many calls never ask
+        self._unscanned: list[nn.Module] = []  # read when first needed: many calls never ask
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
 
     def follow_regions(self) -> None:
@@ -91,12 +89,12 @@ class StateMode(TorchFunctionMode):
         self._state.pop(0, None)
 
     def begin_call(self, call: Call) -> None:
-        self._unscanned_modules += [call.module] if self.calls else all_modules(call.module)
+        self._unscanned += [call.module] if self.calls else all_modules(call.module)
         self.calls.append(call)
 
     def _state_at(self, address: int) -> Tensor | None:
-        if self._unscanned_modules:
-            modules, self._unscanned_modules = self._unscanned_modules, []
+        if self._unscanned:
+            modules, self._unscanned = self._unscanned, []
             with without_function_modes():
                 self.add_state(state_tensors(modules).values())
         return self._state.get(address)
