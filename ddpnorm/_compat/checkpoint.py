@@ -40,6 +40,9 @@ class Regions(NamedTuple):
     replaying: Any  # the innermost that is being recomputed, or None
     run: object  # tells one recomputation of it from the next
 
+    def of_both_kinds(self) -> list[Any]:
+        return self.recording if self.replaying is None else [*self.recording, self.replaying]
+
 
 OUTSIDE = Regions([], None, None)  # of all checkpoints
 
@@ -65,20 +68,19 @@ def has_saved_tensor_hooks() -> bool:
     return _top_hooks(True) is not None if _top_hooks else _hooks_are_installed()
 
 
+def regions_around() -> Regions:
+    """Return the checkpoints around the running code, quickly if there are none."""
+    return find_regions() if may_be_in_checkpoint() else OUTSIDE
+
+
 def is_in_checkpoint() -> bool:
     """Return whether this code is in a checkpoint's first run, or in its recomputation."""
-    if not may_be_in_checkpoint():
-        return False
-    regions = find_regions()
-    return bool(regions.recording) or regions.replaying is not None
+    return bool(regions_around().of_both_kinds())
 
 
 def is_in_opaque_checkpoint() -> bool:
     """Return whether this code is in a Function that doesn't say what it will recompute."""
-    if not may_be_in_checkpoint():
-        return False
-    recording, replaying, _ = find_regions()
-    return any(r is not None and not recomputed_function(r) for r in (*recording, replaying))
+    return not all(map(recomputed_function, regions_around().of_both_kinds()))
 
 
 def find_regions() -> Regions:

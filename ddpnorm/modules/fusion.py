@@ -11,7 +11,7 @@ from .._compat.checkpoint import may_be_in_checkpoint
 from .._compat.dynamo import is_in_compiled_call
 from .._compat.hooks import has_global_hooks, is_hooked
 from .._compat.modes import is_jit_tracing, is_watched
-from .._compat.record_stream import record_streams_of_lazy_clones
+from .._compat.storage import record_streams_of_lazy_clones
 from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
 from ..ops.deferred import start, write_at_once

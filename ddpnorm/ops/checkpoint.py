@@ -24,6 +24,7 @@ from .._compat.checkpoint import (
     find_regions,
     is_torch_checkpoint,
     may_be_in_checkpoint,
+    regions_around,
     warn_if_checkpoints_are_hidden,
 )
 from .._compat.modes import is_watched, without_dispatch_modes
@@ -182,7 +183,7 @@ def is_replayed(buffer: Tensor | None) -> bool:
 
 
 def is_recomputing() -> bool:
-    return may_be_in_checkpoint() and find_regions().replaying is not None
+    return regions_around().replaying is not None
 
 
 def copy_buffers(buffers: Buffers, needed: int) -> Buffers:

@@ -59,8 +59,7 @@ class LazyCopy:
 def checkpoints_around() -> tuple[Any, ...]:
     if not may_be_in_checkpoint() or torch.is_inference_mode_enabled():
         return ()
-    recording, replaying, _ = find_regions()
-    return (*recording,) if replaying is None else (*recording, replaying)
+    return tuple(find_regions().of_both_kinds())
 
 
 def is_on_side_stream(tensor: Tensor) -> bool:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import dynamo, found, storage, subclass, warn_missing
-from .._compat.module import ModuleT, is_compile_wrapper
+from .._compat.module import ModuleT, is_wrapper
 from ..modules.fusion import Fusion
 from ..modules.norm_base import NormBase
 from ..modules.scopes import add_scope
@@ -47,7 +46,6 @@ def _fuse(module: nn.Module, recompute: bool) -> bool:
     if is_layer := isinstance(module, NormBase | FrozenBatchNorm2d):
         vars(module)["_fusion"] = Fusion(recompute)
     is_callable = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-    is_wrapper = isinstance(module, DistributedDataParallel) or is_compile_wrapper(module)
-    if any(holds_any) and is_callable and not is_wrapper:
+    if any(holds_any) and is_callable and not is_wrapper(module):
         add_scope(module)
     return is_layer or any(holds_any)

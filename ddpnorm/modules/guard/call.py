@@ -12,9 +12,8 @@ from torch.autograd.function import BackwardCFunction
 from ..._compat.checkpoint import (
     OUTSIDE,
     checkpoint_marker,
-    find_regions,
     has_saved_tensor_hooks,
-    may_be_in_checkpoint,
+    regions_around,
     saved_by,
 )
 from ..._compat.module import all_modules, own_buffers
@@ -34,7 +33,7 @@ class Call:
     def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
         self.module, self.arguments = module, arguments
         self.output: Any = None
-        self.regions = find_regions() if may_be_in_checkpoint() else OUTSIDE
+        self.regions = regions_around()
         self.marker = self._first_marker = checkpoint_marker()
         self._buffers = dict(own_buffers(module))
         self._has_hooks = self.regions is not OUTSIDE and has_saved_tensor_hooks()
@@ -51,8 +50,7 @@ class Call:
     def follow_regions(self, is_state: Callable[[Tensor], bool]) -> None:
         """Finish with the regions that have ended, and note those that have started."""
         self.marker = checkpoint_marker()
-        recording = find_regions().recording if may_be_in_checkpoint() else []
-        running = [region for region in recording if not self.began_in(region)]
+        running = [region for region in regions_around().recording if not self.began_in(region)]
         for region in [region for region in self._started if region not in running]:
             _end_first_run(region)
             watch_closures(region, self.module)

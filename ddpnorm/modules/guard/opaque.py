@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._compat.checkpoint import find_regions, recomputed_function
+from ..._compat.checkpoint import Regions, find_regions, recomputed_function
 from ..._compat.module import all_modules, own_buffers
 from ...distributed.sync_layers import GUARD
 from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay
@@ -22,8 +22,7 @@ from .stale_reads import StaleReads
 
 
 def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
-    recording, replaying, _ = call.regions
-    opaque = _new_opaque_regions([*recording, replaying], mode)
+    replaying, opaque = call.regions.replaying, _new_opaque_regions(call.regions, mode)
     key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
@@ -39,15 +38,13 @@ def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.
 
 def check_access(module: nn.Module, name: str, value: Any, mode: StateMode | None) -> None:
     """Handle a use of state by an opaque checkpoint's own code, which is no call."""
-    recording, replaying, _ = find_regions()
-    for region in _new_opaque_regions([*recording, replaying], mode):
+    regions = find_regions()
+    for region in _new_opaque_regions(regions, mode):
         reads = StaleReads.of(region)
-        (reads.check if region is replaying else reads.note)((module, name), value)
+        (reads.check if region is regions.replaying else reads.note)((module, name), value)
 
 
-def _new_opaque_regions(regions: list[Any], mode: StateMode | None) -> list[Any]:
+def _new_opaque_regions(regions: Regions, mode: StateMode | None) -> list[Any]:
     """Return those that are opaque, and in which no running call began."""
-    opaque = [
-        region for region in regions if region is not None and not recomputed_function(region)
-    ]
+    opaque = [region for region in regions.of_both_kinds() if not recomputed_function(region)]
     return [region for region in opaque if not (mode and mode.calls[-1].began_in(region))]

@@ -110,7 +110,7 @@ def enter(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> St
 
 def begin_in_checkpoints(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
     """Put the call's module in the snapshots of the checkpoints around it."""
-    if call.regions.recording or call.regions.replaying is not None:
+    if call.regions.of_both_kinds():
         opaque.record_or_replay_call(call, mode, stack)
         add_to_snapshots(all_modules(call.module), mode)
 
