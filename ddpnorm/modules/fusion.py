@@ -24,6 +24,7 @@ from .scopes import Scope, call_compiled_functions, current_scope
 
 # The forwards that return their batch norm's output untouched.
 BARE_FORWARDS: set[Callable[..., Any]] = set()
+_RETRY_INTERVAL = 32  # in calls, for a layer whose output has kept going to nothing fusible
 
 
 class Fusion:
@@ -133,10 +134,20 @@ class _Call:
             outcome.obstacle = "it ran neither on the CPU nor on a GPU's default stream"
         elif first is outcome and self.scope.root in call_compiled_functions:
             outcome.obstacle = "the model calls a compiled function"
+        elif first is outcome and self._keeps_missing():
+            outcome.obstacle = self.latest.obstacle
+            return self._at_once(tensors, options, mode, variant)
         else:
             output = planned(tensors, options, mode, self._defer)
             return output if may_activate or type(output) is not StandIn else settle(output, "")
         return planned(tensors, options, mode)
+
+    def _keeps_missing(self) -> bool:
+        """Return whether a stand-in is likely to cost the host its time, and fuse nothing."""
+        latest, outcome = self.latest, self.outcome
+        if (latest.is_deferred or latest.misses) and not latest.is_fused:
+            outcome.misses = latest.misses + 1
+        return outcome.misses > 1 and outcome.misses % _RETRY_INTERVAL != 0
 
     def _recomputes(self) -> bool:
         """Where hooks or a checkpoint take what is saved, a recipe would only keep it alive."""
@@ -171,4 +182,4 @@ class _Call:
                 forward.recipes.release_behind(input)
                 pending.sources = Kept(input), None
         outcome.expects_activation = bool(self.latest.activation)
-        return stand_in.stand_for(pending, outcome.expects_activation or self.latest.has_sum)
+        return stand_in.stand_for(pending, self.latest.is_fused)

@@ -25,6 +25,11 @@ class Outcome:
     is_deferred = False
     expects_activation = False  # since the layer's previous call had one
     obstacle = "it has not run, or only in a compiler"  # why nothing was fused
+    misses = 0  # the calls in a row before this one that could have been fused, and weren't
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.activation) or self.has_sum
 
 
 class Forward:

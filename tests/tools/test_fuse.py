@@ -446,6 +446,27 @@ def test_it_says_why_a_layer_was_not_fused():
     assert "apart from its parent" in repr(model.bn)
 
 
+@RECOMPUTE
+def test_a_layer_that_keeps_going_unfused_is_seldom_deferred(recompute):
+    def rest(m, y, x):
+        hidden = m.bn(y)
+        if type(hidden) is not torch.Tensor:
+            deferred.append(call)
+        return m.last(hidden.relu() if call > 40 else hidden)
+
+    deferred, kept = [], set()
+    input, (model, torchs) = images(size=32), pair(Written(rest).double(), recompute)
+    for call in range(67):
+        if call < 4:
+            kept.add(batches_kept(model, input))
+            torchs(input)
+        else:
+            assert_same(step(model, input), step(torchs, input))
+        assert outcomes(model)[0][1] == ("relu" if call >= 64 else "its output went to conv2d")
+    assert deferred == [0, 1, 32, 64, 65, 66]
+    assert kept == {2 if recompute else 3}
+
+
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, ValueError])
 @EITHER_CALL
 def test_an_error_in_the_forward_leaves_nothing_behind(kind):
