@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -90,7 +91,8 @@ def all_gather_flat(record: Tensor, ranks: int, group: dist.ProcessGroup) -> Ten
 
 def gathers_when_called(module: nn.Module) -> bool:
     """Return whether `fully_shard` was applied to this very module."""
-    return hasattr(type(module), "_get_fsdp_state")
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # which is slow to import
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
 def in_compiled_autograd() -> bool:
@@ -109,6 +111,7 @@ def python_reducer() -> str | None:
 
 
 def comm_hook_names(wrapper: Any) -> list[str]:
+    """Return the name of each communication hook that is written in Python."""
     return [getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ())]
 
 
@@ -196,19 +199,11 @@ def has_entered_torchs_join(wrapper: Any) -> bool:
     return getattr(getattr(wrapper, "_join_config", None), "enable", False)
 
 
-def throws_on_early_termination(context: Join) -> bool:
-    return context._throw_on_early_termination
-
-
 def forget_buckets_in_hooks(wrapper: TorchDDP) -> None:
     """Make PowerSGD start its errors and factors afresh, since it keeps them by bucket."""
     for _, state in wrapper._comm_hooks:
         for name in ("error_dict", "p_memory_dict", "q_memory_dict"):
             getattr(state, name, {}).clear()
-
-
-def has_python_comm_hook(wrapper: TorchDDP) -> bool:
-    return bool(wrapper._comm_hooks)
 
 
 def clones_outputs(wrapper: TorchDDP) -> bool:
@@ -237,15 +232,18 @@ def new_buckets(wrapper: TorchDDP) -> Buckets:
 # Join tells a joinable neither when its block starts nor that an exception ended it.
 
 
-def calling_join() -> Join | None:
-    """Return the Join whose constructor is asking for hooks."""
-    return next((f.f_locals["self"] for f in frames() if f.f_code is Join.__init__.__code__), None)
+def arguments_of_calling_join() -> dict[str, Any]:
+    """Return the arguments, with `self`, of the Join whose constructor is asking for hooks."""
+    for frame in frames():
+        if frame.f_code is Join.__init__.__code__:
+            return dict(frame.f_locals)
+    raise RuntimeError("expected join_hook() to be called by torch's Join")
 
 
 def surround_join(
     context: Any, scope: Callable[[Callable[[], None]], AbstractContextManager[None]]
 ) -> None:
-    """Run the block of an enabled `join` in `scope(finish)`, which calls torch's own exit."""
+    """Run the block of a `join` in `scope(finish)`, which calls torch's own exit."""
     base: Any = type(context)
     context.__class__ = _surrounded(base)
     context._ddpnorm_scope = scope
@@ -260,13 +258,11 @@ def _surrounded(base: Any) -> type:
     class Surrounded(base):
         def __enter__(self) -> None:
             super().__enter__()
-            if self._enable:
-                finish = functools.partial(super().__exit__, None, None, None)
-                self._ddpnorm_entered = self._ddpnorm_scope(finish)
-                self._ddpnorm_entered.__enter__()
+            finish = functools.partial(super().__exit__, None, None, None)
+            self._ddpnorm_entered = self._ddpnorm_scope(finish)
+            self._ddpnorm_entered.__enter__()
 
         def __exit__(self, *error: Any) -> None:
-            if self._enable:
-                self.__dict__.pop("_ddpnorm_entered").__exit__(*error)
+            self.__dict__.pop("_ddpnorm_entered").__exit__(*error)
 
     return type(base.__name__, (Surrounded,), {})

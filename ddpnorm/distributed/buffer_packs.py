@@ -31,13 +31,13 @@ class Role(enum.IntEnum):
     MOMENTS = 8
 
 
-MIXED = frozenset({Role.AVERAGED, Role.FOLLOWED})
+WEIGHTED = frozenset({Role.AVERAGED, Role.FOLLOWED})  # These get a weighted mean.
 RULED = frozenset({Role.MEAN, Role.MIN, Role.MAX, Role.SUM, Role.MOMENTS})
 CUMULATIVE = frozenset({Role.SUM, Role.MOMENTS})  # These need their values at the last sync.
 EVERY_ROLE = frozenset(Role)
 
 
-@dataclass
+@dataclass(eq=False)
 class Pack:
     """Buffers of one dtype, device and role."""
 
@@ -67,14 +67,10 @@ class Pack:
         return [piece.view((*rows.shape[:-1], *shape)) for piece, shape in pieces]
 
 
+# The values of each pack's buffers, end to end.
+Flats = dict[Pack, Tensor]
 # For each pack: its dtype, its role, and its buffers' shapes.
 Layout = list[tuple[torch.dtype, Role, list[torch.Size]]]
-
-
-def is_running_statistic(module: nn.Module, name: str) -> bool:
-    # A frozen batch norm has the same names but no momentum. Its statistics belong with its
-    # weight and bias, which come from the first rank.
-    return name in ("running_mean", "running_var") and hasattr(module, "momentum")
 
 
 def is_our_state(module: nn.Module, name: str) -> bool:
@@ -111,13 +107,9 @@ def find_packs(
     for module in owners:
         for name, buffer in own_buffers(module).items():
             if buffer is not None and id(buffer) not in seen:
-                add(module, name, buffer, role_of(module, name, buffer))
+                add(module, name, buffer, _role_of(module, name, buffer))
     # Widest first, so that each pack is aligned within one message of bytes.
     return sorted(packs.values(), key=lambda pack: -pack.dtype.itemsize)
-
-
-def layout_of(packs: list[Pack]) -> Layout:
-    return [(pack.dtype, pack.role, pack.shapes) for pack in packs]
 
 
 def describe_buffers(model: nn.Module, packs: list[Pack]) -> dict[str, str]:
@@ -131,13 +123,15 @@ def describe(dtype: torch.dtype, role: Role, shape: torch.Size) -> str:
     return f"{dtype} {list(shape)}" + f" with the rule {role.name.lower()}" * (role in RULED)
 
 
-def role_of(module: nn.Module, name: str, buffer: Tensor) -> Role:
+def _role_of(module: nn.Module, name: str, buffer: Tensor) -> Role:
     """Return the role of a buffer that has no rule."""
     if name == "num_batches_tracked":
         return Role.FOLLOWED
     if not buffer.is_floating_point():
         return Role.OTHER
-    if is_running_statistic(module, name):
+    # A frozen batch norm has these names but no momentum. Its statistics belong with its weight and
+    # bias, which come from the first rank.
+    if name in ("running_mean", "running_var") and hasattr(module, "momentum"):
         return Role.AVERAGED
     is_hooks = f"{name[:-2]}_orig" in own_parameters(module)
     if name.endswith(("_u", "_v")) and (is_hooks or isinstance(module, TorchParametrization)):

@@ -3,31 +3,83 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from .._compat.tensor import copy_all
+from .._compat.module import own_buffers
+from .._compat.tensor import copy_all, version
 from . import comm
-from .buffer_packs import CUMULATIVE, Pack, Role
+from .buffer_packs import CUMULATIVE, Flats, Pack, Role
 from .buffer_rules import baseline, baselines_of, check_dtype, moments_of
+
+# A rank's weight in a mean. Each tier vanishes beside the next, so it counts only in its absence.
+_IDLE, _RAN, _LEADS = 2.0**-600, 1.0, 2.0**300
+_MOST_PATTERNS = 16
+
+# For each module with buffers, how often they had been written when they were last synced.
+_synced: weakref.WeakKeyDictionary[nn.Module, list[object]] = weakref.WeakKeyDictionary()
+
+
+def count_as_idle(modules: Iterable[nn.Module]) -> None:
+    """Let any other rank's statistics for these modules prevail, until they next run here."""
+    for module in modules:
+        if own_buffers(module):
+            _synced[module] = _writes(module)
+
+
+def _writes(module: nn.Module) -> list[object]:
+    buffers = own_buffers(module).values()
+    return [(id(b), version(b)) for b in buffers if b is not None and not is_lazy(b)]
+
+
+class Weighting:
+    """This rank's weights in the means of one layout, kept on the device for CUDA graphs."""
+
+    def __init__(self, packs: list[Pack], device: torch.device) -> None:
+        sizes = [buffer.numel() for pack in packs for buffer in pack.buffers]
+        places = [place for pack in packs for place in pack.places]
+        self.partners = _partners(places, sizes).to(device)
+        self._sizes = torch.tensor(sizes, device="cpu")
+        self._known: dict[tuple[bool, ...], Tensor] = {}
+
+    def weights(self, packs: list[Pack], is_source: bool) -> Tensor:
+        """Return each element's weight, which depends on whether its module has run here."""
+        modules = {id(module): module for pack in packs for module, _ in pack.places}
+        ran = {key: _synced.get(module) != _writes(module) for key, module in modules.items()}
+        pattern = (is_source, *ran.values())
+        if (known := self._known.get(pattern)) is not None:
+            return known
+
+        tiers = []
+        for pack in packs:
+            factor = _LEADS if is_source and pack.role is Role.FOLLOWED else 1
+            tiers += [factor * (_RAN if ran[id(module)] else _IDLE) for module, _ in pack.places]
+        by_buffer = torch.tensor(tiers, dtype=torch.float64, device="cpu")
+        weights = by_buffer.repeat_interleave(self._sizes).to(self.partners.device)
+        if len(self._known) < _MOST_PATTERNS:
+            self._known[pattern] = weights
+        return weights
 
 
 class WeightedMean:
     """A mean over ranks, of offsets from the first rank's values, so that equal ones stay exact.
 
-    `owns` and `firsts` are this rank's flat buffers and the first's. An element counts only if its
-    partner is finite too. Sum `shares` over the ranks, in place, and then ask for the results.
+    `owns` and `firsts` are this rank's values and the first's. A mean and its variance are each
+    other's `partners`, and count only if both are finite. Sum `shares` over the ranks, in place,
+    and then ask for the results.
     """
 
-    def __init__(
-        self, owns: list[Tensor], firsts: list[Tensor], weights: Tensor, partners: Tensor
-    ) -> None:
-        both = torch.cat([flat.double() for flat in (*owns, *firsts)]).view(2, -1)
-        (own, self._first), self._firsts = both.unbind(), firsts
+    def __init__(self, owns: Flats, firsts: Flats, weights: Tensor, partners: Tensor) -> None:
+        self._firsts = {pack: firsts[pack] for pack in owns}
+        flats = (*owns.values(), *self._firsts.values())
+        both = torch.cat([flat.double() for flat in flats]).view(2, -1)
+        own, self._first = both.unbind()
         self._base, self._first_is_sound = self._first, None
         if comm.is_free_to_read(both.device) and math.isfinite(both.sum()):
             self.shares = [(own - self._base) * weights, weights.clone()]  # the same, but sooner
@@ -38,21 +90,23 @@ class WeightedMean:
         weights = weights * is_sound
         self.shares = [torch.where(is_sound, own - self._base, 0.0) * weights, weights]
 
-    def results(self) -> Iterator[Tensor]:
+    def results(self) -> Flats:
         offsets, weights = self.shares
         stays = offsets == 0
         if self._first_is_sound is not None:
             stays = (weights == 0) | (self._first_is_sound & stays)
         means = torch.where(stays, self._first, self._base + offsets / weights)
-        pieces = means.split([len(first) for first in self._firsts])
-        for first, mean in zip(self._firsts, pieces, strict=True):
+        pieces = means.split([len(first) for first in self._firsts.values()])
+        results = {}
+        for (pack, first), mean in zip(self._firsts.items(), pieces, strict=True):
             if first.is_floating_point():  # A cast may change a NaN's bits.
-                yield torch.where(mean.isnan(), first, mean.to(first.dtype))
+                results[pack] = torch.where(mean.isnan(), first, mean.to(first.dtype))
             else:
-                yield mean.round().to(first.dtype)
+                results[pack] = mean.round().to(first.dtype)
+        return results
 
 
-def partners_of(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor:
+def _partners(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor:
     """Return the index of each mean's variance, and the reverse. Other elements get their own."""
     spans = dict(zip(places, torch.arange(sum(sizes), device="cpu").split(sizes), strict=True))
     swap = {"running_mean": "running_var", "running_var": "running_mean"}
@@ -66,56 +120,54 @@ def partners_of(places: list[tuple[nn.Module, str]], sizes: list[int]) -> Tensor
 class Pool:
     """The packs that have rules. One all-gather brings every rank's, so all get the same bits."""
 
-    def __init__(self, packs: list[Pack], device: torch.device) -> None:
-        self._packs = packs
-        for pack in packs:  # A buffer may have been None when it got its rule, or cast since.
+    def __init__(self, owns: Flats) -> None:
+        self._owns = owns
+        self._baselines: Flats = {}
+        for pack in owns:  # A buffer may have been None when it got its rule, or cast since.
             check_dtype(pack.places[0][1], pack.dtype, pack.role.name.lower(), is_count=True)
-        self._baselines = {
-            index: torch.cat(
-                [
-                    baseline(*place, buffer).flatten()
-                    for place, buffer in zip(pack.places, pack.buffers, strict=True)
-                ]
-            ).to(device)
-            for index, pack in enumerate(packs)
-            if pack.role in CUMULATIVE
-        }
+            if pack.role in CUMULATIVE:
+                pairs = zip(pack.places, pack.buffers, strict=True)
+                flat = torch.cat([baseline(*place, buffer).flatten() for place, buffer in pairs])
+                self._baselines[pack] = flat.to(owns[pack].device)
 
-    def results(
-        self, owns: list[Tensor], group: dist.ProcessGroup, source: int, has_joined: bool
-    ) -> list[Tensor]:
-        """Return each pack's flat pooled values, given this rank's."""
-        if not owns:
-            return []
-        is_active = owns[0].new_full((1,), not has_joined, dtype=torch.bool)
-        *rows, are_active = comm.gather_all([*owns, *self._baselines.values(), is_active], group)
-        baselines = dict(zip(self._baselines, rows[len(owns) :], strict=True))
-        results: list[Tensor] = []
+    def results(self, group: dist.ProcessGroup, source: int, has_joined: bool) -> Flats:
+        if not self._owns:
+            return {}
+        flats = [*self._owns.values(), *self._baselines.values()]
+        is_active = flats[0].new_full((1,), not has_joined, dtype=torch.bool)
+        *rows, are_active = comm.gather_all([*flats, is_active], group)
+        baselines = dict(zip(self._baselines, rows[len(self._owns) :], strict=True))
+        results: Flats = {}
         moments: dict[tuple[nn.Module, str], Sequence[Tensor]] = {}
-        for index, (pack, values) in enumerate(zip(self._packs, rows, strict=False)):
+        for pack, values in zip(self._owns, rows, strict=False):
             if pack.role is Role.MEAN:
-                results.append(_mean(values, are_active[:, 0], source))
+                results[pack] = _mean(values, are_active[:, 0], source)
             elif pack.role is Role.SUM:
-                results.append(_sum(values, baselines[index], source))
+                results[pack] = _sum(values, baselines[pack], source)
             elif pack.role is Role.MOMENTS:
-                results.append(values[source].clone())
-                parts = (pack.split(each) for each in (values, baselines[index], results[-1]))
+                results[pack] = values[source].clone()
+                parts = map(pack.split, (values, baselines[pack], results[pack]))
                 moments.update(zip(pack.places, zip(*parts, strict=True), strict=True))
             else:
-                results.append(values.amin(0) if pack.role is Role.MIN else values.amax(0))
-        _pool_each_three(moments, source)
+                results[pack] = values.amin(0) if pack.role is Role.MIN else values.amax(0)
+        _pool_moments(moments, source)
         return results
 
-    def note_sync(self, results: list[Tensor], is_valid: Tensor | None) -> None:
-        for index, before in self._baselines.items():
-            pack, flat = self._packs[index], results[index]
-            flat = flat if is_valid is None else torch.where(is_valid, flat, before)
+    def note_sync(self, results: Flats, is_valid: Tensor | None) -> None:
+        """Make the results the new baselines, unless `is_valid` holds False."""
+        for pack, before in self._baselines.items():
+            flat = results[pack]
+            if is_valid is not None:
+                flat = torch.where(is_valid, flat, before)
             for (module, name), value in zip(pack.places, pack.unflatten(flat), strict=True):
                 baselines_of(module)[name] = value
 
 
-def _pool_each_three(parts: dict[tuple[nn.Module, str], Sequence[Tensor]], source: int) -> None:
-    """For each buffer, `parts` has the ranks' values, their baselines, and a place to write."""
+def _pool_moments(parts: dict[tuple[nn.Module, str], Sequence[Tensor]], source: int) -> None:
+    """Pool each mean, variance and count together.
+
+    For each buffer, `parts` has the ranks' values, their baselines, and a place for the result.
+    """
     for module in {module for module, _ in parts}:
         for names in moments_of(module):
             found = [parts[module, name] for name in names if (module, name) in parts]

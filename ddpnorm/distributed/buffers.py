@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
-from torch.nn.parameter import is_lazy
 
 from .._compat.dynamo import not_compiled
-from .._compat.module import all_modules, own_buffers
-from .._compat.tensor import copy_all, may_be_saved, may_be_saved_itself, version
+from .._compat.module import all_modules
+from .._compat.tensor import copy_all, may_be_saved, may_be_saved_itself
 from . import held_buffers
 from .buffer_packs import (
     CUMULATIVE,
     EVERY_ROLE,
-    MIXED,
     RULED,
+    WEIGHTED,
+    Flats,
     Layout,
     Pack,
     Role,
@@ -30,23 +31,12 @@ from .buffer_packs import (
     describe_buffers,
     find_packs,
     is_our_state,
-    layout_of,
 )
-from .buffer_pooling import Pool, WeightedMean, partners_of
+from .buffer_pooling import Pool, WeightedMean, Weighting, count_as_idle
 from .buffer_rules import note_zeroing, ruled_buffers
 from .comm import gather, gather_json, message_device
 from .replicas import rank_local_ids, replica_group
 from .step_flags import StepFlags, checksum
-
-# A rank's weight in a mean. Each tier vanishes beside the next, so it counts only in its absence.
-_IDLE, _RAN, _LEADS = 2.0**-600, 1.0, 2.0**300
-_MOST_PATTERNS = 16
-
-Weighting = tuple[Tensor, Tensor]  # The weights and partners of a WeightedMean.
-PerBuffer = list[list[bool]]  # For each buffer of each pack.
-
-# For each module with buffers, how often they had been written when they were last synced.
-_synced: weakref.WeakKeyDictionary[nn.Module, list[object]] = weakref.WeakKeyDictionary()
 
 
 @not_compiled
@@ -70,12 +60,13 @@ def sync_buffers(model: nn.Module, process_group: dist.ProcessGroup | None = Non
     """
     group = replica_group(model, process_group)
     if group is not None:
-        buffers, modules = BufferSync(), all_modules(model)
+        modules = all_modules(model)
         _refuse_overwritten_sums(modules)
         note_zeroing(modules)
-        buffers.collect(modules, rank_local_ids(model))
         tensors = itertools.chain(model.buffers(), model.parameters())
-        buffers.sync_after_checking(group, message_device(tensors, group))
+        buffers = BufferSync(group, message_device(tensors, group))
+        buffers.collect(modules, rank_local_ids(model))
+        buffers.sync_after_checking()
 
 
 def _refuse_overwritten_sums(modules: list[nn.Module]) -> None:
@@ -98,19 +89,25 @@ def _outside_autograd() -> Iterator[None]:
         yield
 
 
+class _Use(enum.Enum):
+    """What a pending backward may want with a buffer that is about to be written."""
+
+    NONE = enum.auto()
+    SAVED = enum.auto()  # it checks the buffer's version, but never reads its values
+    READ = enum.auto()
+
+
 class BufferSync:
     """Syncs buffers, in messages of the layout that the ranks last agreed on.
 
     So a buffer that changes size on one rank gives an error, and not an abort or a hang.
     """
 
-    def __init__(self, just_broadcast: nn.Module | None = None, *, holds: bool = False) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, holds: bool = False) -> None:
         """With `holds`, buffers of `Role.OTHER` get their values later, from `held_buffers`."""
-        self._holds = holds
+        self._group, self._device, self._holds = group, device, holds
         self._agreed: Layout = []
-        self._weightings: dict[object, Weighting] = {}  # Kept on the device, for CUDA graphs.
-        self._partners: Tensor | None = None
-        count_as_idle(() if just_broadcast is None else all_modules(just_broadcast))
+        self._weighting: Weighting | None = None  # for that layout
 
     def collect(
         self,
@@ -123,7 +120,7 @@ class BufferSync:
         """Find the buffers of `modules`, root first. `were_in_eval` has `id`s of modules."""
         self._model = weakref.ref(modules[0])
         self._packs = find_packs(modules, ignored, roles)
-        self._layout = layout_of(self._packs)
+        self._layout = [(pack.dtype, pack.role, pack.shapes) for pack in self._packs]
         self._in_eval, self._has_joined = were_in_eval, has_joined
 
     def has_agreed_on(self, role: Role) -> bool:
@@ -134,190 +131,150 @@ class BufferSync:
         is_new = self._layout != self._agreed
         return {"new_layout": 1, "layout": checksum(self._layout)} if is_new else {}
 
-    def sync_any_new_layout(
-        self, group: dist.ProcessGroup, device: torch.device, source: int, flags: StepFlags
-    ) -> None:
+    def sync_any_new_layout(self, source: int, flags: StepFlags) -> None:
         """Sync again if these flags, which have been read, say that a rank sent nothing."""
         if not flags.totals.new_layout:
             return
-        if not flags.all_agree_on("layout", group.size()):
+        if not flags.all_agree_on("layout", self._group.size()):
             # On a GPU, only the ranks whose buffers changed are sure to have come this far.
-            self._raise_mismatch(group, device, can_talk=flags.totals.new_layout == group.size())
-        self._agree()
-        self.sync(group, device, source)
+            self._raise_mismatch(can_talk=flags.totals.new_layout == self._group.size())
+        self._agree_and_sync(source)
 
-    def sync_after_checking(
-        self, group: dist.ProcessGroup, device: torch.device, source: int = 0
-    ) -> None:
-        layouts = gather(torch.tensor([checksum(self._layout)], device=device), group)
+    def sync_after_checking(self, source: int = 0) -> None:
+        """Compare the ranks' layouts in a collective of its own, and then sync."""
+        layouts = gather(torch.tensor([checksum(self._layout)], device=self._device), self._group)
         if (layouts != layouts[0]).any():
-            self._raise_mismatch(group, device, can_talk=True)
-        if self._layout != self._agreed:
-            self._agree()
-        self.sync(group, device, source)
+            self._raise_mismatch(can_talk=True)
+        self._agree_and_sync(source)
 
-    def sync(
-        self,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        source: int,
-        flags: StepFlags | None = None,
-    ) -> None:
-        for _ in self.sync_with_a_pause(group, device, source, flags):
+    def _agree_and_sync(self, source: int) -> None:
+        if self._layout != self._agreed:
+            self._agreed, self._weighting = self._layout, None
+        self.sync(source)
+
+    def sync(self, source: int, flags: StepFlags | None = None) -> None:
+        for _ in self.sync_with_a_pause(source, flags):
             pass
 
-    def sync_with_a_pause(
-        self,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        source: int,
-        flags: StepFlags | None,
-    ) -> Iterator[None]:
+    def sync_with_a_pause(self, source: int, flags: StepFlags | None) -> Iterator[None]:
         """Sync by a broadcast from `source`, an all-gather for rules, and an all-reduce.
 
         That sums `flags` too. It yields once, while the all-reduce is under way.
         """
+        group, device, packs = self._group, self._device, self._packs
         with _outside_autograd():
-            riders = [] if flags is None else [flags.place_on(device)]
+            own_flags = [] if flags is None else [flags.place_on(device)]
         if self._layout != self._agreed:
-            self._send_nothing(group, device, source, riders)
+            self._send_nothing(source, own_flags)
             yield
             return
 
-        packs = self._packs
-        held = [list(map(_may_be_saved, pack.buffers, pack.places)) for pack in packs]
-        saved = [self._may_be_read(*both) for both in zip(packs, held, strict=True)]
-        mixed = [index for index, pack in enumerate(packs) if pack.role in MIXED]
-        ruled = [index for index, pack in enumerate(packs) if pack.role in RULED]
+        is_source = group.rank() == source
+        uses = {pack: self._uses_of(pack) for pack in packs}
         with _outside_autograd():
-            owns = [pack.flatten().to(device) for pack in packs]
-            values = _from_source(
-                [own for i, own in enumerate(owns) if i not in ruled], group, source
-            )
-            pool = Pool([packs[i] for i in ruled], device)
-            pooled = pool.results([owns[i] for i in ruled], group, source, self._has_joined)
-            for index, value in zip(ruled, pooled, strict=True):
-                values.insert(index, value)
-            votes = _votes(packs, values, saved, device)
-            shares = []
-            if mixed:
-                is_source = group.rank() == source
-                weighting = self._weighting([packs[i] for i in mixed], is_source, device)
-                mean = WeightedMean(
-                    [owns[i] for i in mixed], [values[i] for i in mixed], *weighting
-                )
-                shares = mean.shares
-            finish_summing = _start_summing([*shares, votes, *riders], group)
+            owns = {pack: pack.flatten().to(device) for pack in packs}
+            copied = _with_roles(owns, EVERY_ROLE - RULED)
+            firsts = _from_source(list(copied.values()), group, source)
+            values = dict(zip(copied, firsts, strict=True))
+            pool = Pool(_with_roles(owns, RULED))
+            values |= pool.results(group, source, self._has_joined)
+            votes = _votes(uses, values, device)
+            weighted = _with_roles(owns, WEIGHTED)
+            mean = self._mean(weighted, values, is_source) if weighted else None
+            shares = mean.shares if mean else []
+            finish_summing = _start_summing([*shares, votes, *own_flags], group)
         yield
         with _outside_autograd():
             finish_summing()
-            for index, value in zip(mixed, mean.results() if mixed else (), strict=True):
-                values[index] = value
+            if mean:
+                values |= mean.results()
             is_valid = None
             if flags is not None and packs:  # Another rank may have sent nothing.
                 is_valid = flags.ranks_with_new_layout() == 0
-                values = [torch.where(is_valid, *pair) for pair in zip(values, owns, strict=True)]
-            pool.note_sync(pooled, is_valid)
-            self._hold_back(owns, values, is_source=group.rank() == source)
-        self._write(values, held, saved, votes)
+                values = {pack: torch.where(is_valid, values[pack], owns[pack]) for pack in packs}
+            pool.note_sync(values, is_valid)
+            self._hold_back(owns, values, is_source)
+        self._write(values, uses, votes)
+        count_as_idle({module for pack in weighted for module, _ in pack.places})
+        self._packs = []
+
+    @_outside_autograd()
+    def _send_nothing(self, source: int, own_flags: list[Tensor]) -> None:
+        """Make the collectives of the agreed layout, with zeros for all but the flags."""
+        group, device = self._group, self._device
+        copied, gathered_bytes, summed = [], 0, 0
+        for dtype, role, shapes in self._agreed:
+            size = sum(map(math.prod, shapes))
+            if role in RULED:
+                gathered_bytes += size * dtype.itemsize * (2 if role in CUMULATIVE else 1)
+            else:
+                copied.append(torch.zeros(size, dtype=dtype, device=device))
+            summed += len(shapes) + (2 * size if role in WEIGHTED else 0)  # votes and shares
+        _from_source(copied, group, source)
+        if gathered_bytes:  # and one more, which says whether the rank is active
+            gather(torch.zeros(gathered_bytes + 1, dtype=torch.uint8, device=device), group)
+        _start_summing(
+            [torch.zeros(summed, dtype=torch.float64, device=device), *own_flags], group
+        )()
+
+    def _mean(self, owns: Flats, firsts: Flats, is_source: bool) -> WeightedMean:
+        if self._weighting is None:
+            self._weighting = Weighting(list(owns), self._device)
+        weights = self._weighting.weights(list(owns), is_source)
+        return WeightedMean(owns, firsts, weights, self._weighting.partners)
 
     def _is_held_back(self, pack: Pack) -> bool:
         return self._holds and pack.role is Role.OTHER
 
-    def _hold_back(self, owns: list[Tensor], values: list[Tensor], is_source: bool) -> None:
+    def _hold_back(self, owns: Flats, values: Flats, is_source: bool) -> None:
         model = self._model()
         if model is not None and self.has_agreed_on(Role.OTHER):
             held_buffers.drop(all_modules(model))
-            for pack, own, first in zip(self._packs, owns, values, strict=True):
+            for pack in self._packs:
                 if self._is_held_back(pack) and not is_source:
-                    held_buffers.hold(model, pack, own, first)
+                    held_buffers.hold(model, pack, owns[pack], values[pack])
 
-    def _may_be_read(self, pack: Pack, held: list[bool]) -> list[bool]:
-        """Return which buffers a pending backward may read, of those that are to be written."""
+    def _uses_of(self, pack: Pack) -> list[_Use]:
+        uses = [_Use.NONE] * len(pack.buffers)
         if self._is_held_back(pack):
-            return [False] * len(held)
-        if pack.role is not Role.AVERAGED:
-            return held
-        return [  # Torch's batch norm reads its statistics only in eval mode.
-            is_held and (not module.training or id(module) in self._in_eval)
-            for is_held, (module, _) in zip(held, pack.places, strict=True)
-        ]
-
-    def _agree(self) -> None:
-        self._agreed, self._weightings, self._partners = self._layout, {}, None
-
-    @_outside_autograd()
-    def _send_nothing(
-        self, group: dist.ProcessGroup, device: torch.device, source: int, riders: list[Tensor]
-    ) -> None:
-        sizes = [(dtype, role, sum(map(math.prod, shapes))) for dtype, role, shapes in self._agreed]
-        copied = [(dtype, n) for dtype, role, n in sizes if role not in RULED]
-        _from_source([torch.zeros(n, dtype=t, device=device) for t, n in copied], group, source)
-        pooled = [t.itemsize * n * (1 + (r in CUMULATIVE)) for t, r, n in sizes if r in RULED]
-        if pooled:
-            gather(torch.zeros(sum(pooled) + 1, dtype=torch.uint8, device=device), group)
-        size = 2 * sum(n for _, role, n in sizes if role in MIXED)
-        size += sum(len(shapes) for _, _, shapes in self._agreed)
-        _start_summing([torch.zeros(size, dtype=torch.float64, device=device), *riders], group)()
-
-    def _weighting(self, packs: list[Pack], is_source: bool, device: torch.device) -> Weighting:
-        modules = {id(module): module for pack in packs for module, _ in pack.places}
-        ran = {key: _synced.get(module) != _writes(module) for key, module in modules.items()}
-        pattern = (is_source, *ran.values())
-        if (known := self._weightings.get(pattern)) is not None:
-            return known
-
-        places = [(pack.role, *place) for pack in packs for place in pack.places]
-        sizes = torch.tensor(
-            [buffer.numel() for pack in packs for buffer in pack.buffers], device="cpu"
-        )
-        tiers = [
-            (_RAN if ran[id(module)] else _IDLE)
-            * (_LEADS if is_source and role is Role.FOLLOWED else 1)
-            for role, module, _ in places
-        ]
-        weights = (
-            torch.tensor(tiers, dtype=torch.float64, device="cpu")
-            .repeat_interleave(sizes)
-            .to(device)
-        )
-        if self._partners is None:
-            self._partners = partners_of([place[1:] for place in places], sizes.tolist()).to(device)
-        if len(self._weightings) < _MOST_PATTERNS:
-            self._weightings[pattern] = weights, self._partners
-        return weights, self._partners
+            return uses
+        for index, is_saved in enumerate(map(_may_be_saved, pack.buffers, pack.places)):
+            if is_saved:
+                module, _ = pack.places[index]
+                # Torch's batch norm reads its statistics only in eval mode.
+                only_trained = module.training and id(module) not in self._in_eval
+                is_unread = pack.role is Role.AVERAGED and only_trained
+                uses[index] = _Use.SAVED if is_unread else _Use.READ
+        return uses
 
     @torch.inference_mode()  # A buffer that was made during validation can only be written so.
-    def _write(
-        self, values: list[Tensor], held: PerBuffer, saved: PerBuffer, votes: Tensor
-    ) -> None:
+    def _write(self, values: Flats, uses: dict[Pack, list[_Use]], votes: Tensor) -> None:
         """Bump a saved buffer's version only if a pending backward would read a changed value.
 
         That backward then raises, on every rank, instead of being silently wrong on some.
         """
-        changed = iter(votes.tolist() if any(map(any, saved)) else [0] * len(votes))
-        for pack, flat, *both in zip(self._packs, values, held, saved, strict=True):
+        read, saved = _Use.READ, _Use.SAVED  # an enum's members are slow to look up
+        is_any_read = any(read in of_pack for of_pack in uses.values())
+        changed = iter(votes.tolist() if is_any_read else [0] * len(votes))
+        for pack in self._packs:
             own_votes = list(itertools.islice(changed, len(pack.buffers)))
             if self._is_held_back(pack):
                 continue
             targets, sources = [], []
-            rows = zip(pack.buffers, pack.unflatten(flat), own_votes, *both, strict=True)
-            for buffer, value, has_changed, is_held, is_read in rows:
-                if not has_changed and is_read and torch.equal(buffer, value):
+            new = pack.unflatten(values[pack])
+            for buffer, value, use, vote in zip(
+                pack.buffers, new, uses[pack], own_votes, strict=True
+            ):
+                if use is read and not vote and torch.equal(buffer, value):
                     continue
-                targets.append(buffer.data if is_held and not is_read else buffer)
+                targets.append(buffer.data if use is saved else buffer)
                 sources.append(value)
             copy_all(targets, sources)
-        norms = (pack for pack in self._packs if pack.role in MIXED)
-        count_as_idle({module for pack in norms for module, _ in pack.places})
-        self._packs = []
 
-    def _raise_mismatch(
-        self, group: dist.ProcessGroup, device: torch.device, can_talk: bool
-    ) -> None:
+    def _raise_mismatch(self, can_talk: bool) -> None:
         own = describe_buffers(self._model() or nn.Module(), self._packs)
         if can_talk:
-            everyone = gather_json(own, group, device)
+            everyone = gather_json(own, self._group, self._device)
             found = {
                 name: [theirs.get(name) for theirs in everyone] for one in everyone for name in one
             }
@@ -338,36 +295,27 @@ class BufferSync:
         )
 
 
-def count_as_idle(modules: Iterable[nn.Module]) -> None:
-    """Let any other rank's statistics for these modules prevail, until they next run here."""
-    for module in modules:
-        if own_buffers(module):
-            _synced[module] = _writes(module)
-
-
-def _writes(module: nn.Module) -> list[object]:
-    buffers = own_buffers(module).values()
-    return [(id(b), version(b)) for b in buffers if b is not None and not is_lazy(b)]
+def _with_roles(flats: Flats, roles: Container[Role]) -> Flats:
+    return {pack: flat for pack, flat in flats.items() if pack.role in roles}
 
 
 def _may_be_saved(buffer: Tensor, place: tuple[nn.Module, str]) -> bool:
-    """Return whether a graph may hold a buffer. An alias of ours is taken for a `state_dict`'s."""
+    """Return whether a graph may hold a buffer."""
+    # Our layers never save their state, so an alias of that is taken for a `state_dict`'s.
     return may_be_saved(buffer) and (may_be_saved_itself(buffer) or not is_our_state(*place))
 
 
-def _votes(
-    packs: list[Pack], firsts: list[Tensor], saved: PerBuffer, device: torch.device
-) -> Tensor:
-    """Return, for each buffer, whether this rank has it saved and differs from the source."""
-    votes = torch.zeros(sum(map(len, saved)), dtype=torch.float64, device=device)
+def _votes(uses: dict[Pack, list[_Use]], values: Flats, device: torch.device) -> Tensor:
+    """Return, for each buffer, whether a backward here may read it and `values` would change it."""
+    votes = torch.zeros(sum(map(len, uses.values())), dtype=torch.float64, device=device)
     start = 0
-    for pack, flat, are_read in zip(packs, firsts, saved, strict=True):
-        if any(are_read):
-            pairs = zip(pack.buffers, pack.unflatten(flat), strict=True)
-            for index, (buffer, first) in enumerate(pairs):
-                if are_read[index] and not torch.equal(buffer, first):
-                    votes[start + index] = 1
-        start += len(are_read)
+    for pack, of_pack in uses.items():
+        if _Use.READ in of_pack:
+            rows = zip(pack.buffers, pack.unflatten(values[pack]), of_pack, strict=True)
+            for index, (buffer, value, use) in enumerate(rows, start):
+                if use is _Use.READ and not torch.equal(buffer, value):
+                    votes[index] = 1
+        start += len(of_pack)
     return votes
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from .._compat.distributed import all_gather_flat
 from .._compat.modes import without_dispatch_modes
@@ -45,6 +44,14 @@ def gather_all(flats: list[Tensor], group: dist.ProcessGroup) -> list[Tensor]:
     rows = gather(torch.cat([flat.view(torch.uint8) for flat in flats]), group)
     pieces = zip(rows.split([flat.nbytes for flat in flats], dim=1), flats, strict=True)
     return [piece.contiguous().view(flat.dtype) for piece, flat in pieces]
+
+
+def count_ranks(flags: list[bool], group: dist.ProcessGroup, device: torch.device) -> list[int]:
+    """Return, for each flag, on how many ranks it is set."""
+    counts = torch.tensor(flags, dtype=torch.int32, device=device)
+    if flags:
+        dist.all_reduce(counts, group=group)
+    return counts.tolist()
 
 
 def message_device(tensors: Iterable[Tensor], group: dist.ProcessGroup) -> torch.device:
@@ -82,7 +89,7 @@ def is_free_to_read(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def raise_if_any(flags: Tensor, describe: Describe, group: ProcessGroup) -> None:
+def raise_if_any(flags: Tensor, describe: Describe, group: dist.ProcessGroup) -> None:
     """Raise if a flag is set, in this call or a later one. All ranks of `group` must call it."""
     if is_free_to_read(flags.device):
         if any(values := flags.tolist()):

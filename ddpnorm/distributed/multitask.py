@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-from .._compat.autograd import is_reentrant_checkpoint
+from .._compat.autograd import is_reentrant_checkpoint, nodes_behind
 from .._compat.dynamo import not_compiled
 from .._compat.tensor import is_dtensor
-from .comm import gather
-from .reducer.state import reducers_of
+from .comm import count_ranks, gather
+from .reducer import reducers_of
 from .replicas import rank_local_ids, replica_group, require_module
 
 Aggregator = Callable[[Tensor], Tensor]
@@ -110,7 +110,11 @@ def multitask_backward(
         raise TypeError(f"expected a callable aggregator, got {type(aggregator).__name__}")
     tasks = _scalar_losses(losses)
     parameters = _trainable_parameters(model)
-    _refuse_reentrant_checkpoints(tasks)
+    if any(map(is_reentrant_checkpoint, nodes_behind(tasks))):  # `grad` may skip those in silence
+        raise RuntimeError(
+            "multitask_backward can't reach the parameters inside a reentrant checkpoint. "
+            "Pass use_reentrant=False to checkpoint()."
+        )
 
     # Under Lightning, the model is inside its wrapper.
     reducers = reducers_of(parameters)
@@ -168,23 +172,6 @@ def _trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
     return list(trainable.values())
 
 
-def _refuse_reentrant_checkpoints(losses: list[Tensor]) -> None:
-    """Raise if the graph has a reentrant checkpoint, whose inside `grad` may skip in silence."""
-    pending = [loss.grad_fn for loss in losses]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        if is_reentrant_checkpoint(node):
-            raise RuntimeError(
-                "multitask_backward can't reach the parameters inside a reentrant checkpoint. "
-                "Pass use_reentrant=False to checkpoint()."
-            )
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
-
-
 def _agree(
     names: list[Any],
     parameters: list[nn.Parameter],
@@ -229,9 +216,7 @@ def _averaged_matrix(
     device = parameters[0].device
     flags = [any(grad is not None for grad in column) for column in zip(*rows, strict=True)]
     if group is not None:
-        counts = torch.tensor(flags, dtype=torch.int32, device=device)
-        dist.all_reduce(counts, group=group)
-        flags = counts.tolist()
+        flags = [count > 0 for count in count_ranks(flags, group, device)]
     indices = [index for index, flag in enumerate(flags) if flag]
     used = [parameters[index] for index in indices]
 

@@ -16,11 +16,10 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from .._compat.distributed import Buckets, ignored_names, set_ignored_names, without_stand_in
 from .._compat.dynamo import not_compiled
-from . import join
 from .buffers import sync_buffers
-from .reducer import JoiningWrapper, Reducer, refusals
+from .join_hook import join_hook_for
+from .reducer import Reducer, refusals
 from .reducer.buffer_schedule import first_broadcast
-from .reducer.state import Options
 from .sync_layers import identify_layers, is_our_layer
 
 _SIGNATURE = inspect.signature(TorchDDP.__init__)
@@ -71,8 +70,8 @@ class DistributedDataParallel(TorchDDP):
         if self.module is not module:  # take the placeholder out again
             self.module, self._module_parameters = module, self._module_parameters[1:]
             self.parameters_to_ignore = set(ignored_names(module))
-            self._take_over(Buckets(self._our_reducer.state.buckets.reducer, [], []))
-        self._our_reducer.state.buffers.note_construction()
+            self._take_over(Buckets(self._our_reducer.buckets.reducer, [], []))
+        self._our_reducer.buffers.note_construction()
         identify_layers(module)
 
     __init__.__signature__ = _SIGNATURE.replace(  # type: ignore[attr-defined]
@@ -88,8 +87,7 @@ class DistributedDataParallel(TorchDDP):
             super().register_comm_hook(state, hook)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        divides_by_all = kwargs.get("divide_by_initial_world_size", True)
-        return join.join_hook_for(JoiningWrapper(self, self._our_reducer.state, divides_by_all))
+        return join_hook_for(self._our_reducer, kwargs.get("divide_by_initial_world_size", True))
 
     @property
     def require_manual_backward_finalization(self) -> bool:
@@ -107,9 +105,9 @@ class DistributedDataParallel(TorchDDP):
 
     def _take_over(self, buckets: Buckets) -> None:
         if "_our_reducer" in vars(self):
-            self._our_reducer.state.retire()
+            self._our_reducer.retire()
         self._our_reducer: Reducer = Reducer(
-            self, buckets, Options(self.always_overlap, self._expects_unused)
+            self, buckets, self.always_overlap, self._expects_unused
         )
 
     # Torch's forward is kept, because `torch.compile` knows to step over it and to split graphs at
@@ -154,11 +152,11 @@ class DistributedDataParallel(TorchDDP):
         self._builtin_comm_hook = comm_hook_type
 
     def _remove_autograd_hooks(self) -> None:
-        self._our_reducer.state.retire()
+        self._our_reducer.retire()
 
     def _update_process_group(self, new_process_group: Any) -> None:
         super()._update_process_group(new_process_group)
-        self._take_over(self._our_reducer.state.buckets)
+        self._take_over(self._our_reducer.buckets)
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """Accept converted subclasses of nn.SyncBatchNorm, which torch refuses on the CPU."""

@@ -28,21 +28,17 @@ class Flags(NamedTuple):
     layout: int = 0  # a checksum of the buffers' new layout
 
 
-_COMPARED = ("forwards", "unfrozen", "layout")
-
-
 class StepFlags:
-    """The message that sums `Flags` over ranks, after a flag for each parameter that was used."""
+    """The message that ranks sum: whether each parameter was used, `Flags`, and their squares."""
 
-    def __init__(self, used: list[bool], own: Flags | None = None) -> None:
+    def __init__(self, used: list[bool], own: Flags) -> None:
         self._used = used
-        self.own = Flags(*(int(value) % _LIMIT for value in own or ()))
-        self.totals = Flags()  # once the message has been read
-        self._squares: dict[str, float] = {}
+        self.own = Flags(*(int(value) % _LIMIT for value in own))
+        self.totals = self._squares = Flags()  # once the message has been read
 
     def place_on(self, device: torch.device) -> Tensor:
         """Return the message. The device writes the usual one, so a CUDA graph can capture it."""
-        numbers = [*self.own, *(getattr(self.own, name) ** 2 for name in _COMPARED)]
+        numbers = [*self.own, *(value**2 for value in self.own)]
         if device.type == "cpu" or not all(self._used):
             on_host = torch.tensor([*self._used, *numbers], dtype=torch.float64, device="cpu")
             self._message = on_host.to(device, non_blocking=True)
@@ -68,11 +64,12 @@ class StepFlags:
 
     def read(self) -> list[float]:
         """Read the summed message, and return how many ranks used each parameter."""
-        numbers, start = self._message.tolist(), len(self._used)
-        self.totals = Flags(*map(int, numbers[start : -len(_COMPARED)]))
-        self._squares = dict(zip(_COMPARED, numbers[-len(_COMPARED) :], strict=True))
+        numbers = self._message.tolist()
+        start, count = len(self._used), len(Flags._fields)
+        self.totals = Flags(*map(int, numbers[start:-count]))
+        self._squares = Flags(*map(int, numbers[-count:]))
         return numbers[:start]
 
     def all_agree_on(self, name: str, ranks: int) -> bool:
-        own = getattr(self.own, name)
-        return (getattr(self.totals, name), self._squares[name]) == (ranks * own, ranks * own**2)
+        own, total, squares = (getattr(f, name) for f in (self.own, self.totals, self._squares))
+        return total == ranks * own and squares == ranks * own**2

@@ -35,7 +35,7 @@ from ..backends.interface import (
 from ..backends.reference import formulas
 from ..backends.reference.sharded import replicated_like, whole
 from ..distributed.comm import gather, message_device
-from ..distributed.reducer.state import reducers_of
+from ..distributed.reducer import reducers_of
 from ..distributed.replicas import replica_group, require_module
 from ..distributed.sync_layers import GUARD
 from ..modules.conversion import describe_layer, warn_about
@@ -83,7 +83,7 @@ def recalibrate(
     require_module(model)
     if not (forward is None or callable(forward)):
         raise TypeError(f"expected forward to be callable, but got {type(forward).__name__}")
-    if process_group is None and (reducers := reducers_of(list(model.parameters()))):
+    if process_group is None and (reducers := reducers_of(model.parameters())):
         process_group = reducers[0].wrapper.process_group  # the model may be inside its wrapper
     group = replica_group(model, process_group)
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):

@@ -330,7 +330,7 @@ def test_messages_go_from_a_device_that_the_backend_takes(config, devices, bound
         mock.patch("torch.distributed.get_backend_config", return_value=config),
         mock.patch("torch.cuda.current_device", return_value=1),
         mock.patch.object(syncing, "replica_group") as group,
-        mock.patch.object(syncing.BufferSync, "sync_after_checking") as sync,
+        mock.patch.object(syncing, "BufferSync") as sync,
     ):
         group.return_value.bound_device_id = bound
         ddpnorm.sync_buffers(model)

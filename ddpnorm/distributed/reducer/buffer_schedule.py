@@ -15,13 +15,15 @@ from ..._compat.distributed import broadcast_from_last
 from ..._compat.module import all_modules, own_buffers
 from .. import comm, held_buffers
 from ..buffer_packs import EVERY_ROLE, RULED, Role, find_packs
+from ..buffer_pooling import count_as_idle
 from ..buffer_rules import hiding, note_zeroing, reset_baselines, rules_of
 from ..buffers import BufferSync
 from ..replicas import ids_of
 from ..step_flags import Flags, StepFlags
 from ..sync_layers import group_of, is_synchronized
 
-# How often each group's wrappers have been built or have averaged, which all its ranks agree on.
+# How often each group's wrappers have been built or have averaged. All its ranks agree on that, so
+# the count at a wrapper's latest such *turn* tells it from the others.
 _turns: collections.Counter[str] = collections.Counter()
 
 
@@ -37,13 +39,16 @@ def first_broadcast(model: nn.Module) -> Iterator[None]:
 
 
 class BufferSchedule:
+    """Syncs all buffers when a backward ends, and those of `Role.OTHER` again in a forward."""
+
     def __init__(self, wrapper: TorchDDP) -> None:
         self._wrapper = wrapper
-        self.at_backward = BufferSync(wrapper.module, holds=True)
-        self._at_forward = BufferSync()
+        self.at_backward = BufferSync(wrapper.process_group, wrapper.device, holds=True)
+        self._at_forward = BufferSync(wrapper.process_group, wrapper.device)
         self._in_eval: set[int] = set()  # modules, by `id`, in any forward since the last sync
         self._may_have_rules = True
-        self._turn = 0  # Tells wrappers apart. It is 0 if a forward has nothing to broadcast.
+        self._turn = 0  # It is 0 if a forward has nothing to broadcast.
+        count_as_idle(all_modules(wrapper.module))
 
     def note_construction(self) -> None:
         modules = all_modules(self._wrapper.module)
@@ -66,7 +71,7 @@ class BufferSchedule:
         wrapper, modules = self._wrapper, all_modules(self._wrapper.module)
         if self._roles() and (wrapper.broadcast_buffers or any(map(rules_of, modules))):
             self.collect(modules)
-            self.at_backward.sync_after_checking(wrapper.process_group, wrapper.device)
+            self.at_backward.sync_after_checking()
             self.note_sync()
 
     def is_broadcast_due(self) -> bool:
@@ -77,20 +82,20 @@ class BufferSchedule:
     def broadcast(self, source: int) -> None:
         """Give every rank the present values of `source`, for the buffers of `Role.OTHER`."""
         wrapper, buffers = self._wrapper, self._at_forward
-        group, device = wrapper.process_group, wrapper.device
         wrapper.require_forward_param_sync = False
         buffers.collect(all_modules(wrapper.module), self._ignored(), {Role.OTHER})
+        # A forward has no count of forwards to compare, so that field carries the turn.
         flags = StepFlags([], Flags(forwards=self._turn, **buffers.layout_flags()))
-        buffers.sync(group, device, source, flags)
-        if comm.is_free_to_read(device) or flags.has_news():
+        buffers.sync(source, flags)
+        if comm.is_free_to_read(wrapper.device) or flags.has_news():
             flags.read()
-            if not flags.all_agree_on("forwards", group.size()):
+            if not flags.all_agree_on("forwards", wrapper.process_group.size()):
                 raise RuntimeError(
                     "the ranks have called different wrappers, whose forwards broadcast buffers. "
                     "Call them in one order, or give those buffers a rule with "
                     "ddpnorm.register_buffer_sync."
                 )
-            buffers.sync_any_new_layout(group, device, source, flags)
+            buffers.sync_any_new_layout(source, flags)
 
     def before_forward(self) -> None:
         held_buffers.release(self._wrapper.module)
@@ -110,9 +115,9 @@ class BufferSchedule:
                         if buffer is not None:
                             dist.broadcast(buffer, group=group, group_src=last)
         if any(map(rules_of, modules)):
-            ruled = BufferSync()
+            ruled = BufferSync(group, wrapper.device)
             ruled.collect(modules, self._ignored(), self._roles() & RULED, has_joined=has_joined)
-            ruled.sync_after_checking(group, wrapper.device, last)
+            ruled.sync_after_checking(last)
 
     def _take_turn(self, has_other_buffers: bool) -> None:
         name = self._wrapper.process_group.group_name

@@ -1,14 +1,14 @@
-"""Finds the tensors in what a forward returns, and ties them to the parameters."""
+"""Finds the tensors in what a forward returns, hooks them, and links them to the parameters."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._compat.tensor import has_gradient_hooks, map_tensors
+from ..._compat.tensor import has_gradient_hooks, map_tensors, view_base
 
 # Deep enough for a result that holds a distribution that holds a transform, and shallow enough
 # not to wander through a whole program from a batch that refers to its data set.
@@ -40,6 +40,14 @@ def _attributes(item: object) -> Iterable[object]:
     for cls in type(item).__mro__:
         for slot in vars(cls).get("__slots__", ()):
             yield getattr(item, slot, None)
+
+
+def hook_outputs(outputs: object, hook: Callable[..., None]) -> None:
+    for output in find_tensors(outputs):
+        # Editing a view in place drops the view's node from the graph, but not its base's.
+        for tensor in (output, view_base(output)):
+            if tensor is not None and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(hook)
 
 
 def through_output_sink(outputs: object, parameters: list[Tensor], clone: bool) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,30 +27,27 @@ class _Hooked(NamedTuple):
 
 
 class ParameterHooks:
-    """The hooks on a wrapper's parameters: the reducer's, and those that were then `frozen`."""
+    """The hooks on a wrapper's parameters: the reducer's, and those that were then frozen."""
 
     def __init__(self, wrapper: TorchDDP, parameters: list[Tensor]) -> None:
         self._wrapper = wrapper
-        self.parameters = parameters
         named, listed = dict(wrapper.module.named_parameters()), set(parameters)
-        self.frozen = [
+        self._frozen = [
             p
             for name, p in named.items()
             if p not in listed and name not in wrapper.parameters_to_ignore
         ]
+        self.watched = [*parameters, *self._frozen]
         self._known = {id(p): p for p in (*parameters, *named.values())}
         self._dtypes = [parameter.dtype for parameter in parameters]
         self._hooked: dict[int, _Hooked] = {}
 
-    def is_training(self) -> bool:
-        return any(p.requires_grad for group in (self.parameters, self.frozen) for p in group)
-
-    def covers(self, parameters: list[Tensor]) -> bool:
-        return all(id(parameter) in self._known for parameter in parameters)
+    def covers(self, other: ParameterHooks) -> bool:
+        return all(id(parameter) in self._known for parameter in other.watched)
 
     def unfrozen(self) -> dict[int, Tensor]:
-        """Return those of `frozen` that now require grad, by their index there."""
-        return {index: p for index, p in enumerate(self.frozen) if p.requires_grad}
+        """Return the frozen parameters that now require grad, by their index among those."""
+        return {index: p for index, p in enumerate(self._frozen) if p.requires_grad}
 
     def names_of_unfrozen(self) -> str:
         return ", ".join(map(self._name_of, self.unfrozen().values()))
@@ -57,9 +55,9 @@ class ParameterHooks:
     def accumulators(self) -> list[Node]:
         return [hooked.accumulator for hooked in self._hooked.values()]
 
-    def attach(self, hook_for: Callable[[int], Callable[..., Any]]) -> None:
-        """Hook each accumulation. An index past those of `parameters` is an unfrozen one's."""
-        for index, parameter in enumerate((*self.parameters, *self.frozen)):
+    def attach(self, reach: Callable[..., Any]) -> None:
+        """Call `reach(index, grads)` before each accumulation, with an index into `watched`."""
+        for index, parameter in enumerate(self.watched):
             hooked = self._hooked.get(index)
             if not parameter.requires_grad or (hooked and hooked.is_on(parameter)):
                 continue
@@ -72,7 +70,7 @@ class ParameterHooks:
                 hooked.hook.remove()
             with torch.enable_grad():
                 node = get_gradient_edge(parameter).node
-            hook = node.register_prehook(hook_for(index))
+            hook = node.register_prehook(partial(reach, index))
             self._hooked[index] = _Hooked(node, hook, weakref.ref(parameter.untyped_storage()))
 
     def detach(self) -> None:

@@ -26,9 +26,10 @@ from ..._compat.dynamo import not_compiled
 
 
 class Job:
-    priority: tuple[int, ...]  # The same on every rank. The highest finishes first.
+    """Work that waits for the end of a backward, and of all those that it is nested in."""
 
-    def __init__(self) -> None:
+    def __init__(self, priority: tuple[int, ...]) -> None:
+        self.priority = priority  # The same on every rank. The highest finishes first.
         self.first_task = current_task()
         self._tasks: weakref.WeakSet[_Task] = weakref.WeakSet()  # running, and have reached it
         self._bridges: list[RemovableHandle] = []
