@@ -213,9 +213,9 @@ class BufferSync:
         _from_source(copied, group, source)
         if gathered_bytes:  # and one more, which says whether the rank is active
             gather(torch.zeros(gathered_bytes + 1, dtype=torch.uint8, device=device), group)
-        _start_summing(
-            [torch.zeros(summed, dtype=torch.float64, device=device), *own_flags], group
-        )()
+        zeros = torch.zeros(summed, dtype=torch.float64, device=device)
+        finish_summing = _start_summing([zeros, *own_flags], group)
+        finish_summing()
 
     def _mean(self, owns: Flats, firsts: Flats, is_source: bool) -> WeightedMean:
         if self._weighting is None:
@@ -251,7 +251,8 @@ class BufferSync:
     def _write(self, values: Flats, uses: dict[Pack, list[_Use]], votes: Tensor) -> None:
         """Bump a saved buffer's version only if a pending backward would read a changed value.
 
-        That backward then raises, on every rank, instead of being silently wrong on some.
+        That backward then raises, on every rank, instead of being silently wrong on some. For each
+        buffer, `votes` counts the ranks on which that is so.
         """
         read, saved = _Use.READ, _Use.SAVED  # an enum's members are slow to look up
         is_any_read = any(read in of_pack for of_pack in uses.values())
@@ -261,10 +262,8 @@ class BufferSync:
             if self._is_held_back(pack):
                 continue
             targets, sources = [], []
-            new = pack.unflatten(values[pack])
-            for buffer, value, use, vote in zip(
-                pack.buffers, new, uses[pack], own_votes, strict=True
-            ):
+            rows = zip(pack.buffers, pack.unflatten(values[pack]), uses[pack], strict=True)
+            for (buffer, value, use), vote in zip(rows, own_votes, strict=True):
                 if use is read and not vote and torch.equal(buffer, value):
                     continue
                 targets.append(buffer.data if use is saved else buffer)

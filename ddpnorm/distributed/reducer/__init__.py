@@ -108,7 +108,7 @@ class Reducer:
         # What earlier backwards have shown:
         self.has_averaged = False
         self.reuses_gradients = False  # one parameter got two gradients in a backward
-        self.uses_output_sink = uses_output_sink  # which any `backward(inputs=...)` turns on
+        self.uses_output_sink = uses_output_sink  # asked for, or after `backward(inputs=...)`
         self.expects_late = True  # each backward waits to hear of late gradients, on every rank
 
         # The running backward:
