@@ -11,12 +11,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node, saved_tensors_hooks
+from torch.autograd.graph import Node
 
 from . import find, find_or_warn, warn_missing
 
@@ -162,75 +161,29 @@ def renumber_when_task_ends(nodes: Iterable[weakref.ref[Any]]) -> None:
         call_when_task_ends(renumber)
 
 
-def nodes_behind(outputs: Iterable[Tensor]) -> set[Node]:
-    """Return all the nodes of the graph that leads to `outputs`."""
+def nodes_behind(outputs: Iterable[Tensor], first_number: int = 0) -> set[Node]:
+    """Return the nodes of the graph that leads to `outputs`, back to this sequence number."""
     waiting, seen = [output.grad_fn for output in outputs], set()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen and number_of(node) >= first_number:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return seen
 
 
-def nodes_since(number: int, outputs: Iterable[Tensor], seen: set[Node]) -> Iterator[Node]:
-    """Yield the nodes behind `outputs`, from `number` on, that are new to `seen`, and add them."""
-    waiting, met = [output.grad_fn for output in outputs], set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in met or not number <= node._sequence_nr() < ACCUMULATORS:
-            continue
-        met.add(node)
-        waiting += [following for following, _ in node.next_functions]
-        if node not in seen:
-            seen.add(node)
-            yield node
-
-
-class SavedTensors(threading.local):
-    """Reads a node's saved tensors, unless a hook packed them: unpacking runs the user's code.
-
-    Older torch can't say which those are, so this notes which nodes are made under such hooks.
-    """
-
-    def __init__(self) -> None:
-        self._starts: list[int] = []
-        self._spans: list[range] = []
-
-    @contextlib.contextmanager
-    def following_hooks(self) -> Iterator[None]:
-        enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
-
-        def note_and_enter(hooks: Any) -> None:
-            enter(hooks)
-            self._starts.append(next_node_number())
-
-        def note_and_leave(hooks: Any, *error: Any) -> None:
-            if self._starts:
-                self._spans.append(range(self._starts.pop(), next_node_number()))
-            leave(hooks, *error)
-
-        with mock.patch.multiple(
-            saved_tensors_hooks, __enter__=note_and_enter, __exit__=note_and_leave
-        ):
-            yield
-
-    def forget_earlier_nodes(self) -> None:
-        self._spans.clear()
-
-    def of(self, node: Node) -> Iterator[Tensor]:
-        number = node._sequence_nr()
-        if (self._starts and number >= self._starts[0]) or any(number in s for s in self._spans):
-            return
-        is_custom = isinstance(node, BackwardCFunction)
-        for name in ["saved_tensors"] if is_custom else _saved_names(type(node)):
-            with contextlib.suppress(RuntimeError):  # it has been freed, or written since
-                saved = getattr(node, name)
-                tensors = saved if isinstance(saved, tuple) else [saved]
-                yield from (tensor for tensor in tensors if tensor is not None)
+def saved_tensors_of(node: Node) -> Iterator[Tensor]:
+    """Yield what a node has saved. This runs the unpack hook of any tensor that has one."""
+    is_custom = isinstance(node, BackwardCFunction)
+    for name in ["saved_tensors"] if is_custom else _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):  # it has been freed, or written since
+            saved = getattr(node, name)
+            tensors = saved if isinstance(saved, tuple) else [saved]
+            yield from (tensor for tensor in tensors if tensor is not None)
 
 
 def may_ignore_statistics(node: Node) -> bool:
-    """In training, a batch norm saves its running statistics and never reads them."""
+    """Return whether a node may have saved statistics that it won't read, as in training."""
     if isinstance(node, BackwardCFunction):
         return True
     return "BatchNorm" in node.name() and getattr(node, "_saved_training", True)

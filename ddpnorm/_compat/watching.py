@@ -7,25 +7,21 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, Protocol
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.nn.modules import module as module_hooks
 
 from . import describe_missing, find
 from .autograd import may_ignore_statistics
-from .storage import storage_address
 
 _FIRST_RUN_HOOKS = "torch.utils.checkpoint._checkpoint_hook"
 _FirstRunHooks = find(_FIRST_RUN_HOOKS)
 _current_node = find("torch._C._current_autograd_node") or (lambda: None)
-_tracing_state = find("torch._C._get_tracing_state") or (lambda: None)
+_is_jit_tracing = find("torch.jit.is_tracing") or bool  # torch.jit is going away
 _HOOKS_WITH_KWARGS = find("torch.nn.modules.module._global_forward_hooks_with_kwargs")
 
 # These save workspaces or seeds, which they may leave partly uninitialized.
@@ -35,7 +31,7 @@ _SAVE_SCRATCH = ("Attention", "Ctc", "EmbeddingBag", "Rnn")
 def is_recording() -> bool:
     """Return whether the JIT's tracer or a CUDA graph would record any operator that runs now."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return is_capturing or _tracing_state() is not None
+    return is_capturing or _is_jit_tracing()
 
 
 def compiled_graphs() -> int:
@@ -47,25 +43,6 @@ def compiled_graphs() -> int:
 def broadcasts_buffers(wrapper: Any) -> bool:
     own = vars(wrapper)
     return own.get("forward_sync_buffers", own.get("broadcast_buffers", True))
-
-
-def has_lost_its_folder(store: Any) -> bool:
-    """Return whether this is a FileStore that would wait minutes for its folder to come back."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return not Path(getattr(store, "path", "")).parent.exists()
-
-
-def is_in_memory(tensor: Tensor) -> bool:
-    """Return whether a tensor is dense, and has storage. FSDP frees that of a live tensor."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return False
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-        return False
-    try:
-        return storage_address(tensor) != 0
-    except RuntimeError:  # it belongs to a torch.func transform
-        return False
 
 
 @contextlib.contextmanager
@@ -91,8 +68,11 @@ def may_unpack_scratch() -> bool:
 class Listener(Protocol):
     """Is told about one of torch's checkpoints. It must not raise."""
 
-    def run(self) -> AbstractContextManager[list[Any]]:
-        """Surround the first run or a recomputation. A reentrant one lists its result."""
+    def open(self) -> Any:
+        """See the first run or a recomputation start, and return what stands for that run."""
+
+    def close(self, run: Any, result: object) -> None:
+        """See it end. The result is None if it raised, or if the checkpoint isn't reentrant."""
 
     def saved(self, number: int, tensor: Tensor) -> None:
         """See a tensor that a non-reentrant first run saves."""
@@ -116,8 +96,8 @@ def following_checkpoints(
         if torch.compiler.is_compiling():
             return forward(ctx, run, preserves_rng, *args)
         listener = listen(preserves_rng)
-        result = _run(listener, forward, True, ctx, run, preserves_rng, *args)
-        ctx.run_function = functools.partial(_run, listener, ctx.run_function, True)
+        result = _run(listener, forward, ctx, run, preserves_rng, *args)
+        ctx.run_function = functools.partial(_run, listener, ctx.run_function)
         return result
 
     with contextlib.ExitStack() as patches:
@@ -129,10 +109,12 @@ def following_checkpoints(
         yield
 
 
-def _run(listener: Listener, function: Any, gives: bool, /, *args: Any, **kwargs: Any) -> Any:
-    with listener.run() as results:
+def _run(listener: Listener, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    run, result = listener.open(), None
+    try:
         result = function(*args, **kwargs)
-        results += [result] * gives
+    finally:
+        listener.close(run, result)
     return result
 
 
@@ -164,15 +146,14 @@ def _listening_hooks(listen: Callable[[bool], Listener]) -> type:
             self.pack_hook, self.unpack_hook = pack_and_tell, unpack_and_tell
 
         def __enter__(self) -> None:
-            self._first_run = self._listener.run()
-            self._first_run.__enter__()
+            self._first_run = self._listener.open()
             super().__enter__()
 
         def __exit__(self, *error: Any) -> None:
             super().__exit__(*error)
-            self._first_run.__exit__(None, None, None)
+            self._listener.close(self._first_run, None)
             frame = self._frame
-            frame.recompute_fn = functools.partial(_run, self._listener, frame.recompute_fn, False)
+            frame.recompute_fn = functools.partial(_run, self._listener, frame.recompute_fn)
 
     return Hooks
 

@@ -2,26 +2,74 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, saved_tensors_hooks
 
-from .._compat.autograd import SavedTensors, may_ignore_statistics, next_node_number, nodes_since
+from .._compat.autograd import (
+    may_ignore_statistics,
+    next_node_number,
+    nodes_behind,
+    number_of,
+    saved_tensors_of,
+)
 from .._compat.module import all_modules, own_buffers
 from .._compat.tensor import version
 from ..distributed.reducer.outputs import find_tensors
 from ..ops.memory import plain_address
 from .inspection import Call, Inspection
-from .layers import fix_for
+from .module_state import fix_for
 from .names import users_line
-from .report import Findings, how_far
-from .store import Stores
+from .report import how_far
 from .summary import Summary, difference, is_readable, summarize
 
 
+class _HookedNodes(threading.local):
+    """The nodes that were made under saved-tensor hooks, which older torch can't tell apart.
+
+    Reading what they have saved would run the user's code.
+    """
+
+    def __init__(self) -> None:
+        self.open: list[int] = []  # the first node's number, for each pair of hooks now installed
+        self.closed: list[range] = []
+
+    def __contains__(self, node: Node) -> bool:
+        number = number_of(node)
+        if self.open and number >= self.open[0]:
+            return True
+        return any(number in numbers for numbers in self.closed)
+
+
+_hooked = _HookedNodes()
+
+
+@contextlib.contextmanager
+def following_saved_tensors_hooks() -> Iterator[None]:
+    enter, leave = saved_tensors_hooks.__enter__, saved_tensors_hooks.__exit__
+
+    def note_entry(hooks: Any) -> None:
+        enter(hooks)
+        _hooked.open.append(next_node_number())
+
+    def note_exit(hooks: Any, *error: Any) -> None:
+        if _hooked.open:
+            _hooked.closed.append(range(_hooked.open.pop(), next_node_number()))
+        leave(hooks, *error)
+
+    with mock.patch.multiple(saved_tensors_hooks, __enter__=note_entry, __exit__=note_exit):
+        yield
+
+
 class _Saved(NamedTuple):
+    """A buffer as it was when a node saved it."""
+
     version: int | None
     summary: Summary | None  # None if the backward doesn't read the buffer
     line: str | None
@@ -32,13 +80,9 @@ class PendingBackwards(Inspection):
 
     subject = "saved buffers"
 
-    def __init__(self, findings: Findings, stores: Stores, saved: SavedTensors) -> None:
-        super().__init__(findings, stores)
-        self._saved = saved
-
     def before(self, call: Call) -> None:
         if call.outer is None:
-            self._saved.forget_earlier_nodes()
+            _hooked.closed.clear()
         if (call.outer is None or own_buffers(call.module)) and torch.is_grad_enabled():
             owners = call.shared.setdefault("owners", {})
             for module in all_modules(call.module) if call.outer is None else [call.module]:
@@ -51,8 +95,10 @@ class PendingBackwards(Inspection):
             return
         owners, seen = call.shared["owners"], call.shared.setdefault("nodes", set())
         owners.update(_by_address(call.module))
-        for node in nodes_since(call.notes["first node"], find_tensors(output), seen):
-            for saved in self._saved.of(node):
+        new = nodes_behind(find_tensors(output), call.notes["first node"]) - seen
+        seen |= new
+        for node in new:
+            for saved in () if node in _hooked else saved_tensors_of(node):
                 if (owner := owners.get(plain_address(saved))) is not None:
                     self._watch(node, *owner)
 
@@ -60,7 +106,7 @@ class PendingBackwards(Inspection):
         is_statistic = not {"mean", "var"}.isdisjoint(name.split("_"))
         is_unread = may_ignore_statistics(node) and (is_statistic or "Norm" in node.name())
         then = _Saved(version(buffer), None if is_unread else summarize(buffer), users_line())
-        node.register_prehook(self.safely(self._compare, module, name, buffer, then))
+        node.register_prehook(lambda _: self.safely(self._compare, module, name, buffer, then))
 
     def _compare(self, module: nn.Module, name: str, buffer: Tensor, then: _Saved) -> None:
         count, summary, line = then

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,12 +16,18 @@ from .._compat.checkpoint import find_regions, is_torch_checkpoint, may_be_in_ch
 from .._compat.module import all_modules, is_scripted
 from .._compat.tensor import version
 from .._compat.watching import may_unpack_scratch
-from .causes import Ends, Starts, find_cause, written_twice
-from .inspection import Call, Calls, Inspection
-from .layers import fix_for, state_of, untrained_tensors
+from .inspection import Call, Inspection
+from .module_state import (
+    Ends,
+    Starts,
+    find_cause,
+    fix_for,
+    state_of,
+    untrained_tensors,
+    written_twice,
+)
 from .names import users_line
-from .report import CHECKPOINTS, Findings, how_far
-from .store import Stores
+from .report import CHECKPOINTS, how_far
 from .summary import (
     Summary,
     autocast_tolerance,
@@ -48,7 +52,7 @@ class Event(NamedTuple):
 
 @dataclass(eq=False)
 class Tape:
-    """Summarizes one checkpoint's first run. It lives as long as the checkpoint's graph."""
+    """A summary of one checkpoint's first run, and its Listener. It lives as long as the graph."""
 
     owner: Checkpoints
     preserves_rng: bool = True
@@ -57,27 +61,26 @@ class Tape:
     events: dict[object, Event] = field(default_factory=dict)
     constants: set[int] = field(default_factory=set)  # the saved tensors that have no gradient
     tolerance: float = 0.0  # that of autocast's dtype
-    start: Starts = field(default_factory=dict)
-    end: Ends | None = None
+    first_start: Starts = field(default_factory=dict)
+    first_end: Ends | None = None
     # For the latest recomputation: how far each event is off, and which feed the backward.
     offs: dict[object, float] = field(default_factory=dict)
     used: set[object] = field(default_factory=set)
 
-    @contextlib.contextmanager
-    def run(self) -> Iterator[list[Any]]:
+    def open(self) -> Run:
         run = Run(self)
-        self.owner.safely(self.owner.open, run)()
-        try:
-            yield run.results
-        finally:
-            self.owner.safely(self.owner.close, run)()
+        self.owner.safely(self.owner.open, run)
+        return run
+
+    def close(self, run: Run, result: object) -> None:
+        self.owner.safely(self.owner.close, run, result)
 
     def saved(self, number: int, tensor: Tensor) -> None:
-        self.owner.safely(self._record_saved, number, tensor)()
+        self.owner.safely(self._record_saved, number, tensor)
 
     def recomputed(self, number: int, tensor: Tensor) -> None:
         self.used.add(number)
-        self.owner.safely(self._compare_saved, number, tensor)()
+        self.owner.safely(self._compare_saved, number, tensor)
 
     def _record_saved(self, number: int, tensor: Tensor) -> None:
         self.events[number] = self.owner.event(tensor, self.owner.running())
@@ -121,13 +124,13 @@ class Run:
     """The first run of a checkpoint, or a recomputation."""
 
     def __init__(self, tape: Tape) -> None:
-        self.tape, self.is_first = tape, tape.end is None
-        self.start = tape.start if self.is_first else {}
+        self.tape, self.is_first = tape, tape.first_end is None
+        self.start = tape.first_start if self.is_first else {}
         self.end: Ends = {}
-        self.results: list[Any] = []
         self._counts: collections.Counter[object] = collections.Counter()
 
     def see(self, what: object, event: Event) -> object:
+        """Record an event in a first run, or else compare it. Return its key on the tape."""
         self._counts[what] += 1
         key = what, self._counts[what]
         if self.is_first:
@@ -140,29 +143,25 @@ class Run:
 class _Runs(threading.local):
     def __init__(self) -> None:
         self.open: list[Run] = []
+        # The last tensor that was summarized, its version then, and its summary.
         self.latest: tuple[weakref.ref[Tensor], int | None, Summary | None] | None = None
 
 
 class Checkpoints(Inspection):
     subject = "checkpoints"
 
-    def __init__(self, findings: Findings, stores: Stores, calls: Calls) -> None:
-        super().__init__(findings, stores)
-        self._calls, self._runs = calls, _Runs()
+    def start(self) -> None:
+        self._runs = _Runs()
         self._unjudged: collections.deque[Run] = collections.deque()
 
-    def listen(self, preserves_rng: bool) -> Tape:
-        return Tape(self, preserves_rng)
-
     def running(self) -> tuple[nn.Module, ...]:
-        call = self._calls.innermost
-        return tuple(each.module for each in call.outward()) if call else ()
+        return tuple(call.module for call in self.calls.outward())
 
     def event(self, nest: object, authors: tuple[nn.Module, ...]) -> Event:
         return Event(list(map(self._summarize, first_tensors(nest))), authors)
 
     def _summarize(self, tensor: Tensor) -> Summary | None:
-        """One layer's output is the next one's input, which that one saves. Read it only once."""
+        """Summarize a tensor only once, though it is an output, an input and saved in turn."""
         latest = self._runs.latest
         if latest and latest[0]() is tensor and latest[1] == version(tensor):
             return latest[2]
@@ -173,33 +172,33 @@ class Checkpoints(Inspection):
         return summary
 
     def open(self, run: Run) -> None:
-        runs, tape, self._runs.latest = self._runs.open, run.tape, None
+        runs, tape = self._runs.open, run.tape
+        self._runs.latest = None
         if run.is_first:
             if current_task() == NO_TASK and not runs:
                 self.finish()  # a backward that raised has called nothing back
             tape.line, tape.tolerance = users_line(), autocast_tolerance()
             tape.outer = runs[-1].tape if runs and runs[-1].is_first else None
             # The checkpoint may run a method of the module around it.
-            tape.start.update({module: state_of(module) for module in self.running()[:1]})
+            tape.first_start.update({module: state_of(module) for module in self.running()[:1]})
         else:
             tape.offs, tape.used = {}, set()
-            run.start = {module: state_of(module) for module in tape.start}
+            run.start = {module: state_of(module) for module in tape.first_start}
         runs.append(run)
 
-    def close(self, run: Run) -> None:
+    def close(self, run: Run, result: object) -> None:
         if run not in self._runs.open:
             return
         del self._runs.open[self._runs.open.index(run) :]
-        for result in run.results:
+        if result is not None:
             run.tape.used.add(run.see("result", self.event(result, self.running())))
-        run.results.clear()
         run.end = {module: untrained_tensors(module) for module in run.start}
         if run.is_first:
-            run.tape.end = run.end
+            run.tape.first_end = run.end
         else:
             self._unjudged.append(run)
             if current_task() != NO_TASK:
-                call_when_task_ends(self.safely(self.finish))
+                call_when_task_ends(lambda: self.safely(self.finish))
 
     def before(self, call: Call) -> None:
         if may_be_in_checkpoint():
@@ -218,8 +217,7 @@ class Checkpoints(Inspection):
             for run in runs:
                 run.see((id(call.module), "outputs"), event)
         if own := call.notes.get("run"):
-            own.results += [output] * (output is not None)
-            self.close(own)
+            self.close(own, output)
 
     def _listening(self) -> list[Run]:
         """Return the runs that this code is part of. A recomputation belongs to none around it."""
@@ -259,7 +257,7 @@ class Checkpoints(Inspection):
         if tape.outer is not None and tape.outer.first_difference():
             return
         found = tape.first_difference()
-        twice = written_twice(run.start, run.end, tape.end or {}, runs_agree=found is None)
+        twice = written_twice(run.start, run.end, tape.first_end or {}, runs_agree=found is None)
         if found is None:
             for module, (detail, off, names) in twice.items():
                 fix = fix_for(module, names)
@@ -267,7 +265,7 @@ class Checkpoints(Inspection):
             return
         (_, authors), off = found
         place = authors[0] if authors else "the checkpointed function"
-        cause, fixes = find_cause(tape.start, run.start, authors, tape.preserves_rng)
+        cause, fixes = find_cause(tape.first_start, run.start, authors, tape.preserves_rng)
         fixes += [fix_for(module, names) for module, (_, _, names) in twice.items()]
         self.findings.add("recomputed", place, how_far(off) + cause, off, *fixes, line=tape.line)
         for module, (detail, _, _) in twice.items():

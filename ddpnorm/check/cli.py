@@ -9,60 +9,33 @@ import contextlib
 import importlib.util
 import os
 import pkgutil
-import shutil
 import sys
 import threading
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
 
-from .processes import collect_from_children, watching_children
+from .processes import watching_children
 
 
 def main(arguments: list[str]) -> int:
     # The script may replace or close standard output.
     output = open(os.dup(1), "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
-    return check(arguments, output, _wind_down, os._exit)
+    return check(arguments, output)
 
 
-def check(
-    arguments: list[str],
-    output: TextIO,
-    wind_down: Callable[[], None],
-    exit_now: Callable[[int], object],
-) -> int:
+def check(arguments: list[str], output: TextIO) -> int:
     """Run the script, write the report, and return the exit status."""
-    steps, program, rest = _parse(arguments)
-    with watching_children(steps) as process:
-        watcher, ending = process.watcher, process.ending
-
-        def report(status: int) -> int:
-            process.before_exit = lambda status: status
-            collect_from_children(process.folder, watcher.findings)
-            is_due = ending.conclude(has_failed=status != 0)
-            collect_from_children(process.folder, watcher.findings)  # ranks among them have ended
-            shutil.rmtree(process.folder, ignore_errors=True)
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            if is_due:
-                with contextlib.suppress(OSError):
-                    output.write(f"\n{watcher.findings.report()}\n")
-                    output.flush()
-            ending.finish()
-            is_faulty = bool(watcher.findings.problems) or ending.has_any_failed
-            return status or int(is_due and is_faulty)
-
-        process.before_exit = report
-        status = _run(program, rest)
+    given = _parse(arguments)
+    with watching_children(given.steps, output) as process:
+        scripts_status = _run(given.command, given.is_module)
         # After a failure or a stop, the script's threads may never end.
-        if not (status or watcher.has_had_enough):
-            wind_down()
-        has_failed, status = status != 0, process.before_exit(status)
-    if has_failed and watcher.stores.latest is not None:
-        exit_now(status)  # a group with a collective that will never finish can't be destroyed
+        if not (scripts_status or process.watcher.has_had_enough):
+            _wind_down()
+        status = process.end(scripts_status)
+    if scripts_status and process.watcher.stores.latest is not None:
+        os._exit(status)  # a group with a collective that will never finish can't be destroyed
     return status
 
 
@@ -72,7 +45,7 @@ def _wind_down() -> None:
     atexit._run_exitfuncs()
 
 
-def _parse(arguments: list[str]) -> tuple[int | None, list[str], list[str]]:
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m ddpnorm check",
         usage="%(prog)s [--steps N] (script | -m module) [its arguments ...]",
@@ -87,21 +60,20 @@ def _parse(arguments: list[str]) -> tuple[int | None, list[str], list[str]]:
         parser.error("expected a script, or -m and a module")
     if given.steps is not None and given.steps < 1:
         parser.error(f"expected --steps to be positive, but got {given.steps}")
-    name, *rest = given.command
-    if not given.is_module and not os.path.exists(name):
-        parser.error(f"can't find {name}")
-    return given.steps, ["-m", name] if given.is_module else [name], rest
+    if not given.is_module and not os.path.exists(given.command[0]):
+        parser.error(f"can't find {given.command[0]}")
+    return given
 
 
-def _run(program: list[str], arguments: list[str]) -> int:
+def _run(command: list[str], is_module: bool) -> int:
     """Return the script's exit status. Unlike runpy, leave it as `__main__` for its threads."""
-    sys.argv = [program[-1], *arguments]
+    sys.argv = list(command)
     script = sys.modules["__main__"] = ModuleType("__main__")
     try:
-        spec = _find_module(program[1]) if len(program) == 2 else _find_script(program[0])
+        spec = _find_module(command[0]) if is_module else _find_script(command[0])
         loader: Any = spec.loader
         vars(script).update(__file__=spec.origin, __loader__=loader, __builtins__=builtins)
-        if len(program) == 2:
+        if is_module:
             script.__spec__, script.__package__, sys.argv[0] = spec, spec.parent, str(spec.origin)
         exec(loader.get_code(spec.name), vars(script))
     except SystemExit as exit:
@@ -131,7 +103,9 @@ def _find_script(name: str) -> ModuleSpec:
     archive = pkgutil.get_importer(path)  # a folder or a zip file has one
     # As for `python script`, its folder takes the place of the current one.
     folder = path if archive else str(Path(path).resolve().parent)
-    sys.path[: int(sys.path[:1] == [os.getcwd()])] = [folder]
+    if sys.path[:1] == [os.getcwd()]:
+        del sys.path[0]
+    sys.path.insert(0, folder)
     if archive is None:
         return ModuleSpec("__main__", _UncachedLoader("__main__", path), origin=path)
     if (spec := archive.find_spec("__main__")) is None:

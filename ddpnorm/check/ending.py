@@ -1,4 +1,14 @@
-"""Brings the findings of all ranks together on one, when the script or its process group ends."""
+"""Brings the findings of all ranks together on one, when the script or its process group ends.
+
+A rank posts on these topics of the store, in this order:
+
+    present    It is being checked.
+    findings   What it has found, and the messages of its inspections.
+    ended      It has got this far, and whether it failed.
+    collected  Whose findings it took. Only the reporter posts this: the first to count itself.
+    gone       It needs the store no longer.
+    reported   The report has been printed, so ranks that failed may exit.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +21,9 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from .._compat.watching import has_lost_its_folder
 from .inspection import Inspection
 from .report import RANKS
-from .store import Store, wait_until
+from .store import Store, has_lost_its_folder, wait_until
 from .watcher import Watcher
 
 # How long rank 0 waits for the others to end. After a failure they may be stuck in a collective.
@@ -74,6 +83,7 @@ class Ending:
                 _wait_until_gone(store, self._waiting)
 
     def _news(self) -> set[tuple[str, str]]:
+        """Return the findings and failures so far. Any that come after a handover need a report."""
         findings = self._watcher.findings
         news = {(kind, place) for kind, e in findings.entries.items() for place in e["places"]}
         return news | {(topic, "") for topic in findings.remarks if topic.startswith("failed")}
@@ -114,12 +124,13 @@ class Ending:
             self._hand_over(store, must_wait)
 
     def _hand_over(self, store: Store, must_wait: bool) -> None:
+        """Leave the report to another rank, unless that has missed this one or doesn't finish."""
         if store.count("reporters", 0):
-            wait_until(lambda: _from_any(store, "collected"), _GRACE_SECONDS)
-            if not any(store.rank in ranks for ranks in _from_any(store, "collected")):
+            wait_until(lambda: store.get_all("collected"), _GRACE_SECONDS)
+            if not any(store.rank in ranks for ranks in store.get_all("collected")):
                 self._handed_over = set()  # it came too late
                 return
-        if not must_wait or wait_until(lambda: _from_any(store, "reported"), 2 * _GRACE_SECONDS):
+        if not must_wait or wait_until(lambda: store.get_all("reported"), 2 * _GRACE_SECONDS):
             self._handed_over = self._news()
 
     def _wait_for_the_others(self, store: Store) -> None:
@@ -127,7 +138,7 @@ class Ending:
             return all(store.get("ended", rank) for rank in ranks)
 
         def has_any_failed() -> bool:
-            return any(ending["has_failed"] for ending in _from_any(store, "ended"))
+            return any(ending["has_failed"] for ending in store.get_all("ended"))
 
         # A rank that has never been present may be running without the check.
         checked = [rank for rank in range(store.size) if store.get("present", rank)]
@@ -157,7 +168,3 @@ class Ending:
 def _wait_until_gone(store: Store, ranks: list[int]) -> None:
     """Keep the store alive for them, since it may be this process that serves it."""
     wait_until(lambda: all(store.get("gone", rank) for rank in ranks), _GRACE_SECONDS)
-
-
-def _from_any(store: Store, topic: str) -> list[Any]:
-    return [m for rank in range(store.size) if (m := store.get(topic, rank)) is not None]

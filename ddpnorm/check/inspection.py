@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,12 +22,15 @@ class Abort(RuntimeError):
 
 
 class Call:
-    """One call of a module. Inspections keep what they need from its start in `notes`."""
+    """One call of a module. Inspections keep what they need from its start in `notes`.
+
+    `shared` is like `notes`, but is one dict for an outermost call and all those inside it.
+    """
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], outer: Call | None) -> None:
         self.module, self.args, self.outer = module, args, outer
         self.kwargs: dict[str, Any] = {}  # torch tells them only at the call's end
-        self.shared: dict[str, Any] = {} if outer is None else outer.shared  # with the outermost
+        self.shared: dict[str, Any] = {} if outer is None else outer.shared
         self.notes: dict[str, Any] = {}
 
     def outward(self) -> Iterator[Call]:
@@ -40,14 +42,25 @@ class Call:
 
 
 class Calls(threading.local):
+    """The calls of modules that are running on each thread."""
+
     innermost: Call | None = None
+
+    def outward(self) -> Iterable[Call]:
+        return () if self.innermost is None else self.innermost.outward()
 
 
 class Inspection:
+    """A subclass overrides the events that it needs. The Watcher calls each through `look`."""
+
     subject = "the script"  # what goes unchecked if this fails
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        self.findings, self.stores = findings, stores
+    def __init__(self, findings: Findings, stores: Stores, calls: Calls) -> None:
+        self.findings, self.stores, self.calls = findings, stores, calls
+        self.start()
+
+    def start(self) -> None:
+        """Set up whatever this keeps between events."""
 
     def before(self, call: Call) -> None:
         """Look at a call, ahead of the module's own hooks."""
@@ -73,18 +86,14 @@ class Inspection:
     def finish(self) -> None:
         """Draw any last conclusions, since the script has ended."""
 
-    def safely(self, function: Callable[..., object], *args: Any) -> Callable[..., None]:
-        """Return a hook that calls `function(*args)` as `look` does, whatever it is called with."""
-        return functools.partial(_ignoring_arguments, self, functools.partial(function, *args))
+    def safely(self, function: Callable[..., object], *args: Any) -> None:
+        """Call `function(*args)` as `look` does. A hook that an inspection registers needs this."""
+        look([self], lambda _: function(*args))
 
     def note_failure(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         text = f"check itself failed on {self.subject}, so some went unchecked ({cause})."
         self.findings.remark(self.subject, text)
-
-
-def _ignoring_arguments(inspection: Inspection, function: Callable[[], object], *_: Any) -> None:
-    look([inspection], lambda _: function())
 
 
 def look(inspections: Iterable[Inspection], function: Callable[[Any], object]) -> None:
@@ -94,7 +103,7 @@ def look(inspections: Iterable[Inspection], function: Callable[[Any], object]) -
 
 
 def look_now(inspections: Iterable[Inspection], function: Callable[[Any], object]) -> bool:
-    """Do that where Dynamo is off. Return False if a tracer would record our operators too."""
+    """Be `look` with Dynamo off. Return False, and call nothing, if a tracer would record it."""
     tracer = active_tracer()
     if tracer not in (None, "a dispatch mode") or is_recording():
         return False
@@ -108,3 +117,8 @@ def look_now(inspections: Iterable[Inspection], function: Callable[[Any], object
             except Exception as error:
                 inspection.note_failure(error)
     return True
+
+
+def is_due(count: int) -> bool:
+    """Return whether to take a costly look at the `count`th time: often at first, then less."""
+    return count.bit_count() <= 1 or count % 16 == 0

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.utils.hooks import unserializable_hook
 
-from .._compat.autograd import NO_TASK, call_when_task_ends, current_task, task_is_restricted
+from .._compat.autograd import call_when_task_ends, current_task, task_is_restricted
 from .._compat.distributed import has_entered_torchs_join
 from .._compat.module import all_modules, own_parameters
 from ..distributed import join
@@ -25,8 +25,7 @@ from ..distributed.sync_layers import is_synchronized
 from ..modules.norm_base import NormBase
 from ..ops.checkpoint import is_recomputing
 from .inspection import Abort, Call, Inspection
-from .report import Findings
-from .store import Store, Stores, wait_until
+from .store import Store, wait_until
 
 # After this, a rank goes on to the collective itself. The others may just be busy.
 _PATIENCE_SECONDS = 20
@@ -40,12 +39,11 @@ Ranks = tuple[int, ...]
 class Lockstep(Inspection):
     subject = "synchronized layers"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
+    def start(self) -> None:
         self._counts: collections.Counter[tuple[Store, Ranks]] = collections.Counter()
-        self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that have been called
-        self._wrapped: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._ending: tuple[int, set[Ranks]] = (NO_TASK, set())
+        self._layers = weakref.WeakSet[nn.Module]()  # that have been called
+        self._wrapped = weakref.WeakSet[nn.Module]()
+        self._due: dict[int, set[Ranks]] = {}  # for the latest backward: who meets at its end
         self._has_absentees = False
 
     def wrapped(self, wrapper: Any) -> None:
@@ -67,7 +65,9 @@ class Lockstep(Inspection):
         elif module in self._layers and module.training and _is_layer(module):
             has_collective = any(tensor.requires_grad for tensor in find_tensors(call.args[:1]))
             if has_collective and isinstance(output, Tensor) and output.grad_fn is not None:
-                output.grad_fn.register_prehook(self.safely(self._meet_at, module, "backward"))
+                output.grad_fn.register_prehook(
+                    lambda _: self.safely(self._meet_at, module, "backward")
+                )
 
     def stepped(self, parameters: list[Tensor]) -> None:
         if bare := [layer for layer in self._layers if layer not in self._wrapped]:
@@ -77,8 +77,7 @@ class Lockstep(Inspection):
                 for layer in bare
                 if any(id(p) in stepped for p in own_parameters(layer).values())
             ]
-            for ranks in sorted(set(map(_ranks, theirs))):
-                self._meet(ranks, {"event": "an optimizer step"})
+            self._meet_all(set(map(_ranks, theirs)), "an optimizer step")
 
     def _watch_backward(self, wrapper: Any, output: object) -> None:
         if self.stores.current() is None or _may_have_joined(wrapper):
@@ -86,22 +85,24 @@ class Lockstep(Inspection):
         layers = list(filter(_is_layer, all_modules(wrapper)))
         self._wrapped.update(layers)
         if layers and wrapper.require_backward_grad_sync:
-            hook = self.safely(self._reach_output, weakref.ref(wrapper), set(map(_ranks, layers)))
+            reference, groups = weakref.ref(wrapper), set(map(_ranks, layers))
+            hook = unserializable_hook(lambda _: self.safely(self._reach_output, reference, groups))
             for tensor in find_tensors(output):
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(unserializable_hook(hook))
+                    tensor.register_hook(hook)
 
     def _reach_output(self, wrapper: Any, groups: set[Ranks]) -> None:
         if task_is_restricted() or not getattr(wrapper(), "require_backward_grad_sync", False):
             return
-        if self._ending[0] != current_task():
-            self._ending = current_task(), set()
-            call_when_task_ends(self.safely(self._end_backward, self._ending[1]))
-        self._ending[1].update(groups)
+        if (task := current_task()) not in self._due:
+            self._due = {task: set()}
+            meeting = self._due[task], "the end of a backward"
+            call_when_task_ends(lambda: self.safely(self._meet_all, *meeting))
+        self._due[task].update(groups)
 
-    def _end_backward(self, groups: set[Ranks]) -> None:
+    def _meet_all(self, groups: set[Ranks], event: str) -> None:
         for ranks in sorted(groups):
-            self._meet(ranks, {"event": "the end of a backward"})
+            self._meet(ranks, {"event": event})
 
     def _meet_at(self, layer: Any, direction: str) -> None:
         path, _, structure = self.findings.names.of(layer)
@@ -110,6 +111,7 @@ class Lockstep(Inspection):
         self._meet(_ranks(layer), {"event": direction, "layer": place, **identity})
 
     def _meet(self, ranks: Ranks, own: dict[str, Any]) -> None:
+        """Post this rank's next event, wait for the others', and raise if they don't match."""
         store = self.stores.current()
         if store is None or len(ranks) < 2 or join.sessions or self._has_absentees:
             return

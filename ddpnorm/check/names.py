@@ -48,6 +48,7 @@ class Names:
         return f"{path} ({type(module).__name__}) in {model}" if path else model
 
     def _survey(self) -> None:
+        """Name every module that is alive, since a module doesn't know its parent."""
         modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
         models = [m for m in modules if "_modules" in vars(m) and not is_wrapper(m)]
         named = set()
@@ -66,9 +67,8 @@ def _paths(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, 
     yield path, module
     for name, child in children_of(module).items():
         if child is not None and id(child) not in seen:
-            yield from _paths(
-                child, path if is_wrapper(module) else f"{path}.{name}".lstrip("."), seen
-            )
+            inner = path if is_wrapper(module) else f"{path}.{name}".lstrip(".")
+            yield from _paths(child, inner, seen)
 
 
 def outermost_running(modules: Iterable[str]) -> str | None:
@@ -77,9 +77,14 @@ def outermost_running(modules: Iterable[str]) -> str | None:
     return next((m for name in running[::-1] for m in modules if name.startswith(m)), None)
 
 
+def is_running(*functions: str) -> bool:
+    """Return whether a function with one of these names is on the stack."""
+    return any(frame.f_code.co_name in functions for frame in frames())
+
+
 def is_rehearsal() -> bool:
     """Return whether outputs are being discarded, by `recalibrate` or Lightning's sanity check."""
-    return any(frame.f_code.co_name in ("recalibrate", "_run_sanity_check") for frame in frames())
+    return is_running("recalibrate", "_run_sanity_check")
 
 
 def users_line() -> str | None:

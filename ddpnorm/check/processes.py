@@ -15,9 +15,9 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 from unittest import mock
 
 from .ending import Ending
@@ -27,14 +27,18 @@ from .watcher import Watcher
 
 
 class Process:
-    """The check in this process. Its `folder` is shared with all that descend from the script."""
+    """The check in this process. Its `folder` is shared with all that descend from the script.
+
+    The script's own process writes the report to `output`. A child has none.
+    """
 
     current: Process | None = None
 
-    def __init__(self, folder: Path, most_steps: int | None, is_child: bool) -> None:
-        self.folder, self.watcher = folder, Watcher(most_steps)
-        self.ending = Ending(self.watcher, can_print=not is_child)
-        self.before_exit: Callable[[int], int] = lambda status: status
+    def __init__(self, folder: Path, most_steps: int | None, output: TextIO | None) -> None:
+        self.watcher = Watcher(most_steps)
+        self._folder, self._output = folder, output
+        self._ending = Ending(self.watcher, can_print=output is not None)
+        self._has_ended = False
         self._hooks = contextlib.ExitStack()
 
     def __enter__(self) -> Process:
@@ -42,40 +46,62 @@ class Process:
             Process.current.__exit__()
         Process.current, exit_now = self, os._exit
         self._hooks.enter_context(self.watcher.watching())
-        self._hooks.enter_context(self.ending.before_the_group_goes())
+        self._hooks.enter_context(self._ending.before_the_group_goes())
         # A fork ends this way, and so do scripts that fear a hang at exit.
-        self._hooks.enter_context(
-            mock.patch("os._exit", lambda status: exit_now(self.before_exit(status)))
-        )
+        self._hooks.enter_context(mock.patch("os._exit", lambda status: exit_now(self.end(status))))
         return self
 
     def __exit__(self, *_: object) -> None:
-        Process.current, self.before_exit = None, lambda status: status
+        Process.current, self._has_ended = None, True
         self._hooks.close()
 
-    def report_to_the_folder(self) -> None:
-        findings, file = self.watcher.findings, self.folder / f"{uuid.uuid4().hex}.json"
+    def start_over_as_child(self, is_forked: bool) -> None:
+        self.watcher.start_over(Stores(is_forked))
+        self._ending.start_over(can_print=False)
+        self._output, self._has_ended = None, False
+        self._file = self._folder / f"{uuid.uuid4().hex}.json"
+        self.watcher.findings.on_change = self._save
 
-        def save() -> None:
-            # The script may have ended, or another thread may be adding a finding.
-            with contextlib.suppress(OSError, RuntimeError):
-                draft = file.with_suffix(f".{threading.get_ident()}")
-                draft.write_text(json.dumps(findings.data))
-                draft.replace(file)
-
-        def conclude(status: int) -> int:
-            self.before_exit = lambda status: status
-            self.ending.conclude(has_failed=status != 0)
-            if findings.seen or findings.remarks:
-                save()
-            self.ending.finish()
+    def end(self, status: int) -> int:
+        """Report or save the findings, once. Given the script's exit status, return the check's."""
+        if self._has_ended:
             return status
+        self._has_ended = True
+        if self._output is not None:
+            return self._report(self._output, status)
+        self._ending.conclude(has_failed=status != 0)
+        if self.watcher.findings.seen or self.watcher.findings.remarks:
+            self._save()
+        self._ending.finish()
+        return status
 
-        findings.on_change, self.before_exit = save, conclude
+    def _save(self) -> None:
+        # The script may have ended, or another thread may be adding a finding.
+        with contextlib.suppress(OSError, RuntimeError):
+            draft = self._file.with_suffix(f".{threading.get_ident()}")
+            draft.write_text(json.dumps(self.watcher.findings.data))
+            draft.replace(self._file)
+
+    def _report(self, output: TextIO, status: int) -> int:
+        findings = self.watcher.findings
+        _collect_from_children(self._folder, findings)
+        is_due = self._ending.conclude(has_failed=status != 0)
+        _collect_from_children(self._folder, findings)  # ranks among them have ended
+        shutil.rmtree(self._folder, ignore_errors=True)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        if is_due:
+            with contextlib.suppress(OSError):
+                output.write(f"\n{findings.report()}\n")
+                output.flush()
+        self._ending.finish()
+        is_faulty = bool(findings.problems) or self._ending.has_any_failed
+        return status or int(is_due and is_faulty)
 
 
 @contextlib.contextmanager
-def watching_children(most_steps: int | None) -> Iterator[Process]:
+def watching_children(most_steps: int | None, output: TextIO) -> Iterator[Process]:
     """Watch this process, and all that descend from it."""
     # Not a TemporaryDirectory, which a fork would remove at its exit.
     folder, pid = Path(tempfile.mkdtemp(prefix="ddpnorm-check-")), os.getpid()
@@ -84,7 +110,7 @@ def watching_children(most_steps: int | None) -> Iterator[Process]:
     path = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), path]))
     try:
-        with Process(folder, most_steps, is_child=False) as process:
+        with Process(folder, most_steps, output) as process:
             yield process
     finally:
         os.environ.pop("PYTHONPATH", None)
@@ -93,7 +119,7 @@ def watching_children(most_steps: int | None) -> Iterator[Process]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def collect_from_children(folder: Path, findings: Findings) -> None:
+def _collect_from_children(folder: Path, findings: Findings) -> None:
     for file in sorted(folder.glob("*.json")):
         findings.merge(json.loads(file.read_text()))
     for file in folder.glob("unchecked"):
@@ -103,8 +129,8 @@ def collect_from_children(folder: Path, findings: Findings) -> None:
 def watch_this_child(folder: str) -> None:
     """Watch a new interpreter until it exits."""
     most_steps = json.loads(Path(folder, "steps").read_text())
-    process = Process(Path(folder), most_steps, is_child=True).__enter__()
-    process.report_to_the_folder()
+    process = Process(Path(folder), most_steps, None).__enter__()
+    process.start_over_as_child(is_forked=False)
     exit, status = sys.exit, 0  # an exit handler isn't told the status
 
     def note_and_exit(code: Any = None) -> None:
@@ -113,14 +139,12 @@ def watch_this_child(folder: str) -> None:
         exit(code)
 
     sys.exit = note_and_exit  # type: ignore[assignment]
-    atexit.register(lambda: process.before_exit(status or hasattr(sys, "last_value")))
+    atexit.register(lambda: process.end(status or hasattr(sys, "last_value")))
 
 
 def _start_over_in_a_fork() -> None:
-    if (process := Process.current) is not None:
-        process.watcher.start_over(Stores(is_forked=True))
-        process.ending.start_over(can_print=False)
-        process.report_to_the_folder()
+    if Process.current is not None:
+        Process.current.start_over_as_child(is_forked=True)
 
 
 if hasattr(os, "register_at_fork"):

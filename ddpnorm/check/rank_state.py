@@ -21,6 +21,7 @@ from .._compat.module import (
     spectral_hooks,
 )
 from .._compat.watching import broadcasts_buffers
+from ..backends.reference.formulas import merge
 from ..distributed.buffer_rules import rules_of
 from ..distributed.parallel import DistributedDataParallel
 from ..distributed.replicas import rank_local_ids
@@ -29,11 +30,9 @@ from ..modules.norm_base import NormBase
 from ..modules.state import is_norms_state, spectral_norm_of
 from .inspection import Call, Inspection
 from .kinds import SYNC, WRAP
-from .names import users_line
-from .report import STEPS, Findings, how_far, percent
-from .spectral import is_being_registered
+from .names import is_running, users_line
+from .report import STEPS, how_far, percent
 from .statistics import batch_statistics, mismatch
-from .store import Stores
 from .summary import Summary, difference, distance, listed, summarize
 
 _SAME, _DIFFERENT = 1e-5, 1e-3
@@ -43,7 +42,7 @@ _SYNC_STATISTICS = f"{SYNC}  # on every rank, before evaluating or saving"
 _JOIN_BATCHES = "model = ddpnorm.convert(model, sync=True)"
 
 
-def _register(name: str, buffer: Tensor) -> str:
+def _advise_rule(name: str, buffer: Tensor) -> str:
     words = name.split("_")
     usual = "mean" if buffer.is_floating_point() else "sum"
     rule = next((word for word in ("min", "max") if word in words), usual)
@@ -55,10 +54,9 @@ class DiscardedState(Inspection):
 
     subject = "buffers under DDP"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
+    def start(self) -> None:
         # By model: its buffers when its latest forward began.
-        self._starts: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._starts = weakref.WeakKeyDictionary[nn.Module, Any]()
 
     def before(self, call: Call) -> None:
         if isinstance(call.module, TorchDDP) and broadcasts_buffers(call.module):
@@ -71,8 +69,9 @@ class DiscardedState(Inspection):
             is_updated = difference(mine, earlier.get((path, name)))
             if is_updated and (off := difference(now.get((path, name)), mine)) > mine.tolerance:
                 layer = call.module.get_submodule(path)
-                fixes = [_register(name, layer.get_buffer(name))] * (name not in rules_of(layer))
-                fixes += [WRAP] * (not isinstance(wrapper, DistributedDataParallel))
+                fixes = [] if isinstance(wrapper, DistributedDataParallel) else [WRAP]
+                if name not in rules_of(layer):
+                    fixes.insert(0, _advise_rule(name, layer.get_buffer(name)))
                 if fixes:
                     self.findings.add("discarded", layer, f"{name} is {how_far(off)}", off, *fixes)
 
@@ -101,9 +100,8 @@ class UnsyncedState(Inspection):
 
     subject = "buffers that nothing syncs"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._wrappers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._wrappers = weakref.WeakKeyDictionary[nn.Module, Any]()
         self._rank_local: set[int] = set()
         # By spectral norm and step: its weight, its normalized weight and a line.
         self._weights: dict[str, dict[str, Any]] = {}
@@ -126,7 +124,7 @@ class UnsyncedState(Inspection):
         is_synced = wrapper is not None and broadcasts_buffers(wrapper)
         if is_synced or not (layer.training and torch.is_grad_enabled()):
             return
-        if isinstance(layer, TorchParametrization) and not is_being_registered():
+        if isinstance(layer, TorchParametrization) and not is_running("register_parametrization"):
             self._see_weight(layer, call.args[0], output)
         for hook in spectral_hooks(layer):
             self._see_weight(layer, getattr(layer, f"{hook.name}_orig"), getattr(layer, hook.name))
@@ -134,7 +132,7 @@ class UnsyncedState(Inspection):
 
     def _see_weight(self, layer: nn.Module, weight: Tensor, normalized: Any) -> None:
         steps = self.findings.seen.get(STEPS, 0)
-        if steps & (steps - 1) == 0:  # the vectors converge, so the first steps matter most
+        if steps.bit_count() <= 1:  # the vectors converge, so the first steps matter most
             seen = self._weights.setdefault(self.findings.names.describe(layer), {})
             seen[str(steps)] = listed(weight), listed(normalized), users_line()
 
@@ -183,9 +181,11 @@ class UnsyncedState(Inspection):
             return  # these ranks train different models
         for name, buffer in own.buffers.items():
             if _DIFFERENT < (off := distance(theirs.get(name, []), listed(buffer))) < math.inf:
-                fixes = [_register(name, buffer)] * (name in own.unruled) + [_SYNC_STATISTICS]
+                rule = [_advise_rule(name, buffer)] if name in own.unruled else []
                 detail = f"{name} is {percent(off)} apart"
-                self.findings.add("local", place, detail, off, *fixes, line=own.line)
+                self.findings.add(
+                    "local", place, detail, off, *rule, _SYNC_STATISTICS, line=own.line
+                )
 
 
 class FewSamples(Inspection):
@@ -193,11 +193,10 @@ class FewSamples(Inspection):
 
     subject = "small batches"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        # By layer: the number of samples, their variance and mean, and a line.
+    def start(self) -> None:
+        # By layer: its first batch's `moments` record, with samples for the count, and a line.
         self._batches: dict[str, Any] = {}
-        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._seen = weakref.WeakSet[nn.Module]()
 
     def before(self, call: Call) -> None:
         layer = call.module
@@ -208,25 +207,23 @@ class FewSamples(Inspection):
         self._seen.add(layer)
         batch = None if is_synchronized(layer) else batch_statistics(call, layer.num_features)
         if batch is not None and (samples := len(call.args[0])) < _FEW_SAMPLES:
-            place = self.findings.names.describe(layer)
-            self._batches[place] = samples, batch.tolist(), users_line()
+            variance, mean = batch
+            record = [*mean.tolist(), *(variance * samples).tolist(), samples]
+            self._batches[self.findings.names.describe(layer)] = record, users_line()
 
     def message(self) -> Any:
         return self._batches
 
     def compare(self, messages: dict[int, Any]) -> None:
-        for place, (samples, own, line) in self._batches.items():
-            found = [
-                batches[place]
-                for batches in (self._batches, *messages.values())
-                if place in batches
-            ]
-            alike = [(count, batch) for count, batch, _ in found if len(batch[0]) == len(own[0])]
-            counts = torch.tensor([count for count, _ in alike], device="cpu")
-            batches = torch.tensor([batch for _, batch in alike], device="cpu")
-            weights, (variances, means) = counts[:, None] / counts.sum(), batches.unbind(1)
-            mean = (weights * means).sum(0)
-            variance = (weights * (variances + (means - mean).square())).sum(0)
-            if (off := mismatch(torch.stack([variance, mean]), batches[0])) > _LIMIT:
-                detail = f"on {samples} samples, its output is {how_far(off)} the joined batch's"
+        for place, (own, line) in self._batches.items():
+            others = [batches[place][0] for batches in messages.values() if place in batches]
+            alike = [record for record in others if len(record) == len(own)]
+            if (off := mismatch(_joined([own, *alike]), _joined([own]))) > _LIMIT:
+                detail = f"on {own[-1]} samples, its output is {how_far(off)} the joined batch's"
                 self.findings.add("few samples", place, detail, off, _JOIN_BATCHES, line=line)
+
+
+def _joined(records: list[list[float]]) -> Tensor:
+    """Return the variance and the mean of several batches together, stacked."""
+    mean, squares, count = merge(torch.tensor(records, dtype=torch.float64, device="cpu"))
+    return torch.stack([squares / count, mean])

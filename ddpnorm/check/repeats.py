@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from .._compat.checkpoint import find_regions, may_be_in_checkpoint
 from .._compat.module import is_scripted
 from ..modules.state import is_norms_state, spectral_norm_of
-from .inspection import Call, Inspection
+from .inspection import Call, Inspection, is_due
 from .kinds import CONVERT, PROTECT
-from .layers import is_stored, untrained_tensors
+from .module_state import is_stored, untrained_tensors
 from .names import users_line
-from .report import Findings, how_far
-from .store import Stores
-from .summary import Summary, difference, fingerprint, is_due, summarize_all
+from .report import how_far
+from .summary import Summary, difference, fingerprint, summarize_all
 
 _MOST_PASSES = 1024
 _FORK = "with ddpnorm.fork_state(model):  # around all the passes under no_grad"
@@ -37,14 +36,12 @@ class _Pass(NamedTuple):
 class RepeatedPasses(Inspection):
     subject = "repeated passes"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
+    def start(self) -> None:
         # For each module, its passes that wrote state since the last step, and of those, the ones
         # that nothing has undone.
-        self._passes: weakref.WeakKeyDictionary[nn.Module, tuple[list[_Pass], list[_Pass]]]
-        self._passes = weakref.WeakKeyDictionary()
+        self._passes = weakref.WeakKeyDictionary[nn.Module, tuple[list[_Pass], list[_Pass]]]()
         self._repeated: set[nn.Module] = set()  # these must live until they are judged
-        self._idle: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._idle = weakref.WeakKeyDictionary[nn.Module, int]()
 
     def before(self, call: Call) -> None:
         module, has_grad = _unwrapped(call.module), torch.is_grad_enabled()
@@ -125,12 +122,12 @@ class RepeatedPasses(Inspection):
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """A pass through DDP starts before its broadcast, which would hide that one was undone."""
+    """Look inside DDP, whose broadcast comes in mid-pass and would hide that one was undone."""
     return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
 
 
 def _state(root: nn.Module) -> dict[tuple[nn.Module, str], Summary]:
-    """Leave counts out, which go on in a batch norm that is switched off by a momentum of 0."""
+    """Summarize the stored floats. Counts go on even in a batch norm with a momentum of 0."""
     return {
         (module, name): summary
         for module in root.modules()
@@ -141,5 +138,7 @@ def _state(root: nn.Module) -> dict[tuple[nn.Module, str], Summary]:
 
 
 def _drop_undone(lasting: list[_Pass], state: int) -> None:
-    """If the state is again what it was before some pass, that one and all since were undone."""
-    del lasting[next((i for i, each in enumerate(lasting) if each.state == state), len(lasting)) :]
+    """Drop the pass that started from this state, and all since, for they have been undone."""
+    starts = [each.state for each in lasting]
+    if state in starts:
+        del lasting[starts.index(state) :]

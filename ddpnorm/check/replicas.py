@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from .._compat.distributed import collectives_so_far, comm_hook_names
 from ..distributed.parallel import DistributedDataParallel
 from ..ops.checkpoint import is_recomputing
-from .inspection import Call, Inspection
+from .inspection import Call, Inspection, is_due
 from .kinds import WRAP
 from .names import users_line
-from .report import Findings, percent
-from .store import Store, Stores
-from .summary import distance, is_due, listed
+from .report import percent
+from .store import Store
+from .summary import distance, listed
 
 _MOST_UNANSWERED = 32
 _TOLERANCE = 1e-5  # ranks may add up a norm in different orders
@@ -70,6 +70,8 @@ class _Stage(NamedTuple):
 
 
 class _Post(NamedTuple):
+    """What this rank has posted, until the peer's post on the same topic is there to compare."""
+
     store: Store
     topic: str
     peer: int
@@ -84,9 +86,9 @@ class Replicas(Inspection):
 
     subject = "differences between ranks"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._replicas = weakref.WeakKeyDictionary[Any, _Replica]()
+        # By model: the group's count of collectives at the last post, and the posts since it rose.
         self._times: dict[int, tuple[int, int]] = {}
         self._before_step: dict[int, list[float]] = {}  # by the parameter's id
         self._unanswered: collections.deque[_Post] = collections.deque()
@@ -195,7 +197,7 @@ def _summaries(named: dict[str, Any]) -> dict[str, list[float]]:
 
 
 def _apart(own: list[float], theirs: list[float]) -> float:
-    """A missing gradient counts as zeros."""
+    """Return the distance between two ranks' summaries. A missing gradient counts as zeros."""
     if len(own) != len(theirs):
         return float(any(own) or any(theirs))
     return min(distance(own, theirs), distance(theirs, own))

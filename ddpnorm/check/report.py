@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import nn
 
@@ -17,21 +17,28 @@ STEPS, RANKS, CHECKPOINTS, LAYERS = "optimizer step", "rank", "checkpoint", "sta
 MODULES, EVALUATIONS = "module", "evaluation"
 
 
+class _Entry(TypedDict):
+    """All the findings of one kind."""
+
+    line: str | None
+    fixes: list[str]
+    places: dict[str, tuple[float, str]]  # the worst difference at each, and its description
+
+
 class Findings:
     """One process's findings, and those that it has merged in. `data` can go into JSON."""
 
     def __init__(self) -> None:
         self.names = Names()
         self.on_change: Callable[[], None] = lambda: None
-        # By kind: a line, the fixes, and for each place the worst difference with its details.
-        self.entries: dict[str, dict[str, Any]] = {}
+        self.entries: dict[str, _Entry] = {}  # by their key in KINDS
         self.seen: dict[str, int] = {}
         self.remarks: dict[str, str] = {}  # on what went unchecked, by topic
-        self.trainers: list[str] = []
+        self.trainer: str | None = None  # a key of TRAINERS
 
     @property
     def data(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("entries", "seen", "remarks", "trainers")}
+        return {name: vars(self)[name] for name in ("entries", "seen", "remarks", "trainer")}
 
     @property
     def problems(self) -> list[str]:
@@ -46,13 +53,13 @@ class Findings:
         *fixes: str,
         line: str | None = None,
     ) -> None:
-        """`off` is the measured difference, as a fraction."""
+        """Note a finding. `off` is the measured difference, as a fraction."""
         place = place if isinstance(place, str) else self.names.describe(place)
-        is_new = place not in self.entries.get(kind, {}).get("places", ())
+        is_new = place not in self._places(kind)
         if is_new:
             self.note_trainer()
             line = line or users_line()
-        self._merge(kind, {"line": line, "fixes": fixes, "places": {place: [off, detail]}})
+        self._merge(kind, {"line": line, "fixes": [*fixes], "places": {place: (off, detail)}})
         if is_new:
             self.on_change()
 
@@ -60,11 +67,10 @@ class Findings:
         if kind in self.entries:
             self.entries[kind]["places"].pop(self.names.describe(module), None)
 
-    def count(self, what: str) -> int:
-        count = self.seen[what] = self.seen.get(what, 0) + 1
-        if count & (count - 1) == 0:
+    def count(self, what: str) -> None:
+        self.seen[what] = self.seen.get(what, 0) + 1
+        if self.seen[what].bit_count() == 1:
             self.on_change()
-        return count
 
     def remark(self, topic: str, text: str) -> None:
         if topic not in self.remarks:
@@ -72,8 +78,7 @@ class Findings:
             self.on_change()
 
     def note_trainer(self) -> None:
-        if not self.trainers and (trainer := outermost_running(TRAINERS)):
-            self.trainers.append(trainer)
+        self.trainer = self.trainer or outermost_running(TRAINERS)
 
     def merge(self, data: dict[str, Any]) -> None:
         """Take in another process's `data`. Doing so twice changes nothing."""
@@ -82,9 +87,9 @@ class Findings:
         for what, count in data["seen"].items():
             self.seen[what] = max(count, self.seen.get(what, 0))
         self.remarks = data["remarks"] | self.remarks
-        self.trainers = self.trainers or data["trainers"]
+        self.trainer = self.trainer or data["trainer"]
 
-    def _merge(self, kind: str, theirs: dict[str, Any]) -> None:
+    def _merge(self, kind: str, theirs: _Entry) -> None:
         own = self.entries.setdefault(kind, {"line": None, "fixes": [], "places": {}})
         own["line"] = own["line"] or theirs["line"]
         own["fixes"] = list(dict.fromkeys([*own["fixes"], *theirs["fixes"]]))
@@ -92,14 +97,17 @@ class Findings:
             if found[0] > own["places"].setdefault(place, found)[0]:
                 own["places"][place] = found
 
+    def _places(self, kind: str) -> dict[str, tuple[float, str]]:
+        return self.entries[kind]["places"] if kind in self.entries else {}
+
     def _shown(self) -> dict[str, list[tuple[str, float, str]]]:
         """Return the places of each kind, with the worst kind and the worst place first."""
-        # Where a recomputation differs, that it also writes twice goes without saying.
-        covered = {"rewritten": self.entries.get("recomputed", {}).get("places", ())}
         shown = {}
-        for kind, entry in self.entries.items():
-            places = [(p, *each) for p, each in entry["places"].items()]
-            if places := [each for each in places if each[0] not in covered.get(kind, ())]:
+        for kind in self.entries:
+            # Where a recomputation differs, that it also writes twice goes without saying.
+            covered = self._places("recomputed") if kind == "rewritten" else {}
+            places = [(p, *found) for p, found in self._places(kind).items() if p not in covered]
+            if places:
                 shown[kind] = sorted(places, key=lambda each: -each[1])
         return dict(sorted(shown.items(), key=lambda item: (KINDS[item[0]].harm, -item[1][0][1])))
 
@@ -123,7 +131,8 @@ class Findings:
 
     def _advice(self, fixes: list[str]) -> list[str]:
         fixes = [fix for fix in fixes if fix != CONVERT or PROTECT not in fixes]  # it converts too
-        for trainer in map(TRAINERS.__getitem__, self.trainers):
+        if self.trainer is not None:
+            trainer = TRAINERS[self.trainer]
             fixes = [trainer.wrapper if fix == WRAP else fix for fix in fixes]
             if any(fix.startswith("model = ") and fix != WRAP for fix in fixes):
                 fixes.append(f"Here `model` {trainer.model}")
@@ -141,7 +150,7 @@ class Findings:
             "a stateful layer in eval mode": not seen.get(EVALUATIONS),
         }
         unseen = ", ".join(what for what, is_absent in absent.items() if is_absent)
-        return [f"Seen: {', '.join(counts)}.", *[f"Not seen: {unseen}."] * bool(unseen)]
+        return [f"Seen: {', '.join(counts)}."] + ([f"Not seen: {unseen}."] if unseen else [])
 
 
 def percent(off: float) -> str:

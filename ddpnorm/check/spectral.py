@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from .._compat.autograd import frames
 from .._compat.module import (
     TorchParametrization,
     all_modules,
@@ -25,12 +24,9 @@ from .._compat.tensor import address, first_unusual
 from ..backends.interface import SpectralOptions
 from ..backends.reference.spectral_norm import normalized_and_saved
 from ..ops.checkpoint import is_recomputing
-from .inspection import Call, Inspection
+from .inspection import Call, Inspection, is_due
 from .kinds import RECALIBRATE
-from .names import is_rehearsal
-from .report import Findings
-from .store import Stores
-from .summary import is_due
+from .names import is_rehearsal, is_running
 
 # How far the norm may be above its estimate. Vectors that are being trained lag, most at first.
 _LIMIT, _LIMIT_IN_TRAINING = 1.1, 2.0
@@ -41,12 +37,13 @@ _WATCHED_CALLS = 3
 
 
 class StaleVectors(Inspection):
+    """Finds a spectral norm in eval mode whose estimate is well below its weight's norm."""
+
     subject = "spectral norms in eval mode"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._trained: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._evaluations: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._trained = weakref.WeakKeyDictionary[Any, Any]()
+        self._evaluations = weakref.WeakKeyDictionary[Any, int]()
 
     def before(self, call: Call) -> None:
         module = call.module
@@ -56,7 +53,7 @@ class StaleVectors(Inspection):
                 self._see(module, hook, hooked_tensors(module, hook.name))
         if isinstance(module, TorchParametrization):
             vectors = parametrization_vectors(module)
-            if vectors and not is_being_registered():
+            if vectors and not is_running("register_parametrization"):
                 self._see(module, module, (call.args[0], *vectors))
 
     def _see(self, module: nn.Module, norm: Any, tensors: tuple[Tensor, ...]) -> None:
@@ -66,12 +63,12 @@ class StaleVectors(Inspection):
         count = self._evaluations[norm] = self._evaluations.get(norm, 0) + 1
         if not is_due(count) or first_unusual(tensors) or is_rehearsal():
             return
-        estimate, norm_ = (_sigma(norm, tensors, iterations) for iterations in (0, _ITERATIONS))
+        estimate, exact = _sigma(norm, tensors, 0), _sigma(norm, tensors, _ITERATIONS)
         is_live = norm in self._trained or self._is_copied(tensors[1])
-        if norm_ > estimate * (_LIMIT_IN_TRAINING if is_live else _LIMIT):
-            detail = f"it divides by {estimate:.3g}, and the norm is {norm_:.3g}"
+        if exact > estimate * (_LIMIT_IN_TRAINING if is_live else _LIMIT):
+            detail = f"it divides by {estimate:.3g}, and the norm is {exact:.3g}"
             fix = f"{RECALIBRATE}  # before eval. Without batch norms, batches may be []."
-            self.findings.add("stale", module, detail, abs(norm_ / estimate - 1), fix)
+            self.findings.add("stale", module, detail, abs(exact / estimate - 1), fix)
 
     def _is_copied(self, u: Tensor) -> bool:
         """Return whether `u` equals that of a layer in training, as a moving average's may."""
@@ -89,11 +86,8 @@ def _sigma(norm: Any, tensors: tuple[Tensor, ...], iterations: int) -> float:
     weight, u, v = (tensor.detach().clone() for tensor in tensors)
     operator = getattr(norm, "convolution", None)
     options = SpectralOptions(iterations, norm.dim, False, 0.0, operator=operator)
-    return float(1 / normalized_and_saved(weight, u, v, options)[1][-2].real) or math.ulp(0)
-
-
-def is_being_registered() -> bool:
-    return any(frame.f_code.co_name == "register_parametrization" for frame in frames())
+    scale = normalized_and_saved(weight, u, v, options)[1][-2]
+    return float(1 / scale.real) or math.ulp(0)
 
 
 class IdleHooks(Inspection):
@@ -101,10 +95,9 @@ class IdleHooks(Inspection):
 
     subject = "spectral norms' hooks"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._have_run: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._have_run = weakref.WeakSet[Any]()
+        self._calls = weakref.WeakKeyDictionary[nn.Module, int]()
 
     def before(self, call: Call) -> None:
         model = call.module
@@ -150,5 +143,5 @@ class _Products(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").strip("_")
         if not is_compiling() and name.startswith(_PRODUCTS):
-            self._owner.safely(self._owner.note_use, [*args, *kwargs.values()], self._idle)()
+            self._owner.safely(self._owner.note_use, [*args, *kwargs.values()], self._idle)
         return func(*args, **kwargs)

@@ -14,10 +14,8 @@ from ..modules.norm_base import NormBase
 from ..modules.state import is_statistic
 from .inspection import Call, Inspection
 from .kinds import CONVERT, RECALIBRATE
-from .layers import is_tracking_batch_norm
 from .names import is_rehearsal, users_line
-from .report import Findings, how_far, percent
-from .store import Stores
+from .report import how_far, percent
 from .summary import Summary, difference, fingerprint, is_readable, summarize
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -55,15 +53,15 @@ def _stored(layer: Any) -> Tensor:
 
 
 def _has_statistics(layer: nn.Module) -> bool:
-    return is_tracking_batch_norm(layer) and is_readable(own_buffers(layer)["running_var"])
+    is_batch_norm = isinstance(layer, TorchBatchNorm | NormBase)
+    return is_batch_norm and is_readable(own_buffers(layer).get("running_var"))
 
 
 class NotFinite(Inspection):
     subject = "running statistics"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._names: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._names = weakref.WeakKeyDictionary[nn.Module, list[str]]()
 
     def before(self, call: Call) -> None:
         module = call.module
@@ -112,18 +110,17 @@ def _fix(module: nn.Module) -> str:
 class Stalls(Inspection):
     subject = "16-bit statistics"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
+    def start(self) -> None:
         # For each statistic: how many updates in a row it has lost, and the sum of their gaps.
-        self._streaks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._streaks = weakref.WeakKeyDictionary[nn.Module, Any]()
 
     def before(self, call: Call) -> None:
         layer, mean = call.module, own_buffers(call.module).get("running_mean")
         if not is_readable(mean) or mean.dtype not in _NARROW or not layer.training:
             return
         tracks = getattr(layer, "track_running_stats", True) and hasattr(layer, "running_var")
-        # Our layers dither their updates, so only some of those are lost.
-        may_stall = tracks and getattr(layer, "momentum", 0) != 0 and not _is_our_own(layer)
+        dithers = isinstance(layer, NormBase) and GUARD not in vars(layer)  # as our forward does
+        may_stall = tracks and getattr(layer, "momentum", 0) != 0 and not dithers
         # Otherwise the input's own statistics are not the ones that it tracks.
         is_plain = mean.dim() == 1 and not (is_synchronized(layer) or is_instance_norm(layer))
         if may_stall and is_plain and (batch := batch_statistics(call, len(mean))) is not None:
@@ -135,17 +132,15 @@ class Stalls(Inspection):
         if "statistics" not in call.notes or output is None:
             return
         layer, (before, batch) = call.module, call.notes["statistics"]
-        scale = torch.stack([batch[0].maximum(before[0]), batch[0].maximum(before[0]).sqrt()])
-        is_lost, (count, gaps) = _stored(layer) == before, self._streaks.get(layer, (0, 0))
+        variance = batch[0].maximum(before[0])
+        scale = torch.stack([variance, variance.sqrt()])
+        is_lost = _stored(layer) == before
+        count, gaps = self._streaks.get(layer, (0, 0))
         count, gaps = (count + 1) * is_lost, (gaps + (batch - before) / scale) * is_lost
         self._streaks[layer] = count, gaps.nan_to_num()
         if (gap := float((gaps.abs() / count).where(count >= _LOST_UPDATES, 0).max())) > _GAP:
             detail = f"{layer.get_buffer('running_mean').dtype}, up to {how_far(gap)}"
             self.findings.add("stalled", layer, detail, gap, _WIDEN)
-
-
-def _is_our_own(layer: nn.Module) -> bool:
-    return isinstance(layer, NormBase) and GUARD not in vars(layer)
 
 
 class _Start(NamedTuple):
@@ -161,14 +156,13 @@ class LeftBehind(Inspection):
 
     subject = "copies of the model"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._trained: weakref.WeakKeyDictionary[nn.Module, _Start] = weakref.WeakKeyDictionary()
-        self._copies: weakref.WeakKeyDictionary[nn.Module, _Start] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._trained = weakref.WeakKeyDictionary[nn.Module, _Start]()
+        self._copies = weakref.WeakKeyDictionary[nn.Module, _Start]()
         self._stepped: set[int] = set()  # the ids of the parameters that an optimizer has
         # A copy is looked at again only after more training.
         self._training_calls = 0
-        self._looked: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._looked = weakref.WeakKeyDictionary[nn.Module, int]()
 
     def before(self, call: Call) -> None:
         layer = call.module
@@ -230,11 +224,10 @@ class FrozenLayers(Inspection):
 
     subject = "frozen batch norms"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
+    def start(self) -> None:
         # None for one that has turned out not to be frozen, such as a GAN's critic.
-        self._starts: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
-        self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # since the last step
+        self._starts = weakref.WeakKeyDictionary[nn.Module, Any]()
+        self._called = weakref.WeakSet[nn.Module]()  # since the last step
 
     def before(self, call: Call) -> None:
         layer = call.module

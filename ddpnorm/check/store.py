@@ -10,12 +10,12 @@ import json
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from .._compat.distributed import default_store
-from .._compat.watching import has_lost_its_folder
 
 _numbers = itertools.count()  # groups that follow one another may share a store
 
@@ -31,6 +31,7 @@ class Store:
         self.put("present", True)
 
     def close(self) -> None:
+        """Let go of the source. Those who still hold this object then find no messages."""
         self.source, self._store = None, dist.PrefixStore("", dist.HashStore())
 
     def put(self, topic: str, message: Any) -> None:
@@ -41,10 +42,16 @@ class Store:
         key = f"{topic}/{rank}"
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
+    def get_all(self, topic: str) -> list[Any]:
+        """Return the messages of the ranks that have sent one."""
+        messages = (self.get(topic, rank) for rank in range(self.size))
+        return [message for message in messages if message is not None]
+
     def drop(self, topic: str, rank: int) -> None:
         self._store.delete_key(f"{topic}/{rank}")
 
     def count(self, topic: str, more: int = 1) -> int:
+        """Add to a counter that all ranks share, and return its value."""
         return self._store.add(topic, more)
 
 
@@ -72,6 +79,13 @@ class Stores:
 def _source() -> Any:
     has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return default_store() if has_ranks else None
+
+
+def has_lost_its_folder(store: Any) -> bool:
+    """Return whether this is a FileStore that would wait minutes for its folder to come back."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return not Path(getattr(store, "path", "")).parent.exists()
 
 
 def wait_until(is_done: Callable[[], object], seconds: float) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from .._compat.watching import is_in_memory
+from .._compat.storage import storage_address
 
 # How far rounding, or a nondeterministic kernel, may move a result. In indices and masks it can
 # flip an element outright.
@@ -50,11 +50,21 @@ def autocast_tolerance() -> float:
 
 
 def is_readable(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.dtype in _TOLERANCES and is_in_memory(value)
+    """Return whether this is a dense tensor with storage. FSDP frees that of a live tensor."""
+    if not isinstance(value, Tensor) or value.dtype not in _TOLERANCES:
+        return False
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    if value.layout != torch.strided or value.is_meta or value.is_nested:
+        return False
+    try:
+        return storage_address(value) != 0
+    except RuntimeError:  # it belongs to a torch.func transform
+        return False
 
 
 def summarize(tensor: Any, size: int = 512, reads_all: bool = True) -> Summary | None:
-    """Return None for anything but a dense tensor with values."""
+    """Sample `size` elements and, if `reads_all`, take the norm. Return None if unreadable."""
     if not is_readable(tensor):
         return None
     values, norm = tensor.detach(), None
@@ -90,7 +100,7 @@ def difference(actual: Summary | None, reference: Summary | None) -> float:
 
 
 def distance(actual: list[float], reference: list[float]) -> float:
-    """Do the same for two summaries' numbers. Any that aren't finite count as 0."""
+    """Estimate the relative L2 error from two summaries' numbers. Non-finite ones count as 0."""
     if len(actual) != len(reference):
         return math.inf
     if actual == reference:
@@ -101,9 +111,9 @@ def distance(actual: list[float], reference: list[float]) -> float:
 
 
 def _finite(numbers: list[float]) -> list[float]:
-    return (
-        numbers if math.isfinite(sum(numbers)) else [x if math.isfinite(x) else 0 for x in numbers]
-    )
+    if math.isfinite(sum(numbers)):
+        return numbers
+    return [x if math.isfinite(x) else 0 for x in numbers]
 
 
 def listed(tensor: Any) -> list[float]:
@@ -132,8 +142,3 @@ def _tensors(nest: object, depth: int) -> Iterator[Tensor]:
     elif depth and isinstance(nest, tuple | list | Mapping):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from _tensors(item, depth - 1)
-
-
-def is_due(count: int) -> bool:
-    """Return whether to take a costly look at the `count`th time: often at first, then less."""
-    return count & (count - 1) == 0 or count % 16 == 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from .inspection import Call, Inspection
 from .kinds import WRAP
 from .names import users_line
 from .replicas import replicated
-from .report import Findings
-from .store import Stores
 
 
 class _Reduction:
@@ -27,34 +24,24 @@ class _Reduction:
     def __init__(self, wrapper: Any) -> None:
         named = replicated(wrapper.module, wrapper.parameters_to_ignore)
         self.wanted = {name: p for name, p in named.items() if p.requires_grad}
-        self.reached: set[str] = set()
         self.line: str | None = None
         self.is_armed = False
-
-    def watch(self) -> None:
-        self._nodes = {
-            n: get_gradient_edge(p).node for n, p in self.wanted.items() if p.requires_grad
-        }
+        self.reached = reached = set[str]()  # a hook that held `self` would make a cycle
+        with torch.enable_grad():  # an accumulator, and so its hook, lives only while it is held
+            self._nodes = {name: get_gradient_edge(p).node for name, p in self.wanted.items()}
         for name, node in self._nodes.items():
-            node.register_hook(partial(_note, self.reached, name))
-
-
-def _note(reached: set[str], name: str, *_: object) -> None:
-    reached.add(name)
+            node.register_hook(lambda *_, name=name: reached.add(name))
 
 
 class UnusedParameters(Inspection):
     subject = "unused parameters"
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._reductions: weakref.WeakKeyDictionary[Any, _Reduction] = weakref.WeakKeyDictionary()
+    def start(self) -> None:
+        self._reductions = weakref.WeakKeyDictionary[Any, _Reduction]()
 
     def wrapped(self, wrapper: Any) -> None:
         if not isinstance(wrapper, DistributedDataParallel):
-            with torch.enable_grad():
-                self._reductions[wrapper] = _Reduction(wrapper)
-                self._reductions[wrapper].watch()
+            self._reductions[wrapper] = _Reduction(wrapper)
 
     def before(self, call: Call) -> None:
         wrapper = call.module

@@ -22,16 +22,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._compat.autograd import SavedTensors, frames
+from .._compat.autograd import frames
 from .._compat.dynamo import call_uncompiled
 from .._compat.module import is_scripted, own_buffers
-from .._compat.watching import (
-    after_each_module,
-    compiled_graphs,
-    following_checkpoints,
-)
-from .buffer_writes import PendingBackwards
-from .checkpoints import Checkpoints
+from .._compat.watching import after_each_module, compiled_graphs, following_checkpoints
+from .buffer_writes import PendingBackwards, following_saved_tensors_hooks
+from .checkpoints import Checkpoints, Tape
 from .inspection import Call, Calls, Inspection, look, look_now
 from .lockstep import Lockstep
 from .rank_state import DiscardedState, FewSamples, UnsyncedState
@@ -44,7 +40,8 @@ from .store import Stores
 from .unused import UnusedParameters
 
 _INSPECTIONS = (
-    *(RepeatedPasses, NotFinite, Stalls, LeftBehind, FrozenLayers, StaleVectors, IdleHooks),
+    *(PendingBackwards, RepeatedPasses, NotFinite, Stalls, LeftBehind, FrozenLayers),
+    *(StaleVectors, IdleHooks),
     *(UnusedParameters, Replicas, DiscardedState, UnsyncedState, FewSamples, Lockstep),
 )
 _COMPILED = "compiled code is not checked. TORCHDYNAMO_DISABLE=1 runs it uncompiled."
@@ -59,9 +56,8 @@ class Enough(SystemExit):
 class Census(Inspection):
     """Counts what has been seen, so that the report can say what its verdict rests on."""
 
-    def __init__(self, findings: Findings, stores: Stores) -> None:
-        super().__init__(findings, stores)
-        self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    def start(self) -> None:
+        self._layers = weakref.WeakSet[nn.Module]()
         self._graphs = compiled_graphs()
 
     def before(self, call: Call) -> None:
@@ -89,20 +85,19 @@ class Census(Inspection):
 
 
 class Watcher:
+    """Tells the inspections of each event, and raises Enough after `most_steps` steps."""
+
     def __init__(self, most_steps: int | None) -> None:
-        self.most_steps, self._saved = most_steps, SavedTensors()
+        self.most_steps = most_steps
         self.start_over(Stores())
 
     def start_over(self, stores: Stores) -> None:
         """Forget everything, as a forked process must."""
         self.findings, self.stores, self._calls = Findings(), stores, Calls()
-        self._checkpoints = Checkpoints(self.findings, stores, self._calls)
-        self.inspections: list[Inspection] = [
-            Census(self.findings, stores),
-            self._checkpoints,
-            PendingBackwards(self.findings, stores, self._saved),
-            *(kind(self.findings, stores) for kind in _INSPECTIONS),
-        ]
+        shared = self.findings, stores, self._calls
+        self._checkpoints = Checkpoints(*shared)
+        self.inspections = [Census(*shared), self._checkpoints]
+        self.inspections += [kind(*shared) for kind in _INSPECTIONS]
 
     @property
     def has_had_enough(self) -> bool:
@@ -116,9 +111,9 @@ class Watcher:
             register_optimizer_step_pre_hook(self._stepping),
             register_optimizer_step_post_hook(self._stepped),
             _after_each_wrapper(lambda wrapper: self.tell(lambda each: each.wrapped(wrapper))),
-            self._saved.following_hooks(),
+            following_saved_tensors_hooks(),
             following_checkpoints(
-                lambda preserves_rng: self._checkpoints.listen(preserves_rng),
+                lambda preserves_rng: Tape(self._checkpoints, preserves_rng),
                 lambda why: self.findings.remark(why, f"{why}, so some checkpoints go unchecked."),
             ),
         ):
@@ -133,7 +128,7 @@ class Watcher:
 
     def _after(self, module: nn.Module, args: object, *rest: Any) -> None:
         if not is_compiling():
-            call_uncompiled(self._leave, module, *rest[::-1])
+            call_uncompiled(self._leave, module, *rest)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if is_scripted(module):
@@ -143,11 +138,11 @@ class Watcher:
             self._calls.innermost = call.outer
             self.findings.remark("traced", _TRACED)
 
-    def _leave(self, module: nn.Module, output: object, kwargs: Any = None) -> None:
+    def _leave(self, module: nn.Module, *rest: Any) -> None:
+        kwargs, output = rest if len(rest) == 2 else ({}, *rest)  # after an error there is one
         # Torch calls no hook after a KeyboardInterrupt, so inner calls may have been left open.
-        running = self._calls.innermost.outward() if self._calls.innermost else ()
-        if call := next((each for each in running if each.module is module), None):
-            self._calls.innermost, call.kwargs = call.outer, kwargs or {}
+        if call := next((each for each in self._calls.outward() if each.module is module), None):
+            self._calls.innermost, call.kwargs = call.outer, kwargs
             look_now(self.inspections, methodcaller("after", call, output))
 
     def _stepping(self, optimizer: Optimizer, *_: object) -> None:

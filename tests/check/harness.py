@@ -113,8 +113,12 @@ def check(*arguments):
     """Run the command in this process. Return its exit status and its report."""
     output, main = io.StringIO(), sys.modules["__main__"]
     try:
-        with mock.patch.multiple(sys, argv=[], path=list(sys.path)):
-            status = cli.check(list(map(str, arguments)), output, lambda: None, lambda status: None)
+        with (
+            mock.patch.multiple(sys, argv=[], path=list(sys.path)),
+            mock.patch.object(cli, "_wind_down"),
+            mock.patch("os._exit"),
+        ):
+            status = cli.check(list(map(str, arguments)), output)
     finally:
         sys.modules["__main__"] = main
     return status, output.getvalue()

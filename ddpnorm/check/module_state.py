@@ -1,21 +1,25 @@
-"""Explains a checkpoint by its modules' state: what changed between the runs, or in both."""
+"""Summarizes a module's state, and says what changed it between a checkpoint's runs, or in both."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._compat.module import own_buffers, own_parameters
 from ..distributed.sync_layers import GUARD
-from .layers import State, fix_for, is_replayed, is_stored, is_unread
+from ..modules.derived import is_ours
+from ..modules.spectral_base import PowerIteration
+from ..modules.state import is_norms_state, is_statistic, plain_attributes, spectral_norm_of
+from ..modules.variants import FrozenBatchNorm2d
+from .kinds import CONVERT, PROTECT
 from .report import how_far
-from .summary import Summary, difference
+from .summary import Summary, difference, summarize
 
-# For each module of a checkpoint: its state at the start of a run, and its tensors at the end.
-Starts = dict[nn.Module, State]
-Ends = dict[nn.Module, dict[str, Summary]]
-
+_PLAIN = frozenset({type(None), bool, int, float, str})
 _KEEP_MODE = "Call train() or eval() after the backward, and not before it."
 _KEEP_PARAMETERS = (
     "Change parameters after the backward, and not before it.\n"
@@ -26,6 +30,52 @@ _PASS_IN = (
     "Read any global, and draw from any generator but torch's own, before the checkpoint.\n"
     "Pass the values in as arguments, and leave them unchanged until the backward."
 )
+
+
+class State(NamedTuple):
+    """All that a module holds itself, by name."""
+
+    tensors: dict[str, Summary]  # as from untrained_tensors()
+    trainable: dict[str, Summary | None]
+    plain: dict[str, object]  # numbers, flags and strings, and what is None
+
+
+# For each module of a checkpoint: its state at the start of a run, and its tensors at the end.
+Starts = dict[nn.Module, State]
+Ends = dict[nn.Module, dict[str, Summary]]
+
+
+def state_of(module: nn.Module) -> State:
+    trainable = {
+        n: p for n, p in own_parameters(module).items() if p is not None and p.requires_grad
+    }
+    held = itertools.chain(plain_attributes(module).items(), own_buffers(module).items())
+    return State(
+        untrained_tensors(module),
+        {name: summarize(parameter, reads_all=False) for name, parameter in trainable.items()},
+        {name: value for name, value in held if type(value) in _PLAIN and value == value},
+    )
+
+
+def untrained_tensors(module: nn.Module) -> dict[str, Summary]:
+    """Summarize a module's own buffers, frozen parameters and tensors in plain attributes."""
+    parameters = own_parameters(module)
+    held = {**plain_attributes(module), **own_buffers(module), **parameters}
+    return {
+        name: summary
+        for name, tensor in held.items()
+        if issubclass(type(tensor), Tensor) and not tensor.requires_grad
+        if f"{name}_orig" not in parameters  # a hook, as a spectral norm's, makes it in each call
+        if (summary := summarize(tensor, reads_all=name not in parameters))
+    }
+
+
+def is_stored(module: nn.Module, name: str) -> bool:
+    return name in own_buffers(module) or name in own_parameters(module)
+
+
+def fix_for(module: nn.Module, names: Iterable[str]) -> str:
+    return CONVERT if all(is_norms_state(module, name) for name in names) else PROTECT
 
 
 def find_cause(
@@ -46,8 +96,9 @@ def find_cause(
             fix, names = _KEEP_MODE, ["the mode"]
         else:
             fix = fix_for(module, names)
-        return f", after {', '.join(names)}{f' of {path}' * bool(path)} changed", [fix]
-    return "", [_PRESERVE_RNG] * (not preserves_rng) + [_PASS_IN]
+        whose = f" of {path}" if path else ""
+        return f", after {', '.join(names)}{whose} changed", [fix]
+    return "", [_PASS_IN] if preserves_rng else [_PRESERVE_RNG, _PASS_IN]
 
 
 def _changed(first: State, again: State, module: nn.Module) -> list[str]:
@@ -55,7 +106,16 @@ def _changed(first: State, again: State, module: nn.Module) -> list[str]:
     names = [name for name, value in first.plain.items() if again.plain.get(name, value) != value]
     names += [name for name in again.tensors if name in first.plain]  # it was None
     names += _differing(first.tensors, again.tensors)
-    return [name for name in names if not (is_replayed(module, name) or is_unread(module, name))]
+    if module.training:  # which writes running statistics, and never reads them
+        names = [name for name in names if not is_statistic(module, name)]
+    return [name for name in names if not _is_replayed(module, name)]
+
+
+def _is_replayed(module: nn.Module, name: str) -> bool:
+    """Return whether ddpnorm gives a recomputation the value that its first run had."""
+    if (norm := spectral_norm_of(module, name)) is not None:
+        return isinstance(norm, PowerIteration)
+    return is_ours(module) or isinstance(module, FrozenBatchNorm2d)
 
 
 def _differing(old: Mapping[str, Summary | None], new: Mapping[str, Summary | None]) -> list[str]:
