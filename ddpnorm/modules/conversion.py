@@ -35,8 +35,9 @@ _OUR_NAMES = ("sync", "_fusion", *_OUR_METHODS, *BOOKKEEPING)
 def convert_batch_norms(
     model: nn.Module, twins: Twins, sync: bool, group: ProcessGroup | None
 ) -> None:
+    require_module(model)
     stay_local = []
-    for path, module in checked_modules(model):
+    for path, module in model.named_modules():
         if isinstance(module, TorchBatchNorm) and not is_ours(module):
             _convert_batch_norm(module, twins)
         if isinstance(module, NormBase) and (sync or module.sync):
@@ -78,11 +79,6 @@ def _finds_its_own_statistics(module: nn.Module) -> bool:
     functions = [inspect.unwrap(f) for cls in classes for f in vars(cls).values() if callable(f)]
     names = {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
     return names.isdisjoint(("forward", "batch_norm"))
-
-
-def checked_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    require_module(model)
-    return list(model.named_modules())
 
 
 def describe_layer(path: str, layer: object) -> str:

@@ -37,7 +37,9 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class PowerIteration:
-    u_first: bool
+    """What the hook and the parametrization both add to torch's classes."""
+
+    u_first: bool  # whether an iteration updates `u` before `v`. Torch's two classes differ.
     dim: int
     n_power_iterations: int
     eps: float
@@ -159,9 +161,8 @@ def find_spectral_norms(model: nn.Module) -> Iterator[FoundNorm]:
     for path, module in list(model.named_modules()):
         for hook in spectral_hooks(module):
             yield FoundNorm(path, module, hook.name, hook)
-        for name, chain in (
-            module.parametrizations.items() if parametrize.is_parametrized(module) else ()
-        ):
+        chains = module.parametrizations if parametrize.is_parametrized(module) else {}
+        for name, chain in chains.items():
             for link in chain:
                 if isinstance(link, TorchParametrization):
                     yield FoundNorm(path, module, name, link)

@@ -144,9 +144,9 @@ def spectral_norm(
     if is_attention_output(module):
         raise TypeError(ATTENTION_OUTPUT)
     hook = SpectralNorm(name, n_power_iterations, default_dim(module) if dim is None else dim, eps)
-    weight = own_parameters(module).get(name, KeyError)
-    if weight is KeyError:
+    if name not in own_parameters(module):
         raise KeyError(f"expected {type(module).__name__} to have a parameter {name!r}")
+    weight = own_parameters(module)[name]
     require_initialized(weight, name, ValueError)
     if not -weight.dim() <= hook.dim < weight.dim():
         raise RuntimeError(
@@ -231,7 +231,7 @@ class _Displaced:
 
 
 def _restore_after_backward(module: nn.Module, name: str, recomputed: Tensor) -> None:
-    """Call this just before setting the attribute, which the rest of the region may read."""
+    """Arrange for the weight that `recomputed` is about to replace to return after the backward."""
     if not found[ENGINE]:
         return warn_missing(ENGINE, "a checkpoint's backward replaces a hooked weight")
     displaced = callback_of_task(_Displaced)

@@ -211,6 +211,7 @@ def _recorded_or_replayed(
 def _by_kind(
     layers: Sequence[SpectralTensors], options: Sequence[SpectralOptions], mode: str
 ) -> list[Tensor]:
+    """Normalize the layers of each type and device as one list, or singly if that has no plan."""
     kinds = defaultdict(list)
     for index, layer in enumerate(layers):
         kinds[layer.weight.dtype, layer.weight.device].append(index)
@@ -220,9 +221,8 @@ def _by_kind(
         key = _Key(mode, tuple(options[index] for index in chosen), is_grad_enabled())
         lookup = _flat(alike), key, len(alike)
         plan = _LIST_PLANS.find(*lookup) or _LIST_PLANS.add(_mode_for(options[0], mode), *lookup)
-        results = (
-            plan.run(alike) if plan else map(spectral_norm, alike, key.options, [None] * len(alike))
-        )
+        no_keys = itertools.repeat(None)
+        results = plan.run(alike) if plan else map(spectral_norm, alike, key.options, no_keys)
         outputs.update(zip(chosen, results, strict=True))
     return [outputs[index] for index in range(len(layers))]
 

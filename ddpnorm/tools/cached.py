@@ -70,6 +70,8 @@ class _OpenBlock:
 
 
 class _Block:
+    """The context manager. It may be entered again, and inside a compiled graph."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._open: list[_OpenBlock] = []
@@ -98,13 +100,12 @@ class _Block:
         layers = _find_layers(self._model, all_modules(self._model))
         # A compiled graph guards on this name, so it must be the same in each step.
         entry = BlockEntry(regions, f"guard_cached_{id(self._model)}")
+        layers = [layer for layer in layers if not _is_served(layer.norm, regions)]
         cleanup, made = contextlib.ExitStack(), []
         block = _OpenBlock([], cleanup)
         self._open.append(block)
         try:
-            for group in _groups(
-                [layer for layer in layers if not _is_served(layer.norm, regions)]
-            ):
+            for group in _groups(layers):
                 made += _compute(group, entry, block)
         except BaseException:
             self._exit()

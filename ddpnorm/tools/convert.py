@@ -20,9 +20,10 @@ from .._compat.module import (
 )
 from ..distributed import held_buffers
 from ..distributed.buffer_rules import remove_rules
+from ..distributed.replicas import require_module
 from ..distributed.sync_layers import GUARD, is_synchronized
 from ..modules.batch_norm import TWINS
-from ..modules.conversion import checked_modules, convert_batch_norms, describe_layer, warn_about
+from ..modules.conversion import convert_batch_norms, describe_layer, warn_about
 from ..modules.derived import add_guard, become, can_change_forward, is_ours, recipe_of
 from ..modules.guard.replay import remove_call_hook
 from ..modules.norm_base import NormBase
@@ -55,9 +56,7 @@ def convert(
     """
     left = convert_layers(model, sync, process_group)
     modules = dict(model.named_modules())
-    left += [
-        describe_layer(path, module) for path, module in modules.items() if _was_missed(module)
-    ]
+    left += [describe_layer(path, m) for path, m in modules.items() if _was_missed(m)]
     advice = "If a forward updates buffers, call ddpnorm.protect"
     if left:
         warn_about(f"convert left some layers alone. {advice}", left)
@@ -97,9 +96,8 @@ def _is_done(module: nn.Module) -> bool:
 
 def _was_missed(module: nn.Module) -> bool:
     """Return whether a module isn't ours, but keeps running statistics or is a batch norm."""
-    tracks = hasattr(module, "momentum") and any(
-        name[:8] == "running_" for name in _buffers(module)
-    )
+    has_statistics = any(name.startswith("running_") for name in _buffers(module))
+    tracks = has_statistics and hasattr(module, "momentum")
     return (tracks or isinstance(module, TorchBatchNorm)) and not is_ours(module)
 
 
@@ -128,23 +126,24 @@ def revert(model: ModuleT, *, sync: bool = True) -> ModuleT:
         >>> type(ddpnorm.revert(model, sync=False)[0]) is nn.BatchNorm2d
         True
     """
+    require_module(model)
     left, now_local, still_synchronized = [], [], []
-    before: nn.Module | None = None
-    modules = checked_modules(model)
+    convolution: nn.Module | None = None  # the latest, which may tell a batch norm's dimensions
     held_buffers.release(model)
-    for path, module in modules:
+    for path, module in model.named_modules():
         was_synchronized = is_synchronized(module)
         for remove in (remove_scope, remove_call_hook, remove_rules):
             remove(module)
         if isinstance(module, NormBase | FrozenBatchNorm2d):
             vars(module).pop("_fusion", None)
-        if not _revert_module(module, sync, before):
+        if not _revert_module(module, sync, convolution):
             left.append(describe_layer(path, module))
         elif sync and was_synchronized and not is_synchronized(module):
             now_local.append(describe_layer(path, module))
         elif not sync and is_synchronized(module):
             still_synchronized.append(describe_layer(path, module))
-        before = module if hasattr(module, "out_channels") else before
+        if hasattr(module, "out_channels"):
+            convolution = module
     for path, module, name, norm in find_spectral_norms(model):
         if type(norm) in (SpectralNorm, _SpectralNorm) and norm.has_torchs_options():
             is_hook = isinstance(norm, SpectralNorm)
@@ -179,6 +178,7 @@ def _revert_module(module: Any, sync: bool, convolution: nn.Module | None) -> bo
 
 
 def _torch_class(module: Any, sync: bool, convolution: nn.Module | None) -> type | None:
+    """Return the class of torch's that a batch norm is to become, or None if there is none."""
     plain = _plain_class(module)
     torchs = plain if plain is nn.SyncBatchNorm else _TORCHS.get(plain)
     if torchs is None:

@@ -217,7 +217,7 @@ def _fused_eval(input: Tensor, transform: Transform, running: Running, eps: floa
 
 
 def _fused_normalize(input: Tensor, transform: Transform, statistics: Statistics) -> Tensor:
-    mean, invstd, weight, bias = _arguments(input, transform, statistics)
+    mean, invstd, weight, bias = _fused_arguments(input, transform, statistics)
     scale = invstd if weight is None else invstd * weight
     return torch.native_batch_norm(input, scale, bias, mean, torch.ones_like(mean), False, 0, 0)[0]
 
@@ -232,7 +232,7 @@ def _fused_gradients(
 ) -> tuple[Maybe, Maybe, Maybe]:
     if 1 in input.shape and grad.stride() != input.stride():
         grad = torch.empty_like(input).copy_(grad)  # or torch may take one layout for the other
-    mean, invstd, weight, _ = _arguments(input, transform, statistics)
+    mean, invstd, weight, _ = _fused_arguments(input, transform, statistics)
     running = (None, None) if training else (mean, statistics.invstd.pow(-2).to(mean.dtype))
     return torch.ops.aten.native_batch_norm_backward(
         grad,
@@ -247,7 +247,7 @@ def _fused_gradients(
     )
 
 
-def _arguments(
+def _fused_arguments(
     input: Tensor, transform: Transform, statistics: Statistics
 ) -> tuple[Tensor, Tensor, Maybe, Maybe]:
     dtype = accumulation_dtype(input.dtype)

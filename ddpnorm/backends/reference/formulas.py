@@ -195,14 +195,8 @@ def finish(values: Tensor, transform: Transform) -> Tensor:
         values = F.relu(values).clone()  # relu saves its result, which a caller may edit in place
     elif transform.activation == "leaky_relu":
         values = F.leaky_relu(values, transform.negative_slope)
-    elif transform.activation == "silu":
-        values = F.silu(values)
-    elif transform.activation == "relu6":
-        values = F.relu6(values)
-    elif transform.activation == "hardswish":
-        values = F.hardswish(values)
-    elif transform.activation == "gelu":
-        values = F.gelu(values)
+    elif transform.activation != "identity":
+        values = getattr(F, transform.activation)(values)
     return masked(values, transform.mask)
 
 
