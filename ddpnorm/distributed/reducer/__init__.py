@@ -304,6 +304,11 @@ def _reach_output(reference: weakref.ref[Reducer], is_syncing: bool, _grads: obj
         backward.reach_output(is_syncing or reducer.overrides_no_sync)
 
 
+class Stage(enum.Enum):
+    REACHED = enum.auto()  # a hook has run. `autograd.grad` gets no further, and so stays local.
+    ACCUMULATING = enum.auto()  # the backward writes `.grad`, and will average it
+
+
 class BackwardState(Job):
     """One wrapper's part in one backward.
 
@@ -321,7 +326,7 @@ class BackwardState(Job):
         super().__init__(reducer.priority)
         self.arrivals: list[int] = []  # the indices of the parameters that got a gradient
         self._reducer, self._first_active = reducer, first_active
-        self._accumulates = False  # into `.grad`. `autograd.grad` doesn't, and so stays local.
+        self._stage = Stage.REACHED
         self._reentrant = self._restricted = False
         self._forwards_syncing: set[bool] = {True} if reducer.is_armed else set()
         self._considered = 0  # How many of the arrivals have had their chance to go early.
@@ -331,11 +336,12 @@ class BackwardState(Job):
 
     def reach_output(self, syncing: bool) -> None:
         self._forwards_syncing.add(syncing)
-        if not self._accumulates and task_accumulates_into(self._reducer.hooks.accumulators()):
+        hooks = self._reducer.hooks
+        if self._stage is Stage.REACHED and task_accumulates_into(hooks.accumulators()):
             self.note_accumulation()
 
     def note_accumulation(self) -> None:
-        self._accumulates = True
+        self._stage = Stage.ACCUMULATING
         self._restricted |= task_is_restricted()
 
     def reach_parameter(self, index: int) -> None:
@@ -367,7 +373,7 @@ class BackwardState(Job):
         self._late[index] = self._late[index] + grad if index in self._late else grad
 
     def finish(self) -> Iterator[None]:
-        if not self._accumulates or self._forwards_syncing == {False}:
+        if self._stage is Stage.REACHED or self._forwards_syncing == {False}:
             return
         reducer = self._reducer
         reducer.is_armed = False
