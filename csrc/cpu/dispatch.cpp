@@ -1,6 +1,10 @@
 // Sends each call to the kernels of the instruction set that it asks for.
 #include <stdexcept>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #define DDPNORM_ISA baseline
 #include "entry_points.h"
 #undef DDPNORM_ISA
@@ -41,11 +45,36 @@ static void dispatch(const Parameters& p, const Launch& launch) {
   baseline::run(p, launch);
 }
 
+// From 32 MB on, malloc maps new memory for each tensor, and faulting that in by small pages takes
+// longer than a kernel's own work.
+static void ask_for_huge_pages([[maybe_unused]] const Batch& batch,
+                               [[maybe_unused]] const Array& output) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kFewestBytes = 32 << 20, kHugePage = 2 << 20;
+  const int width = output.dtype == DType::kFloat64 ? 8 : has_16_bits(output.dtype) ? 2 : 4;
+  const uintptr_t bytes = batch.samples * batch.channels * batch.spatial * width;
+  if (!output.data || bytes < kFewestBytes) return;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(output.data);
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (start + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // only a hint
+#endif
+}
+
 void run(List<SpectralNormForward> p, const Launch& launch) { dispatch(p, launch); }
 void run(List<SpectralNormBackward> p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormStatistics& p, const Launch& launch) { dispatch(p, launch); }
-void run(const BatchNormNormalize& p, const Launch& launch) { dispatch(p, launch); }
 void run(const BatchNormGradientSums& p, const Launch& launch) { dispatch(p, launch); }
-void run(const BatchNormInputGradient& p, const Launch& launch) { dispatch(p, launch); }
+
+void run(const BatchNormNormalize& p, const Launch& launch) {
+  ask_for_huge_pages(p, p.output);
+  dispatch(p, launch);
+}
+
+void run(const BatchNormInputGradient& p, const Launch& launch) {
+  ask_for_huge_pages(p, p.grad_input);
+  ask_for_huge_pages(p, p.grad_residual);
+  dispatch(p, launch);
+}
 
 }  // namespace ddpnorm

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import math
 import random
+import re
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -342,3 +344,21 @@ def test_parameters_and_buffers_with_any_strides(device, watched):
                 stack.enter_context(FlopCounterMode(display=False))
             actual = step(layer, input, grad)
         assert_same(actual, step(torchs, input.cpu().contiguous(), grad.cpu().contiguous()))
+
+
+def wants_huge_pages(tensor):
+    middle = tensor.data_ptr() + tensor.nbytes // 2
+    regions = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    return any(int(a, 16) <= middle < int(b, 16) and "hg" in flags for a, b, flags in regions)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="none here")
+def test_a_large_output_and_gradient_ask_for_huge_pages():
+    input = torch.randn(8, 16, 256, 257, requires_grad=True)
+    with ddpnorm.use_backend("native"):
+        output = ddpnorm.BatchNorm2d(16)(input)
+    (grad,) = torch.autograd.grad(output, input, input)
+    assert wants_huge_pages(output) and wants_huge_pages(grad)
+    assert error(output, nn.BatchNorm2d(16)(input)) < 1e-5
