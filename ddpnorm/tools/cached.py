@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .._compat import dynamo
 from .._compat.autograd import nodes_behind
-from .._compat.checkpoint import OUTSIDE, Regions, find_regions, may_be_in_checkpoint
+from .._compat.checkpoint import Regions, regions_around
 from .._compat.dynamo import call_uncompiled, is_compiling_only
 from .._compat.module import (
     TorchParametrization,
@@ -96,7 +96,7 @@ class _Block:
             call_uncompiled(self._exit)
 
     def _enter(self) -> None:
-        regions = find_regions() if may_be_in_checkpoint() else OUTSIDE
+        regions = regions_around()
         layers = _find_layers(self._model, all_modules(self._model))
         # A compiled graph guards on this name, so it must be the same in each step.
         entry = BlockEntry(regions, f"guard_cached_{id(self._model)}")

@@ -33,6 +33,7 @@ class Call:
     def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
         self.module, self.arguments = module, arguments
         self.output: Any = None
+        self.cleanup = contextlib.ExitStack()  # closing it ends the call
         self.regions = regions_around()
         self.marker = self._first_marker = checkpoint_marker()
         self._buffers = dict(own_buffers(module))

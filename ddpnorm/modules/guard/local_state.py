@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 
 from torch import nn
@@ -16,7 +15,7 @@ from ..state import Place, StateVersions, is_norms_state
 from .mode import StateMode
 
 
-def watch_for_local_state(mode: StateMode, stack: contextlib.ExitStack) -> None:
+def watch_for_local_state(mode: StateMode) -> None:
     """If the innermost call is the first that should synchronize, look at what it changes."""
     *outer, call = mode.calls
     root, settings = call.module, settings_of(call.module)
@@ -38,7 +37,7 @@ def watch_for_local_state(mode: StateMode, stack: contextlib.ExitStack) -> None:
         if local:
             _warn_once(root, local)
 
-    stack.callback(warn)
+    call.cleanup.callback(warn)
 
 
 def _is_pooled(place: Place) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -86,14 +85,10 @@ def _run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) 
             pass
     if nn.Module.__getattr__ is not MODULE_GETATTR:
         return _run_under_fx(module, method, args, kwargs)
-    if call_uncompiled(_can_run_directly, module):
+    call = call_uncompiled(_begin, module, (args, kwargs))
+    if call is None:
         return method(*args, **kwargs)
-
-    stack = contextlib.ExitStack()
     try:
-        call = call_uncompiled(_begin, module, (args, kwargs), stack)
-        if call is None:
-            return method(*args, **kwargs)
         # Compiled in pieces, a method would compute from the buffers themselves.
         if is_in_compiled_call() and call_uncompiled(_is_stateful_leaf, module):
             call.output = call_uncompiled(method, *args, **kwargs)
@@ -101,21 +96,17 @@ def _run(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) 
             call.output = method(*args, **kwargs)
         return call.output
     finally:
-        call_uncompiled(stack.close)
+        call_uncompiled(call.cleanup.close)
 
 
-def _can_run_directly(module: nn.Module) -> bool:
-    """Return True in inference, and where the module is calling its own method."""
+def _begin(module: nn.Module, arguments: Any) -> Call | None:
+    """Begin a call, which its `cleanup` ends. Return None if the method can run as it is."""
     is_inference = not (is_grad_enabled() or vars(module).get("training") or watched)
     if is_inference and (not may_be_in_checkpoint() or torch.is_inference_mode_enabled()):
-        return True
-    mode = active_mode()
-    return mode is not None and mode.is_running(module)
-
-
-def _begin(module: nn.Module, arguments: Any, stack: contextlib.ExitStack) -> Call | None:
-    """Begin a call, which `stack` ends. Return None if there is nothing to do."""
+        return None
     guard, mode = vars(module).get(GUARD), active_mode()
+    if mode is not None and mode.is_running(module):  # it is calling its own method
+        return None
     if guard is None or awaits_initialization(module):  # it is still being made
         return None
     with without_function_modes():
@@ -124,9 +115,12 @@ def _begin(module: nn.Module, arguments: Any, stack: contextlib.ExitStack) -> Ca
         if mode is not None:
             mode.follow_regions()
         call = Call(module, arguments)
-        begin_in_checkpoints(call, mode, stack)
-        mode = enter(call, mode, stack)
-        watch_for_local_state(mode, stack)
+        try:
+            begin_in_checkpoints(call, mode)
+            watch_for_local_state(enter(call, mode))
+        except BaseException:
+            call.cleanup.close()
+            raise
     return call
 
 

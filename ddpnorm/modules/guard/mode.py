@@ -76,9 +76,21 @@ class StateMode(TorchFunctionMode):
             call.awaits_snapshot = False
             self._on_own_operator(self)
 
-    def end_call(self) -> None:
+    def begin_call(self, call: Call) -> None:
+        """Make `call` the innermost. The first turns the mode on."""
+        if self.calls:
+            self._unscanned.append(call.module)
+        else:
+            self._unscanned += all_modules(call.module)
+            self.__enter__()
+        self.calls.append(call)
+
+    def end_call(self, *error: Any) -> None:
+        call = self.calls.pop()
+        if not self.calls:
+            self.__exit__(*error)
         with without_function_modes():
-            self.calls.pop().end(self.is_state, is_outermost=not self.calls)
+            call.end(self.is_state, is_outermost=not self.calls)
 
     def is_running(self, module: nn.Module) -> bool:
         """Return whether the innermost call is this module's, in the same regions as now."""
@@ -87,10 +99,6 @@ class StateMode(TorchFunctionMode):
     def add_state(self, tensors: Iterable[Tensor]) -> None:
         self._state.update((plain_address(tensor), tensor) for tensor in tensors)
         self._state.pop(0, None)
-
-    def begin_call(self, call: Call) -> None:
-        self._unscanned += [call.module] if self.calls else all_modules(call.module)
-        self.calls.append(call)
 
     def _state_at(self, address: int) -> Tensor | None:
         if self._unscanned:

@@ -5,7 +5,6 @@ Each call of a protected module in such an opaque checkpoint has a snapshot of i
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from torch import nn
@@ -21,16 +20,17 @@ from .mode import StateMode
 from .stale_reads import StaleReads
 
 
-def record_or_replay_call(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
+def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
     replaying, opaque = call.regions.replaying, _new_opaque_regions(call.regions, mode)
     key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
-        stack.enter_context(StaleReads.of(replaying).trapping(set()))
+        call.cleanup.enter_context(StaleReads.of(replaying).trapping(set()))
         # A backward may also call a module without repeating anything, as an adjoint method's does.
         if buffers or has_next_entry(call.regions, key):
             present = TapeEntry(call.module.training, buffers, Snapshot())
-            install((record_or_replay(key, present, len(buffers)) or present).options, stack)
+            first = record_or_replay(key, present, len(buffers)) or present
+            install(first.options, call.cleanup)
     elif opaque:
         snapshot = Snapshot(all_modules(call.module))
         record(opaque, key, TapeEntry(call.module.training, buffers, snapshot))

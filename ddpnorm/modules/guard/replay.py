@@ -62,9 +62,10 @@ class _Replay:
                 copies = install(self.snapshot, stack)
                 stack.enter_context(self.gradient_check.recomputing(copies))
                 if self.caller is not None:
-                    mode = stack.enter_context(_new_mode())
+                    call = Call(self.caller)
+                    stack.enter_context(call.cleanup)
+                    mode = enter(call, None)
                     mode.add_state(copies.by_id.values())
-                    enter(Call(self.caller), mode, stack)
                     if self.is_late:
                         mode.on_next_event = refusal_of_unseen_writes(self.caller)
             return self.function(*args, **kwargs)
@@ -100,23 +101,19 @@ def add_to_snapshots(modules: list[nn.Module], mode: StateMode | None) -> None:
             replay.add(modules)
 
 
-def enter(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> StateMode:
-    """Make `call` the innermost, until `stack` is closed."""
-    mode = mode or stack.enter_context(_new_mode())
+def enter(call: Call, mode: StateMode | None) -> StateMode:
+    """Make `call` the innermost of `mode`, or of a new one, until it ends."""
+    mode = mode or StateMode(_on_own_operator, _before_checkpoint)
     mode.begin_call(call)
-    stack.callback(mode.end_call)
+    call.cleanup.push(mode.end_call)
     return mode
 
 
-def begin_in_checkpoints(call: Call, mode: StateMode | None, stack: contextlib.ExitStack) -> None:
+def begin_in_checkpoints(call: Call, mode: StateMode | None) -> None:
     """Put the call's module in the snapshots of the checkpoints around it."""
     if call.regions.of_both_kinds():
-        opaque.record_or_replay_call(call, mode, stack)
+        opaque.record_or_replay_call(call, mode)
         add_to_snapshots(all_modules(call.module), mode)
-
-
-def _new_mode() -> StateMode:
-    return StateMode(_on_own_operator, _before_checkpoint)
 
 
 def _before_checkpoint(mode: StateMode) -> None:
