@@ -27,7 +27,6 @@ BOOKKEEPING = frozenset({"_key", "_identity", "_layer_number", "_compiled_calls"
 # Whether this process has synchronized through a function, which no model shows.
 is_used_outside_layers = False
 
-
 _MODULE_CALL = nn.Module.__call__.__code__
 
 

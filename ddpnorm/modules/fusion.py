@@ -89,8 +89,10 @@ class _Call:
     following: Variant | None = None  # the activation that is certain to get its output
 
     def __init__(self, fusion: Fusion, layer: nn.Module) -> None:
-        self.fusion, self.latest = fusion, fusion.outcome
+        self.fusion, self.latest = fusion, (latest := fusion.outcome)
         self.outcome = outcome = fusion.outcome = Outcome()
+        if (latest.is_deferred or latest.misses) and not latest.is_fused:
+            outcome.misses = latest.misses + 1
         self.may_be_in_checkpoint = is_possible = may_be_in_checkpoint()
         scope = current_scope()
         # The recomputation of a checkpoint inside the scope would have none.
@@ -134,20 +136,14 @@ class _Call:
             outcome.obstacle = "it ran neither on the CPU nor on a GPU's default stream"
         elif first is outcome and self.scope.root in call_compiled_functions:
             outcome.obstacle = "the model calls a compiled function"
-        elif first is outcome and self._keeps_missing():
+        elif first is outcome and outcome.misses > 1 and outcome.misses % _RETRY_INTERVAL:
+            # A stand-in would cost the host its time, and probably fuse nothing again.
             outcome.obstacle = self.latest.obstacle
             return self._at_once(tensors, options, mode, variant)
         else:
             output = planned(tensors, options, mode, self._defer)
             return output if may_activate or type(output) is not StandIn else settle(output, "")
         return planned(tensors, options, mode)
-
-    def _keeps_missing(self) -> bool:
-        """Return whether a stand-in is likely to cost the host its time, and fuse nothing."""
-        latest, outcome = self.latest, self.outcome
-        if (latest.is_deferred or latest.misses) and not latest.is_fused:
-            outcome.misses = latest.misses + 1
-        return outcome.misses > 1 and outcome.misses % _RETRY_INTERVAL != 0
 
     def _recomputes(self) -> bool:
         """Where hooks or a checkpoint take what is saved, a recipe would only keep it alive."""

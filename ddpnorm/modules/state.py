@@ -7,12 +7,16 @@ and records among those. Those hold tensors, numbers, NumPy's arrays and random 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import random
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from enum import Enum
 from functools import partial
 from logging import Logger
+from numbers import Number
+from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -43,14 +47,16 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _NONE: frozenset[str] = frozenset()
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, set, collections.deque)
-_CODE = (type, FunctionType, BuiltinFunctionType, Enum)
+_CONSTANTS = (Number, bytes, PurePath, Enum, type, FunctionType, BuiltinFunctionType)
 # These have attributes, but none that is a module's state.
 _NO_CONTAINERS = (Tensor, nn.Module, ModuleType, Logger, random.Random)
-_MOST_VALUES = 4096  # in an object of plain data, since each training call may look through it
+_MOST_VALUES = 4096  # in a helper when it is first seen. More is taken for a data set.
 ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 
 # Where a tensor is: a module, the attribute's name, and any indices or keys within that.
 Place = tuple[Any, ...]
+
+_helpers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def tables_of(module: nn.Module) -> list[tuple[dict[str, Any], frozenset[str]]]:
@@ -86,14 +92,25 @@ def container_in(value: Any) -> Any:
     is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
     kinds = set(map(type, attributes.values()))
     holds_data = any(issubclass(kind, Tensor) or is_array(kind) for kind in kinds)
-    return attributes if is_record or holds_data or (kinds and _is_plain_data(value)) else None
+    return attributes if is_record or holds_data or (kinds and _is_helper(value)) else None
+
+
+def _is_helper(value: Any) -> bool:
+    """Return whether an object is plain data, or was when first seen. A history may grow."""
+    if _helpers.get(id(value)) is value:
+        return True
+    if not _is_plain_data(value):
+        return False
+    with contextlib.suppress(TypeError):  # it takes no weak reference
+        _helpers[id(value)] = value
+    return True
 
 
 def _is_plain_data(root: Any) -> bool:
     """Return whether an object is small, and leads to no module, trained parameter or resource."""
     found, seen, room = [root], set(), _MOST_VALUES
     for value in found:
-        if id(value) in seen or isinstance(value, _CODE) or is_array(type(value)):
+        if id(value) in seen or isinstance(value, _CONSTANTS) or is_array(type(value)):
             continue
         seen.add(id(value))
         if isinstance(value, Tensor) and not is_trained(value):

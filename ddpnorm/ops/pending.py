@@ -25,7 +25,7 @@ class Outcome:
     is_deferred = False
     expects_activation = False  # since the layer's previous call had one
     obstacle = "it has not run, or only in a compiler"  # why nothing was fused
-    misses = 0  # the calls in a row before this one that could have been fused, and weren't
+    misses = 0  # the unfused calls in a row before this one, from the first that was deferred
 
     @property
     def is_fused(self) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,7 +101,14 @@ class Holder:
 @pytest.mark.parametrize(
     ("held", "is_state"),
     [
-        (lambda model: {"cache": [torch.ones(2)], "rule": Holder(torch.sin)}, True),
+        (
+            lambda model: {
+                "cache": [torch.ones(2)],
+                "rule": Holder(torch.sin),
+                "mean": np.float32(1),
+            },
+            True,
+        ),
         (lambda model: [Holder(model)], False),
         (lambda model: torch.optim.SGD(model.parameters()), False),
         (lambda model: threading.Lock(), False),
@@ -114,6 +122,16 @@ def test_which_objects_are_the_modules_own(held, is_state):
     with ddpnorm.fork_state(model):
         model.holder.notes.append("seen")
     assert model.holder.notes == ([] if is_state else ["seen"])
+
+
+def test_a_helper_stays_state_however_much_it_grows():
+    model = nn.Linear(2, 2)
+    model.holder = Holder(None)
+    for size in (0, 10_000):
+        model.holder.notes[:] = range(size)
+        with ddpnorm.fork_state(model):
+            model.holder.notes.append("seen")
+        assert len(model.holder.notes) == size
 
 
 def test_a_hook_that_has_never_trained_is_still_so():
