@@ -27,6 +27,6 @@ def device_thread(enabled=True):
                 return run_backward(*args, **kwargs)
             return thread.submit(run_backward, *args, **kwargs).result()
 
-        backward_order._skip_on_backward_thread.cache_clear()  # a real device keeps its thread
+        backward_order._reached.clear()  # a real device keeps its thread
         with mock.patch("torch.autograd._engine_run_backward", on_that_thread):
             yield

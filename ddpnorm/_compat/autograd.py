@@ -138,6 +138,13 @@ next_node_number = find_or_warn(
     lambda: ACCUMULATORS,
     f"check can't find saved buffers, and {_DISORDER}",
 )
+_new_node = find_or_warn("torch._C._functions.UndefinedGrad", object, _DISORDER)  # the cheapest
+
+
+def skip_node_numbers(end: int) -> None:
+    """Use up this thread's sequence numbers below `end`."""
+    for _ in range(next_node_number(), end):
+        _new_node()
 
 
 def number_of(node: Any) -> int:

@@ -56,7 +56,7 @@ def run_ahead(main, device, on="cpu"):
     leaf.backward()
 
 
-def program(choose, model, batch, pad):
+def program(choose, model, batch, pad, shuffle=lambda values: None):
     """Return a loss of a few forwards, some under penalties of the first or second order."""
     terms = []
     for index in range(choose.randint(2, 4)):
@@ -64,17 +64,22 @@ def program(choose, model, batch, pad):
         reentrant = choose.choice([None, False] if order else [None, False, True])
         call = model if reentrant is None else functools.partial(checkpoint, model)
         value = call(x, pad, **({} if reentrant is None else {"use_reentrant": reentrant}))
-        terms.append((value, x, order))
+        terms.append(([value], x, order))
         if choose.random() < 0.5:  # or else the penalty comes after the other forwards
             terms[-1] = penalized(*terms[-1], pad), x, 0
-    return sum(pad(penalized(*term, pad)).sin().sum() for term in terms)
+    values = [value for term in terms for value in penalized(*term, pad)]
+    shuffle(values)  # ranks needn't add them up in one order
+    return total(values, pad)
 
 
-def penalized(value, x, order, pad):
+def total(values, pad):
+    return sum((pad(value) / 2).sin().sum() for value in values)
+
+
+def penalized(values, x, order, pad):
     for _ in range(order):
-        (slope,) = torch.autograd.grad(pad(value).sin().sum(), x, create_graph=True)
-        value = value + pad(slope) / 4
-    return value
+        values = [*values, *torch.autograd.grad(total(values, pad), x, create_graph=True)]
+    return values
 
 
 def follow_one_process(rank, seed):
@@ -99,7 +104,7 @@ def follow_one_process(rank, seed):
             def shard(index, step=step):
                 return batch(step, index).chunk(len(ranks()))[rank]
 
-            program(random.Random(10 * seed + step), model, shard, pad).backward()
+            program(random.Random(10 * seed + step), model, shard, pad, own.shuffle).backward()
         for parameter in model.parameters():
             torch.distributed.all_reduce(parameter.grad)
         torch.testing.assert_close(
@@ -128,24 +133,56 @@ def test_those_programs_fall_out_of_step_without_the_renumbering():
     run_ranks(2, without_renumbering)
 
 
-def penalty_on_a_later_module(rank):
+def penalty_on_a_later_module(rank, wrap):
     def step(generator, critic, first, second):
         kept, fake = generator(first), generator(second)
         (slope,) = torch.autograd.grad(critic(fake).sum(), fake, create_graph=True)
         return kept.sin().sum() + slope.square().sum()
 
     models, twins = build(lambda: nn.ModuleList([nn.Sequential(mlp(), nn.BatchNorm1d(4)), mlp()]))
-    batches = seeded(0, 2, 12, WIDTH)
-    (step(*twins, *batches) / 2).backward()
-    wrappers = [ddpnorm.DistributedDataParallel(ddpnorm.convert(m, sync=True)) for m in models]
+    generator, critic = ddpnorm.convert(models, sync=True)
+    calls = [generator, critic] if wrap is None else [wrap(generator), wrap(critic)]
+    step(*calls, *seeded(0, 2, 6, WIDTH)).backward()  # a compiler traces on its own thread
     with device_thread():
-        run_ahead(main=8000 * rank, device=8000 * (1 - rank))
-        step(*wrappers, *batches.chunk(2, 1)[rank]).backward()
-    assert_same_gradients(models, twins)
+        for batches in seeded(0, 3, 2, 12, WIDTH):  # one rank's main thread keeps running ahead
+            twins.zero_grad()
+            models.zero_grad()
+            (step(*twins, *batches) / 2).backward()
+            run_ahead(main=20_000 * rank, device=20_000 * (1 - rank))
+            step(*calls, *batches.chunk(2, 1)[rank]).backward()
+            for parameter in models.parameters() if wrap is None else ():
+                if parameter.grad is not None:
+                    torch.distributed.all_reduce(parameter.grad.div_(2))
+            assert_same_gradients(models, twins)
 
 
-def test_a_penalty_on_a_wrapped_module_that_synchronized_layers_feed():
-    run_ranks(2, penalty_on_a_later_module)
+def compiled_and_wrapped(module):
+    if list(module.buffers()):  # AOTAutograd refuses a penalty on what it has compiled
+        module = torch.compile(module, backend="aot_eager", fullgraph=True)
+    return ddpnorm.DistributedDataParallel(module)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        None,
+        ddpnorm.DistributedDataParallel,
+        pytest.param(compiled_and_wrapped, marks=pytest.mark.compiler),
+    ],
+    ids=["bare", "wrapped", "compiled"],
+)
+def test_a_penalty_on_a_module_that_synchronized_layers_feed(wrap):
+    run_ranks(2, penalty_on_a_later_module, wrap)
+
+
+def without_the_lead(rank):
+    unordered = mock.patch.object(backward_order, "_LEAD", -20_000)
+    with unordered, pytest.raises(RuntimeError, match="in the same order"):
+        penalty_on_a_later_module(rank, None)
+
+
+def test_that_penalty_falls_out_of_step_unless_the_device_counts_ahead():
+    run_ranks(2, without_the_lead)
 
 
 def recomputations_in_turn(rank):

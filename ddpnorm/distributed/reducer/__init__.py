@@ -190,6 +190,8 @@ class Reducer:
         """Hook the outputs, so that a rank that uses no parameter at all still takes part."""
         if not (torch.is_grad_enabled() and self.is_training()):
             return outputs
+        if self.forwards.has_sync_layer:  # a compiled one can't do this itself
+            backward_order.keep_device_ahead(self.hooks.watched[0])
         hook = partial(_reach_output, weakref.ref(self), self.forwards.is_syncing)
         if not self.forwards.is_syncing:
             self.no_sync_graphs.add(hook)
@@ -298,8 +300,6 @@ class Reducer:
 
 @not_compiled
 def _reach_output(reference: weakref.ref[Reducer], is_syncing: bool, _grads: object) -> None:
-    if torch.is_grad_enabled():  # `create_graph`, whose nodes may lead to synchronized layers
-        backward_order.restore_after_this_backward()
     if (reducer := reference()) and (backward := reducer.running_backward()):
         backward.reach_output(is_syncing or reducer.overrides_no_sync)
 
