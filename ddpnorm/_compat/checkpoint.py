@@ -19,7 +19,15 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from . import find, found
-from .autograd import NO_TASK, TASK_ID, current_task, next_node_number, running_function
+from .autograd import (
+    ENGINE,
+    NO_TASK,
+    TASK_ID,
+    call_when_task_ends,
+    current_task,
+    next_node_number,
+    running_function,
+)
 
 _forward_grad_enabled = find("torch._C._is_fwd_grad_enabled")
 _top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")  # 2.6 has only these:
@@ -157,6 +165,19 @@ def saved_by(region: Any) -> list[tuple[Any, Tensor]]:
             pairs = zip(node._raw_saved_tensors, node.saved_tensors, strict=True)
             return [pair for pair in pairs if pair[1] is not None]
     return []
+
+
+def call_if_freed(region: Any, callback: Callable[[], None]) -> None:
+    """Call back at the end of this backward, if it frees a Function's saved tensors."""
+
+    def call() -> None:
+        try:
+            _ = region._raw_saved_tensors
+        except RuntimeError:
+            callback()
+
+    if isinstance(region, BackwardCFunction) and current_task() != NO_TASK and found[ENGINE]:
+        call_when_task_ends(call)
 
 
 def replace_recomputed(region: Any, replace: Callable[[Tensor], Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ from .state import (
 )
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """A mutable container, and what it held at one time."""
 
     container: Any
@@ -39,7 +39,7 @@ class _Table(NamedTuple):
     ignored: frozenset[str] = frozenset()
 
     @classmethod
-    def read(cls, container: Any, ignored: frozenset[str] = frozenset()) -> _Table:
+    def read(cls, container: Any, ignored: frozenset[str] = frozenset()) -> Table:
         contents = dict(container if isinstance(container, dict) else enumerate(container))
         for key in ignored:
             contents.pop(key, None)
@@ -62,7 +62,7 @@ class _Table(NamedTuple):
             (container.update if type(container) is set else container.extend)(contents.values())
 
 
-def _write_back(tables: Iterable[_Table]) -> None:
+def write_back(tables: Iterable[Table]) -> None:
     for table in tables:
         table.write(table.contents)
 
@@ -80,16 +80,18 @@ class Snapshot:
     """The state that some modules had when each was added."""
 
     def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
-        self._modules: set[nn.Module] = set()
-        self._tables: dict[int, _Table] = {}
+        self.modules: set[nn.Module] = set()
+        self._tables: dict[int, Table] = {}
+        self._searched: set[tuple[int, bool]] = set()  # containers, and whether for tensors too
         self._tensors: dict[int, _KeptTensor] = {}
+        self.captured: dict[int, Tensor] = {}  # by `id`
         self._memories: dict[int, Memory] = {}
         self._arrays: dict[int, tuple[Any, Tensor]] = {}  # each with the bytes that it is part of
         self._generators: dict[int, tuple[GeneratorAccess, Any]] = {}
         self.add(modules)
 
     def __contains__(self, module: nn.Module) -> bool:
-        return module in self._modules
+        return module in self.modules
 
     def awaits_writes(self) -> bool:
         """Return whether it has a frozen parameter, which is copied only before it is written."""
@@ -98,42 +100,61 @@ class Snapshot:
     def add(self, modules: Iterable[nn.Module]) -> None:
         with unseen():
             for module in modules:
-                if module not in self._modules and not awaits_initialization(module):
+                if module not in self.modules and not awaits_initialization(module):
                     self._add_module(module)
 
+    def add_table(self, table: Table) -> Table:
+        """Add a container's contents, unless it has earlier ones. Return those that stand."""
+        return self._tables.setdefault(id(table.container), table)
+
+    def add_containers(self, values: Iterable[Any]) -> None:
+        """Add lists, generators and the like, but not yet the values of the tensors in them."""
+        with unseen():
+            for value in values:
+                self._add_value(value, with_tensors=False)
+
+    def add_captured(self, tensor: Tensor, owner: Tensor) -> None:
+        """Add a tensor that code may hold by itself. It shares its memory with `owner`."""
+        with unseen():
+            for each in (owner, tensor):
+                if id(each) not in self._tensors:
+                    self._add_tensor(each, is_usually_constant=isinstance(owner, nn.Parameter))
+        self.captured[id(tensor)] = tensor
+
     def _add_module(self, module: nn.Module) -> None:
-        self._modules.add(module)
-        tables = [_Table.read(*table) for table in tables_of(module)]
+        self.modules.add(module)
+        tables = [self.add_table(Table.read(*table)) for table in tables_of(module)]
         untrained = filter(None, (vars(hook).get("_untrained") for hook in spectral_hooks(module)))
         others = *structure_of(module), baselines_of(module), *map(vars, untrained)
-        for table in (*tables, *map(_Table.read, others)):
-            self._tables[id(table.container)] = table
+        for container in others:
+            self.add_table(Table.read(container))
         for table in tables:
             for value in table.contents.values():
                 self._add_value(value)
 
-    def _add_value(self, value: Any) -> None:
+    def _add_value(self, value: Any, with_tensors: bool = True) -> None:
         if type(value) in ATOMS:
             return
         contents: Iterable[Any] = ()
         if isinstance(value, Tensor):
-            if id(value) not in self._tensors and not is_lazy(value):
-                self._add_tensor(value)
+            if with_tensors and id(value) not in self._tensors and not is_lazy(value):
+                self._add_tensor(value, value.requires_grad or isinstance(value, nn.Parameter))
         elif isinstance(value, tuple):
             contents = value
         elif generator := as_generator(value):
             self._generators.setdefault(id(value), (generator, generator.get_state()))
         elif id(value) not in self._arrays and (memory := bytes_of_array(value)) is not None:
-            self._arrays[id(value)], contents = (value, memory), [memory]
-        elif (container := container_in(value)) is not None and id(container) not in self._tables:
-            table = self._tables[id(container)] = _Table.read(container)
-            contents = table.contents.values()
+            self._arrays[id(value)] = value, memory
+            self._add_value(memory)
+        elif (container := container_in(value)) is not None:
+            is_new = (id(container), with_tensors) not in self._searched
+            self._searched.add((id(container), with_tensors))
+            contents = self.add_table(Table.read(container)).contents.values() if is_new else ()
         for each in contents:
-            self._add_value(each)
+            self._add_value(each, with_tensors)
 
-    def _add_tensor(self, tensor: Tensor) -> None:
+    def _add_tensor(self, tensor: Tensor, is_usually_constant: bool) -> None:
         alias, memory, address = tensor.detach(), None, plain_address(tensor)
-        is_usually_constant = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         if address and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj()):
             if address not in self._memories:
                 self._memories[address] = watch(tensor) if is_usually_constant else Memory(tensor)
@@ -164,7 +185,7 @@ class Snapshot:
                     torch.autograd.graph.increment_version(tensor)
                 if not tensor.requires_grad and tensor.grad is not grad:
                     tensor.grad = grad
-        _write_back(self._tables.values())
+        write_back(self._tables.values())
         for generator, state in self._generators.values():
             generator.set_state(state)
         self._refuse_lost_values(kept)
@@ -176,11 +197,14 @@ class Snapshot:
             with unseen():
                 self._refuse_lost_values(self._tensors.values())
                 copies = Copies(self._tensors, self._arrays)
-                for parameter, value in copies.of_parameters():
-                    stack.callback(setattr, parameter, "data", parameter.data)
-                    parameter.data = value
+                # These can't be replaced where they are held, so they take the copies' memory.
+                captured = [(tensor, copies.of(tensor)) for tensor in self.captured.values()]
+                for tensor, value in (*copies.of_parameters(), *captured):
+                    if value is not tensor:
+                        stack.callback(setattr, tensor, "data", tensor.data)
+                        tensor.data = value
                 tables = self._tables.values()
-                stack.callback(_write_back, [_Table.read(t.container, t.ignored) for t in tables])
+                stack.callback(write_back, [Table.read(t.container, t.ignored) for t in tables])
                 for table in tables:
                     table.write({key: copies.of(value) for key, value in table.contents.items()})
                 for generator, state in self._generators.values():
@@ -198,6 +222,19 @@ class Snapshot:
                     "outside a protected module's call or by a compiled or custom operator, and "
                     "its old value is needed. Modify it after the backward, or make it a buffer."
                 )
+
+
+class FreedSnapshot(Snapshot):
+    """Replaces a reentrant checkpoint's snapshot after its last backward.
+
+    A loss in the state leads to the previous step's graph, and so to every earlier snapshot.
+    """
+
+    def installed(self) -> NoReturn:
+        raise RuntimeError(
+            "a checkpoint of a protected module is being recomputed a second time, but its first "
+            "backward has freed the old state. Pass retain_graph=True to that one."
+        )
 
 
 class Copies:

@@ -72,8 +72,12 @@ def tables_of(module: nn.Module) -> list[tuple[dict[str, Any], frozenset[str]]]:
     return [(own_buffers(module), _NONE), (vars(module), ignored), (parameters, _NONE)]
 
 
+def attribute_table(module: nn.Module) -> tuple[dict[str, Any], frozenset[str]]:
+    return tables_of(module)[1]
+
+
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    table, ignored = tables_of(module)[1]
+    table, ignored = attribute_table(module)
     return {name: value for name, value in table.items() if name not in ignored}
 
 

@@ -119,6 +119,11 @@ def record(regions: Iterable[Any], key: Tensor, entry: TapeEntry, buffer: Maybe 
         tape.entries[id(own)].append(entry)
 
 
+def replace_entries(region: Any, key: Tensor, entry: TapeEntry) -> None:
+    entries = _tape(region).entries[id(key)]
+    entries[:] = [entry] * len(entries)
+
+
 def has_next_entry(regions: Regions, key: Tensor) -> bool:
     """In a recomputation, return whether the tape has another call of this layer."""
     tape = _tape(regions.replaying)

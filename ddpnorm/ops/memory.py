@@ -86,6 +86,7 @@ class Memory:
         """Write the old bytes back if they differ, and return whether they did."""
         if self.copy is None or torch.equal(self.live, self.copy):
             return False
+        keep_before_write(self.live)  # a later snapshot may be watching it
         self.live.copy_(self.copy)
         return True
 

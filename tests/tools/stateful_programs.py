@@ -197,12 +197,47 @@ def hook(self, args):
     return counter(self, in_place(self, *args))
 
 
+# Each of these returns a closure, which holds the state or its module before a checkpoint starts.
+
+
+def captured_tensors(self):
+    other = self.inner or self
+    scale, part, offset, codes = other.scale, self.scale[1:], other.offset, self.codes
+
+    def closure(x):
+        offset.data.add_(summary(x) / 8)
+        y = x * self.read(scale) + self.read(offset) * self.read(part.data).sum()
+        return Scale.apply(y, codes.clone() if self.program.needs_clones else codes) / 4
+
+    return closure
+
+
+def captured_module(self):
+    other = self.inner or self
+    layer, pythons, counts = other.linear, other.pythons, other.counts
+
+    def closure(x):
+        counts["calls"] += 1
+        layer.uses = getattr(layer, "uses", 0) + 1
+        factor = pythons.random() + 1 / layer.uses + 1 / counts["calls"] + other.is_ready
+        return x * factor / (1 + other.calls) * self.read(other.offset)
+
+    return closure
+
+
+def passed_to_a_child(self):
+    other, scale = self.inner or self, self.scale
+    return lambda x: other.scaled(x, 1 + 1 / (1 + self.calls), scale)
+
+
+CLOSURES = [captured_tensors, captured_module, passed_to_a_child]
 STYLES = [
     *(in_place, through_data, through_a_view, by_item_and_out, through_a_conversion),
     *(in_a_function, delay_line, assigned_after_use, flag_and_table, counter, plain_tensor),
     *(new_attribute, containers, frozen_parameter, frozen_child, in_a_buffers_grad, generator),
     *(first_batch_of_a_trained_parameter, function_of_torchs, norms, childs_buffer),
     *(numpy_arrays, other_generators, helper_object),
+    *CLOSURES * 2,
     *[child] * 6,
 ]
 
@@ -267,12 +302,17 @@ class Node(nn.Module):
     def read(self, state):
         return state.clone() if self.program.needs_clones else state
 
+    def scaled(self, x, number, tensor):
+        return x * number * self.read(tensor)
+
     def step(self, style, x):
         return style(self, x).sin() + x
 
     def forward(self, x):
         for style, choice, is_method in self.steps:
-            if is_method:
+            if style in CLOSURES:
+                x = self.program.run(choice, style(self), x, False).sin() + x
+            elif is_method:
                 x = self.program.run(choice, partial(self.step, style), x)
             else:
                 x = self.program.run(choice, lambda x, f=style: f(self, x).sin() + x, x, False)
@@ -289,6 +329,7 @@ def state_of(model):
     kept = []
     for node in (module for module in model.modules() if isinstance(module, Node)):
         numbers = node.is_ready, node.calls, node.counts["calls"], len(node.history)
+        numbers += (getattr(node.linear, "uses", 0),)
         kept += [torch.tensor(numbers), node.offset, *node.history, *node.record.pair]
         kept += [node.generator.get_state(), node.deferred.grad, getattr(node, "made", None)]
         draws = (copy.deepcopy(each).random() for each in (node.pythons, node.numpys, node.legacy))
@@ -311,7 +352,8 @@ def train(model, seed, before_backward=lambda: None):
         with torch.no_grad():
             results.append(model(inputs[0]) if choose.random() < 0.3 else None)
         before_backward()
-        sum(outputs).sum().backward()
+        for is_last in (False, True)[choose.random() < 0.7 :]:
+            sum(outputs).sum().backward(retain_graph=not is_last)
         for node in model.modules():
             if isinstance(node, Node):
                 node.hidden = node.hidden.detach()

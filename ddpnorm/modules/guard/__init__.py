@@ -6,6 +6,7 @@ A method runs as it was written, on the module's real state. Around it:
 - `mode` gives autograd a copy of any state that an operator may save.
 - `replay` takes a snapshot in a checkpoint's first run, and recomputes on copies of that.
   `opaque` does so for each call, in a hand-written checkpoint.
+  `attributes` adds what a checkpoint could read unnoticed.
 - `late_writes`, `lost_gradients` and `stale_reads` raise where that can't be exact.
 - `compiled` does the work of `mode` and `replay` for a compiled graph, in which no mode runs.
 """

@@ -20,6 +20,7 @@ from ..._compat.module import all_modules, own_buffers
 from ..._compat.tensor import may_be_saved, version
 from ...ops.memory import plain_address, shared_copy, unseen, watch
 from ..state import places_in, state_tensors
+from .attributes import Attributes
 from .lost_gradients import is_from_a_first_run
 from .stale_reads import watch_closures
 
@@ -29,6 +30,7 @@ class Call:
 
     awaits_snapshot = False  # its own code may be about to use state in a region that it started
     early_replay: Any = None  # for the checkpoint that it is about to start
+    early_node = 0  # the number of the next autograd node, when that replay was made
 
     def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
         self.module, self.arguments = module, arguments
@@ -39,7 +41,8 @@ class Call:
         self._buffers = dict(own_buffers(module))
         self._has_hooks = self.regions is not OUTSIDE and has_saved_tensor_hooks()
         # The running regions that it has started, and whether each saves tensors without hooks.
-        self._started: dict[Any, bool] = {}
+        self.started: dict[Any, bool] = {}
+        self.attributes: dict[nn.Module, Attributes] = {}  # as of the last checkpoint it started
 
     def began_in(self, region: Any) -> bool:
         return region is self.regions.replaying or region in self.regions.recording
@@ -52,22 +55,22 @@ class Call:
         """Finish with the regions that have ended, and note those that have started."""
         self.marker = checkpoint_marker()
         running = [region for region in regions_around().recording if not self.began_in(region)]
-        for region in [region for region in self._started if region not in running]:
+        for region in [region for region in self.started if region not in running]:
             _end_first_run(region)
-            watch_closures(region, self.module)
-            for saved, tensor in saved_by(region) if self._started.pop(region) else ():
+            watch_closures(region, self.module, is_state)
+            for saved, tensor in saved_by(region) if self.started.pop(region) else ():
                 if is_state(tensor):
                     _keep_saved(saved, tensor)
         for region in running:
-            watch_closures(region, self.module)
+            watch_closures(region, self.module, is_state)
             # A non-reentrant checkpoint saves its inputs before it installs its own hooks.
             has_hooks = isinstance(region, BackwardCFunction) and has_saved_tensor_hooks()
             is_outermost = region is running[-1]
-            self._started.setdefault(region, is_outermost and not (self._has_hooks or has_hooks))
+            self.started.setdefault(region, is_outermost and not (self._has_hooks or has_hooks))
         self.awaits_snapshot = bool(running)
 
     def end(self, is_state: Callable[[Tensor], bool], is_outermost: bool) -> None:
-        if self._started:
+        if self.started:
             self.follow_regions(is_state)
         for region in self.regions.recording if is_outermost else ():
             _end_first_run(region)
@@ -103,10 +106,11 @@ def _end_first_run(region: Any) -> None:
 @unseen()
 def _keep_saved(saved: Any, tensor: Tensor) -> None:
     """Make a SavedTensor unpack as it is now. While unchanged, it is the tensor itself."""
-    memory, copy, old_version = watch(tensor), shared_copy(tensor), version(tensor)
+    memory, copy = watch(tensor), shared_copy(tensor)
+    old = version(tensor), plain_address(tensor)
 
     def unpack(kept: tuple[Tensor, Tensor]) -> Tensor:
-        return kept[memory.copy is not None or version(tensor) != old_version]
+        return kept[memory.copy is not None or (version(tensor), plain_address(tensor)) != old]
 
     with contextlib.suppress(RuntimeError):  # the Function has registered hooks itself
         saved.register_hooks(lambda _: (tensor, copy), unpack)

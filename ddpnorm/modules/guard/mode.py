@@ -46,9 +46,19 @@ Listener = Callable[["StateMode"], None]
 class StateMode(TorchFunctionMode):
     """The mode of the outermost protected call on a thread, which those inside it share."""
 
-    def __init__(self, on_own_operator: Listener, before_checkpoint: Listener) -> None:
-        """Call `on_own_operator` before a call's first operator in a region that it started, and
-        `before_checkpoint` when one of torch's checkpoints is about to start.
+    def __init__(
+        self,
+        on_own_operator: Listener,
+        before_checkpoint: Listener,
+        on_use: Callable[[StateMode, Tensor, Tensor], None],
+    ) -> None:
+        """The listeners let `replay` follow the checkpoints that calls start.
+
+        Args:
+            on_own_operator: Runs before a call's first operator in a region that it started.
+            before_checkpoint: Runs when one of torch's checkpoints is about to start.
+            on_use: Runs before any operator in such a region, for each argument that shares its
+                memory with a tensor of the state. It is given both.
         """
         super().__init__()
         self.calls: list[Call] = []
@@ -58,6 +68,8 @@ class StateMode(TorchFunctionMode):
         self._state: dict[int, Tensor] = {}  # by address
         self._unscanned: list[nn.Module] = []  # read when first needed: many calls never ask
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
+        self._on_use = on_use
+        self.has_checkpoints = False  # a call has started one, or is about to
 
     def follow_regions(self) -> None:
         """Let the innermost call see the regions that have started or ended since it last did."""
@@ -76,12 +88,12 @@ class StateMode(TorchFunctionMode):
             call.awaits_snapshot = False
             self._on_own_operator(self)
 
-    def begin_call(self, call: Call) -> None:
-        """Make `call` the innermost. The first turns the mode on."""
+    def begin_call(self, call: Call, modules: Iterable[nn.Module] | None = None) -> None:
+        """Make `call` the innermost. The first turns the mode on, for `modules` or its subtree."""
         if self.calls:
             self._unscanned.append(call.module)
         else:
-            self._unscanned += all_modules(call.module)
+            self._unscanned += all_modules(call.module) if modules is None else modules
             self.__enter__()
         self.calls.append(call)
 
@@ -100,15 +112,16 @@ class StateMode(TorchFunctionMode):
         self._state.update((plain_address(tensor), tensor) for tensor in tensors)
         self._state.pop(0, None)
 
-    def _state_at(self, address: int) -> Tensor | None:
+    def state(self) -> dict[int, Tensor]:
+        """Return a tensor of the state for each address."""
         if self._unscanned:
             modules, self._unscanned = self._unscanned, []
             with without_function_modes():
                 self.add_state(state_tensors(modules).values())
-        return self._state.get(address)
+        return self._state
 
     def is_state(self, tensor: Tensor) -> bool:
-        owner = None if tensor.requires_grad else self._state_at(plain_address(tensor))
+        owner = None if tensor.requires_grad else self.state().get(plain_address(tensor))
         if isinstance(owner, nn.Parameter):
             return owner.nbytes <= SMALL or owner in _changing_parameters
         return owner is not None
@@ -125,12 +138,19 @@ class StateMode(TorchFunctionMode):
                 self._before_checkpoint(self)
             return func(*args, **kwargs)
         if name == "__get__":
+            if self.has_checkpoints:  # such as `.data`, whose result is another tensor
+                self._report_uses(args)
             return func(*args, **kwargs)
 
         self.before_own_code()
+        if self.has_checkpoints:
+            self._report_uses([*args, *kwargs.values()])
         written = written_tensors(func, args, kwargs)
         for tensor in written:
             self._before_write(tensor)
+        if name == "__set__" and self.is_state(args[0]):
+            func(*args)
+            return self.add_state(args[:1])  # `.data` may have given it new memory
         if func is F.batch_norm:
             self.running_statistics.update(map(plain_address, written))
         if is_grad_enabled():
@@ -139,6 +159,13 @@ class StateMode(TorchFunctionMode):
             if len(tensors) > 1 and (read := self._may_be_saved(func, tensors, written)):
                 return self._run_on_copies(func, args, kwargs, read)
         return self._run(func, args, kwargs)
+
+    def _report_uses(self, arguments: Any) -> None:
+        for tensor in tensors_in(arguments):
+            owner = self.state().get(address := plain_address(tensor))
+            if owner is not None and plain_address(owner) == address and not tensor.requires_grad:
+                self.follow_regions()
+                self._on_use(self, tensor, owner)
 
     def _may_be_saved(
         self, func: Any, tensors: list[Tensor], written: list[Tensor]
@@ -177,7 +204,7 @@ class StateMode(TorchFunctionMode):
         region = self.calls[-1].regions.replaying
         if region is None and tensor.grad_fn is not None:  # autograd follows such a write itself
             return
-        if (owner := self._state_at(address := plain_address(tensor))) is None:
+        if (owner := self.state().get(address := plain_address(tensor))) is None:
             return
         self.written.add(address)
         if isinstance(owner, nn.Parameter):

@@ -5,15 +5,16 @@ Each call of a protected module in such an opaque checkpoint has a snapshot of i
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ..._compat.checkpoint import Regions, find_regions, recomputed_function
+from ..._compat.checkpoint import Regions, call_if_freed, find_regions, recomputed_function
 from ..._compat.module import all_modules, own_buffers
 from ...distributed.sync_layers import GUARD
-from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay
-from ..snapshot import Snapshot
+from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay, replace_entries
+from ..snapshot import FreedSnapshot, Snapshot
 from .call import Call
 from .late_writes import install
 from .mode import StateMode
@@ -31,6 +32,8 @@ def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
             present = TapeEntry(call.module.training, buffers, Snapshot())
             first = record_or_replay(key, present, len(buffers)) or present
             install(first.options, call.cleanup)
+            freed = present._replace(options=FreedSnapshot())
+            call_if_freed(replaying, partial(replace_entries, replaying, key, freed))
     elif opaque:
         snapshot = Snapshot(all_modules(call.module))
         record(opaque, key, TapeEntry(call.module.training, buffers, snapshot))

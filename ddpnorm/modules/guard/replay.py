@@ -2,6 +2,8 @@
 
 When a first run first touches a module, the module goes into that checkpoint's snapshot, and the
 function that the checkpoint will recompute is wrapped so that it runs with the snapshot installed.
+A checkpoint that a call starts can also use state without touching a module: it may read a plain
+attribute, or a tensor in its closure.
 """
 
 from __future__ import annotations
@@ -14,10 +16,13 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
+from ..._compat.autograd import next_node_number
 from ..._compat.checkpoint import (
+    call_if_freed,
     find_regions,
     may_be_in_checkpoint,
     recomputed_function,
+    replace_recomputed,
     warn_if_checkpoints_are_hidden,
 )
 from ..._compat.modes import without_function_modes
@@ -29,9 +34,10 @@ from ..._compat.module import (
     own_buffers,
 )
 from ...distributed.sync_layers import GUARD
-from ..snapshot import Snapshot
-from ..state import can_change_unseen, plain_attributes
+from ...ops.memory import plain_address, unseen
+from ..snapshot import FreedSnapshot, Snapshot
 from . import opaque
+from .attributes import Attributes, attributes_in, replayed
 from .call import Call
 from .late_writes import install
 from .lost_gradients import GradientCheck
@@ -45,40 +51,74 @@ class _Replay:
     function: Callable[..., Any]
     is_late = False  # the caller may have changed a list or a generator before its snapshot
 
-    def __init__(self, caller: nn.Module | None, is_reentrant: bool = False) -> None:
-        """`caller` is the protected module whose method started the checkpoint, if any."""
-        self.caller, self.snapshot = caller, Snapshot()
-        self.gradient_check = GradientCheck(is_reentrant)
+    def __init__(self, is_reentrant: bool = False) -> None:
+        self.snapshot, self.gradient_check = Snapshot(), GradientCheck(is_reentrant)
+        self.caller: nn.Module | None = None  # whose method started the checkpoint
+        self._attributes: dict[nn.Module, Attributes] = {}
+        self._addresses: frozenset[int] = frozenset()  # of the state that it didn't make itself
+
+    def start_from(self, call: Call, mode: StateMode) -> None:
+        """Keep what the checkpoint can reach in the module of `call`, which is starting it."""
+        self.caller, mode.has_checkpoints = call.module, True
+        with without_function_modes():
+            self._attributes = call.attributes = attributes_in(call.module, call.attributes)
+            self._addresses = frozenset(mode.state())
+        attributes = self._attributes.values()
+        self.snapshot.add_containers(v for a in attributes if a.mutable for v in a.mutable.values())
 
     def add(self, modules: Iterable[nn.Module]) -> None:
         if new := [module for module in modules if module not in self.snapshot]:
             with without_function_modes():
+                for attributes in filter(None, map(self._attributes.get, new)):
+                    self.snapshot.add_table(attributes.table)
                 self.gradient_check.add(new)
                 self.snapshot.add(new)
 
+    def add_used(self, tensor: Tensor, owner: Tensor) -> None:
+        if id(tensor) not in self.snapshot.captured and plain_address(tensor) in self._addresses:
+            self.snapshot.add_captured(tensor, owner)
+
+    def _free(self) -> None:
+        self.snapshot, self.gradient_check = FreedSnapshot(), GradientCheck(False)
+        self._attributes = {}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        region = find_regions().replaying
+        call_if_freed(region, self._free)
         with contextlib.ExitStack() as stack:
             with without_function_modes():
+                stack.enter_context(replayed(self._attributes.values(), self.snapshot))
                 copies = install(self.snapshot, stack)
+                stack.callback(_detach_recomputed, region, self.snapshot)
                 stack.enter_context(self.gradient_check.recomputing(copies))
                 if self.caller is not None:
                     call = Call(self.caller)
                     stack.enter_context(call.cleanup)
-                    mode = enter(call, None)
-                    mode.add_state(copies.by_id.values())
+                    mode = enter(call, None, self.snapshot.modules)
+                    mode.add_state([*copies.by_id.values(), *self.snapshot.captured.values()])
                     if self.is_late:
-                        mode.on_next_event = refusal_of_unseen_writes(self.caller)
+                        mode.on_next_event = refusal_of_unseen_writes(self._attributes.values())
             return self.function(*args, **kwargs)
 
 
-def _new_replay(caller: Call | None, is_reentrant: bool) -> _Replay:
-    """Return the replay that `caller` made before it started this checkpoint, or else a new one."""
-    if caller is None or is_reentrant:  # a reentrant one's `no_grad` is the call's first operator
-        return _Replay(caller.module if caller else None, is_reentrant)
-    replay, caller.early_replay = caller.early_replay, None
-    if replay is None:
-        replay = _Replay(caller.module)
-        replay.is_late = True
+def _detach_recomputed(region: Any, snapshot: Snapshot) -> None:
+    """Keep the copy's memory for any captured tensor that an autograd Function has just saved."""
+    with unseen():
+        replace_recomputed(region, lambda t: t.detach() if id(t) in snapshot.captured else t)
+
+
+def _new_replay(region: Any, mode: StateMode | None) -> _Replay:
+    """Return the replay that a call made before it started this checkpoint, or else a new one."""
+    is_reentrant = isinstance(region, BackwardCFunction)
+    replay = _Replay(is_reentrant)
+    outer = [call for call in (mode.calls if mode else ()) if not call.began_in(region)]
+    if mode is not None and outer:
+        caller = outer[-1]
+        if not is_reentrant and caller.early_replay is not None:
+            replay, caller.early_replay = caller.early_replay, None
+        else:
+            replay.start_from(caller, mode)
+            replay.is_late = not is_reentrant  # whose `no_grad` is the call's first operator
     return replay
 
 
@@ -88,8 +128,7 @@ def _replay_of(region: Any, mode: StateMode | None) -> _Replay | None:
         return None
     if "_ddpnorm_replay" not in vars(region):
         warn_if_checkpoints_are_hidden()
-        outer = [call for call in (mode.calls if mode else ()) if not call.began_in(region)]
-        replay = _new_replay(outer[-1] if outer else None, isinstance(region, BackwardCFunction))
+        replay = _new_replay(region, mode)
         replay.function, region._ddpnorm_replay = vars(region)[name], replay
         setattr(region, name, replay)
     return region._ddpnorm_replay
@@ -101,10 +140,12 @@ def add_to_snapshots(modules: list[nn.Module], mode: StateMode | None) -> None:
             replay.add(modules)
 
 
-def enter(call: Call, mode: StateMode | None) -> StateMode:
+def enter(
+    call: Call, mode: StateMode | None, modules: Iterable[nn.Module] | None = None
+) -> StateMode:
     """Make `call` the innermost of `mode`, or of a new one, until it ends."""
-    mode = mode or StateMode(_on_own_operator, _before_checkpoint)
-    mode.begin_call(call)
+    mode = mode or StateMode(_on_own_operator, _before_checkpoint, _on_use)
+    mode.begin_call(call, modules)
     call.cleanup.push(mode.end_call)
     return mode
 
@@ -117,12 +158,21 @@ def begin_in_checkpoints(call: Call, mode: StateMode | None) -> None:
 
 
 def _before_checkpoint(mode: StateMode) -> None:
-    """Take the snapshot now, if the call could change its state with no operator or assignment."""
+    """Begin the snapshot now, since a list or a generator can change with no operator."""
     call = mode.calls[-1]
-    if is_grad_enabled() and any(map(can_change_unseen, plain_attributes(call.module).values())):
+    # This runs for each of the checkpoint's inputs, with no new autograd node between them.
+    is_repeat = call.early_replay is not None and call.early_node == next_node_number()
+    if is_grad_enabled() and not is_repeat:
         mode.before_own_code()
-        call.early_replay = _Replay(call.module)
-        call.early_replay.add([call.module])
+        call.early_replay, call.early_node = _Replay(), next_node_number()
+        call.early_replay.start_from(call, mode)
+
+
+def _on_use(mode: StateMode, tensor: Tensor, owner: Tensor) -> None:
+    for call in mode.calls:
+        for region in call.started:
+            if (replay := _replay_of(region, mode)) is not None:
+                replay.add_used(tensor, owner)
 
 
 def _on_own_operator(mode: StateMode) -> None:

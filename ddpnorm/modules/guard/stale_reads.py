@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 from unittest import mock
@@ -31,6 +31,7 @@ from ..state import (
     leaves_in,
     plain_attributes,
 )
+from .attributes import Attributes
 
 Values = dict[Place, Any]
 
@@ -43,6 +44,7 @@ class StaleReads:
         self._accessed: dict[Place, Values] = {}
         self._at_start: dict[Place, Values] = {}
         self._trapped: set[Place] = set()
+        self._captured: list[tuple[Tensor, Values]] = []
 
     @staticmethod
     def of(region: Any) -> StaleReads:
@@ -81,6 +83,9 @@ class StaleReads:
         def run(*args: Any, **kwargs: Any) -> Any:
             if getattr(find_regions().replaying, "_ddpnorm_reads", None) is not self:
                 return function(*args, **kwargs)
+            for tensor, old in self._captured if is_grad_enabled() else ():
+                if _has_changed(old, tensor):
+                    self._refuse_use_of(f"a tensor of shape {list(tensor.shape)} in its closure")
             before = self._changed()
             with self.trapping(set(before)):
                 result = function(*args, **kwargs)
@@ -98,49 +103,58 @@ class StaleReads:
 
     def _refuse(self, place: Place) -> NoReturn:
         module, name = place
+        self._refuse_use_of(f"{type(module).__name__}.{name}")
+
+    def _refuse_use_of(self, state: str) -> NoReturn:
         raise RuntimeError(
-            f"{self._name} recomputes code that uses {type(module).__name__}.{name}, which has "
-            "changed since its forward. Move that code into a method of the module, or use "
-            "torch.utils.checkpoint."
+            f"{self._name} recomputes code that uses {state}, which has changed since its forward. "
+            "Move that code into a method of the module, or use torch.utils.checkpoint."
         )
 
 
-def watch_closures(region: Any, caller: nn.Module) -> None:
+def watch_closures(region: Any, caller: nn.Module, is_state: Callable[[Tensor], bool]) -> None:
     """Wrap the functions that a Function, which `caller` has applied, keeps on its `ctx`."""
-    functions = {name: value for name, value in vars(region).items() if _has_module_inside(value)}
-    if not functions or recomputed_function(region) or StaleReads.of(region)._at_start:
+    if recomputed_function(region):
+        return
+    functions, captured = {}, []
+    for name, value in vars(region).items():
+        held = _held_by(value)
+        tensors = [each for each in held if isinstance(each, Tensor) and is_state(each)]
+        # Any other function, such as an activation, stays: a backward may know it by identity.
+        if tensors or any(isinstance(each, nn.Module) for each in held):
+            functions[name] = value
+            captured += tensors
+    if not functions or StaleReads.of(region)._at_start:
         return
     reads = StaleReads.of(region)
+    reads._captured = [(tensor, _values_in(tensor)) for tensor in captured]
     for module in all_modules(caller):
         for name, value in plain_attributes(module).items() if GUARD in vars(module) else ():
             reads._at_start[module, name] = _values_in(value)
     vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
 
 
-def _has_module_inside(function: Any, depth: int = 3) -> bool:
-    """Return False for a function such as an activation, which a backward may know by identity."""
+def _held_by(function: Any, depth: int = 3) -> list[Any]:
+    """Return what a closure or a partial holds, and what the functions among that hold."""
     if type(function) is functools.partial:
         held = [function.func, *function.args, *function.keywords.values()]
     elif type(function) is FunctionType:
         # Unlike `cell_contents`, this passes over a cell that is empty.
         held = [*(function.__defaults__ or ()), *gc.get_referents(*function.__closure__ or ())]
     else:
-        return False
-    return any(
-        isinstance(each.__self__ if type(each) is MethodType else each, nn.Module)
-        or (depth > 0 and _has_module_inside(each, depth - 1))
-        for each in held
-    )
+        return []
+    inner = [each for outer in held if depth > 0 for each in _held_by(outer, depth - 1)]
+    return [each.__self__ if type(each) is MethodType else each for each in held] + inner
 
 
-def refusal_of_unseen_writes(module: nn.Module) -> Callable[[], None]:
-    """Return a function that raises if one of the module's lists or generators has changed."""
-    attributes = {n: v for n, v in plain_attributes(module).items() if can_change_unseen(v)}
-    before = {name: _values_in(value) for name, value in attributes.items()}
+def refusal_of_unseen_writes(attributes: Iterable[Attributes]) -> Callable[[], None]:
+    """Return a function that raises if one of these lists or generators has changed."""
+    places = {id(v): (each.module, name) for each in attributes for name, v in each.mutable.items()}
+    before = {(m, name): _values_in(vars(m).get(name)) for m, name in places.values()}
 
     def refuse() -> None:
-        for name, value in attributes.items():
-            if _has_changed(before[name], value):
+        for (module, name), old in before.items():
+            if _has_changed(old, vars(module).get(name)):
                 raise RuntimeError(
                     f"a checkpoint changes {type(module).__name__}.{name} before ddpnorm can see "
                     "that it has started. Pass it a tensor as a positional argument."
