@@ -20,8 +20,21 @@ INDUCTOR_KEEPS_ASSERTIONS = torch.__version__ >= "2.13"
 _TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 # The public decorator imports the compiler, which takes seconds.
 _disable = find("torch._disable_dynamo") or torch.compiler.disable
-FRAME_CALLBACK = "torch._C._dynamo.eval_frame.get_eval_frame_callback"
-_is_intercepting_frames = find(FRAME_CALLBACK) or (lambda: "torch._dynamo" in sys.modules)
+# Before 2.8 the getter drops a reference to what it returns, which in time crashes Python.
+_HAS_GETTER = torch.__version__ >= "2.8"
+_ACCESSOR = "get_eval_frame_callback" if _HAS_GETTER else "set_eval_frame"
+FRAME_CALLBACK = f"torch._C._dynamo.eval_frame.{_ACCESSOR}"
+_accessor = find(FRAME_CALLBACK)
+
+
+def _callback_through_setter() -> object:
+    callback = _accessor(None)
+    _accessor(callback)
+    return callback
+
+
+_frame_callback = _accessor if _HAS_GETTER else _accessor and _callback_through_setter
+_is_intercepting_frames = _frame_callback or (lambda: "torch._dynamo" in sys.modules)
 
 
 # Dynamo guards on an attribute of a Python module by reading it before each call of the graph. So
