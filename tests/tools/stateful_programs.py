@@ -305,13 +305,17 @@ class Node(nn.Module):
     def scaled(self, x, number, tensor):
         return x * number * self.read(tensor)
 
+    def run_closure(self, choice, closure, x):
+        return self.program.run(choice, closure, x, False)
+
     def step(self, style, x):
         return style(self, x).sin() + x
 
     def forward(self, x):
         for style, choice, is_method in self.steps:
             if style in CLOSURES:
-                x = self.program.run(choice, style(self), x, False).sin() + x
+                starter = self.inner if self.inner and is_method else self
+                x = starter.run_closure(choice, style(self), x).sin() + x
             elif is_method:
                 x = self.program.run(choice, partial(self.step, style), x)
             else:

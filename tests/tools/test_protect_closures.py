@@ -66,12 +66,28 @@ def run(model, through):
     return trained(model, plainly)
 
 
+def applying():
+    """A child that runs its parent's code, as a transformer's residual connection often does."""
+    return module(lambda self, through, function, x: through(function, x))
+
+
+# Each runs a model's function in a checkpoint.
+STARTERS = {
+    "model": lambda model, function, x: model.through(function, x),
+    "child": lambda model, function, x: model.outer(model.through, function, x),
+    "child, nested": lambda model, function, x: model.outer(
+        model.through, partial(model.inner, model.through, function), x
+    ),
+}
+
+
 @EACH_KIND
 @pytest.mark.parametrize("child", CHILDREN)
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("is_passed_on", [False, True])
-def test_it_recomputes_from_what_it_first_read(through, child, route, state, is_passed_on):
+@pytest.mark.parametrize("starter", STARTERS)
+def test_it_recomputes_from_what_it_first_read(through, child, route, state, is_passed_on, starter):
     initial, read, change = STATES[state]
 
     def owner_in(model):
@@ -80,7 +96,7 @@ def test_it_recomputes_from_what_it_first_read(through, child, route, state, is_
     def forward(self, x):
         get, shift = ROUTES[route](self, owner_in(self)), self.shift if is_passed_on else shifted
         for _ in range(2):
-            x = self.through(lambda x: shift(x, read(get())), x)
+            x = STARTERS[starter](self, lambda x: shift(x, read(get())), x)
             change(owner_in(self))
         return x
 
@@ -90,6 +106,7 @@ def test_it_recomputes_from_what_it_first_read(through, child, route, state, is_
     def make():
         blocks = nn.ModuleList([(CHILDREN[child] or linear)()])
         model = module(forward, blocks=blocks, shift=module(lambda self, *args: shifted(*args)))
+        model.outer, model.inner = applying(), applying()
         owner_in(model).state = initial()
         return model
 
@@ -165,6 +182,51 @@ def test_an_opaque_checkpoint_raises_if_a_captured_tensor_has_changed():
     assert_as_unprotected(lambda: module(forward, scale=ones(), step=0), Opaque.apply, run)
     with pytest.raises(RuntimeError, match=r"shape \[4\] in its closure, which has changed"):
         run(ddpnorm.protect(module(forward, scale=ones(), step=1)), Opaque.apply)
+
+
+@pytest.mark.parametrize("starter", STARTERS)
+@pytest.mark.parametrize("is_in_a_call", [False, True])
+@pytest.mark.parametrize("state", ["number", "list", "tensor", "buffer"])
+@pytest.mark.parametrize("owner", ["model", "sibling"])
+def test_an_opaque_checkpoint_raises_if_another_modules_state_has_changed(
+    starter, is_in_a_call, state, owner
+):
+    initial, read, change = STATES[state]
+
+    def forward(self, x):
+        holder = getattr(self, owner, self)
+
+        def code(x):
+            return (x + read(holder.state)).sin()
+
+        function = partial(self.last, plainly, code) if is_in_a_call else code
+        output = STARTERS[starter](self, function, x)
+        if self.changes:
+            change(holder)
+        return output
+
+    def make(changes=False):
+        children = {name: applying() for name in ("outer", "inner", "last", "sibling")}
+        model = module(forward, changes=changes, **children)
+        getattr(model, owner, model).state = initial()
+        return model
+
+    assert_as_unprotected(make, Opaque.apply, run)
+    with pytest.raises(RuntimeError, match=r"uses Layer\.state, which has changed"):
+        run(ddpnorm.protect(make(changes=True)), Opaque.apply)
+
+
+@pytest.mark.parametrize("through", [kept, reentrant, Opaque.apply])
+@pytest.mark.parametrize("starter", STARTERS)
+def test_a_child_calls_its_sibling(through, starter):
+    def forward(self, x):
+        return STARTERS[starter](self, partial(self.last, plainly, self.sibling), x)
+
+    def make():
+        children = {name: applying() for name in ("outer", "inner", "last")}
+        return module(forward, sibling=drifting(), **children)
+
+    assert_as_unprotected(make, through, run)
 
 
 @pytest.mark.parametrize("through", [kept, reentrant, Opaque.apply])

@@ -1,7 +1,7 @@
 """The plain attributes of all the modules that a checkpoint's code could read.
 
-Nothing reports a read of one, so each checkpoint that a call starts keeps those of the call's whole
-subtree. That is done for every pair of a checkpoint and a module, so an unchanged one costs little.
+Nothing reports a read of one, so a checkpoint keeps those of every module inside the running calls.
+That is done for every pair of a checkpoint and a module, so an unchanged one costs little.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from operator import is_
 
 from torch import nn
 
-from ..._compat.module import all_modules, awaits_initialization, is_wrapper
+from ..._compat.module import awaits_initialization, is_wrapper
 from ..snapshot import Snapshot, Table, write_back
 from ..state import ATOMS, attribute_table, can_change_unseen
 
@@ -38,13 +38,13 @@ class Attributes:
         return self if self.are_current() else Attributes(self.module)
 
 
-def attributes_in(
-    root: nn.Module, earlier: dict[nn.Module, Attributes]
+def attributes_of(
+    modules: Iterable[nn.Module], earlier: dict[nn.Module, Attributes]
 ) -> dict[nn.Module, Attributes]:
     """Return each module's present attributes, reusing those of `earlier` that are current."""
     return {
         module: earlier[module].refreshed() if module in earlier else Attributes(module)
-        for module in all_modules(root)
+        for module in modules
         if module in earlier or not (is_wrapper(module) or awaits_initialization(module))
     }
 

@@ -20,7 +20,6 @@ from ..._compat.module import all_modules, own_buffers
 from ..._compat.tensor import may_be_saved, version
 from ...ops.memory import plain_address, shared_copy, unseen, watch
 from ..state import places_in, state_tensors
-from .attributes import Attributes
 from .lost_gradients import is_from_a_first_run
 from .stale_reads import watch_closures
 
@@ -37,12 +36,21 @@ class Call:
         self.output: Any = None
         self.cleanup = contextlib.ExitStack()  # closing it ends the call
         self.regions = regions_around()
-        self.marker = self._first_marker = checkpoint_marker()
+        self._marker = self._first_marker = checkpoint_marker()
         self._buffers = dict(own_buffers(module))
         self._has_hooks = self.regions is not OUTSIDE and has_saved_tensor_hooks()
         # The running regions that it has started, and whether each saves tensors without hooks.
         self.started: dict[Any, bool] = {}
-        self.attributes: dict[nn.Module, Attributes] = {}  # as of the last checkpoint it started
+        self._context_size = 0  # how many attributes those had, when it last followed them
+        self.callers: tuple[nn.Module, ...] = ()  # whose calls are around this one, outermost first
+
+    def modules_in_reach(self) -> dict[nn.Module, None]:
+        """Return the modules inside this call or its callers, which may pass it their closures."""
+        found: dict[nn.Module, None] = {}
+        for module in (*self.callers, self.module):
+            if module not in found:
+                found.update(dict.fromkeys(all_modules(module)))
+        return found
 
     def began_in(self, region: Any) -> bool:
         return region is self.regions.replaying or region in self.regions.recording
@@ -51,23 +59,32 @@ class Call:
         """Return True only if no region has started since the call began. This test is cheap."""
         return checkpoint_marker() == self._first_marker
 
+    def has_region_news(self) -> bool:
+        """Return whether a region may have started or ended, or put a closure on its `ctx`."""
+        if checkpoint_marker() != self._marker:
+            return True
+        return bool(self.started) and self._count_attributes() != self._context_size
+
+    def _count_attributes(self) -> int:
+        return sum(len(vars(region)) for region in self.started)
+
     def follow_regions(self, is_state: Callable[[Tensor], bool]) -> None:
         """Finish with the regions that have ended, and note those that have started."""
-        self.marker = checkpoint_marker()
+        self._marker = checkpoint_marker()
         running = [region for region in regions_around().recording if not self.began_in(region)]
         for region in [region for region in self.started if region not in running]:
             _end_first_run(region)
-            watch_closures(region, self.module, is_state)
+            watch_closures(region, self.modules_in_reach, is_state)
             for saved, tensor in saved_by(region) if self.started.pop(region) else ():
                 if is_state(tensor):
                     _keep_saved(saved, tensor)
         for region in running:
-            watch_closures(region, self.module, is_state)
+            watch_closures(region, self.modules_in_reach, is_state)
             # A non-reentrant checkpoint saves its inputs before it installs its own hooks.
             has_hooks = isinstance(region, BackwardCFunction) and has_saved_tensor_hooks()
             is_outermost = region is running[-1]
             self.started.setdefault(region, is_outermost and not (self._has_hooks or has_hooks))
-        self.awaits_snapshot = bool(running)
+        self.awaits_snapshot, self._context_size = bool(running), self._count_attributes()
 
     def end(self, is_state: Callable[[Tensor], bool], is_outermost: bool) -> None:
         if self.started:

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._compat.checkpoint import (
-    checkpoint_marker,
     find_regions,
     is_from_checkpointing,
     is_starting_checkpoint,
@@ -33,6 +32,7 @@ from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, plain_address, shared_copy, unseen
 from ..state import state_tensors
 from . import lost_gradients
+from .attributes import Attributes
 from .batch_norm import redirected_batch_norm
 from .call import Call
 
@@ -70,13 +70,14 @@ class StateMode(TorchFunctionMode):
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
         self._on_use = on_use
         self.has_checkpoints = False  # a call has started one, or is about to
+        self.attributes: dict[nn.Module, Attributes] = {}  # as of the last such checkpoint
 
     def follow_regions(self) -> None:
         """Let the innermost call see the regions that have started or ended since it last did."""
         if self.on_next_event is not None:
             callback, self.on_next_event = self.on_next_event, None
             callback()
-        if checkpoint_marker() != self.calls[-1].marker:
+        if self.calls[-1].has_region_news():
             with without_function_modes():
                 self.calls[-1].follow_regions(self.is_state)
 
@@ -91,6 +92,7 @@ class StateMode(TorchFunctionMode):
     def begin_call(self, call: Call, modules: Iterable[nn.Module] | None = None) -> None:
         """Make `call` the innermost. The first turns the mode on, for `modules` or its subtree."""
         if self.calls:
+            call.callers = (*self.calls[-1].callers, self.calls[-1].module)
             self._unscanned.append(call.module)
         else:
             self._unscanned += all_modules(call.module) if modules is None else modules

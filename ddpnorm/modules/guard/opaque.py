@@ -22,11 +22,11 @@ from .stale_reads import StaleReads
 
 
 def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
-    replaying, opaque = call.regions.replaying, _new_opaque_regions(call.regions, mode)
+    replaying, opaque = call.regions.replaying, _new_opaque_regions(call.regions, call.module, mode)
     key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
-        call.cleanup.enter_context(StaleReads.of(replaying).trapping(set()))
+        call.cleanup.enter_context(StaleReads.of(replaying).allowing(all_modules(call.module)))
         # A backward may also call a module without repeating anything, as an adjoint method's does.
         if buffers or has_next_entry(call.regions, key):
             present = TapeEntry(call.module.training, buffers, Snapshot())
@@ -40,14 +40,19 @@ def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
 
 
 def check_access(module: nn.Module, name: str, value: Any, mode: StateMode | None) -> None:
-    """Handle a use of state by an opaque checkpoint's own code, which is no call."""
+    """Handle a use of state in an opaque checkpoint, outside the calls that replay that state."""
     regions = find_regions()
-    for region in _new_opaque_regions(regions, mode):
+    for region in _new_opaque_regions(regions, module, mode):
         reads = StaleReads.of(region)
         (reads.check if region is regions.replaying else reads.note)((module, name), value)
 
 
-def _new_opaque_regions(regions: Regions, mode: StateMode | None) -> list[Any]:
-    """Return those that are opaque, and in which no running call began."""
+def _new_opaque_regions(regions: Regions, module: nn.Module, mode: StateMode | None) -> list[Any]:
+    """Return those that are opaque, and in which no running call has `module` in its snapshot."""
     opaque = [region for region in regions.of_both_kinds() if not recomputed_function(region)]
-    return [region for region in opaque if not (mode and mode.calls[-1].began_in(region))]
+    calls = mode.calls if mode else ()
+    return [
+        region
+        for region in opaque
+        if not any(call.began_in(region) and module in all_modules(call.module) for call in calls)
+    ]

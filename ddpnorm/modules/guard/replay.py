@@ -37,7 +37,7 @@ from ...distributed.sync_layers import GUARD
 from ...ops.memory import plain_address, unseen
 from ..snapshot import FreedSnapshot, Snapshot
 from . import opaque
-from .attributes import Attributes, attributes_in, replayed
+from .attributes import Attributes, attributes_of, replayed
 from .call import Call
 from .late_writes import install
 from .lost_gradients import GradientCheck
@@ -54,14 +54,16 @@ class _Replay:
     def __init__(self, is_reentrant: bool = False) -> None:
         self.snapshot, self.gradient_check = Snapshot(), GradientCheck(is_reentrant)
         self.caller: nn.Module | None = None  # whose method started the checkpoint
+        self._outer_callers: tuple[nn.Module, ...] = ()
         self._attributes: dict[nn.Module, Attributes] = {}
         self._addresses: frozenset[int] = frozenset()  # of the state that it didn't make itself
 
     def start_from(self, call: Call, mode: StateMode) -> None:
-        """Keep what the checkpoint can reach in the module of `call`, which is starting it."""
-        self.caller, mode.has_checkpoints = call.module, True
+        """Keep what the checkpoint can reach from `call`, which is starting it."""
+        self.caller, self._outer_callers, mode.has_checkpoints = call.module, call.callers, True
         with without_function_modes():
-            self._attributes = call.attributes = attributes_in(call.module, call.attributes)
+            mode.attributes = attributes_of(call.modules_in_reach(), mode.attributes)
+            self._attributes = mode.attributes
             self._addresses = frozenset(mode.state())
         attributes = self._attributes.values()
         self.snapshot.add_containers(v for a in attributes if a.mutable for v in a.mutable.values())
@@ -93,6 +95,7 @@ class _Replay:
                 stack.enter_context(self.gradient_check.recomputing(copies))
                 if self.caller is not None:
                     call = Call(self.caller)
+                    call.callers = self._outer_callers
                     stack.enter_context(call.cleanup)
                     mode = enter(call, None, self.snapshot.modules)
                     mode.add_state([*copies.by_id.values(), *self.snapshot.captured.values()])

@@ -18,7 +18,6 @@ from unittest import mock
 from torch import Tensor, is_grad_enabled, nn
 
 from ..._compat.checkpoint import find_regions, recomputed_function
-from ..._compat.module import all_modules
 from ..._compat.tensor import are_equal
 from ...distributed.sync_layers import GUARD
 from ...ops.memory import plain_address, shared_copy, unseen
@@ -57,11 +56,15 @@ class StaleReads:
     def check(self, place: Place, value: Any) -> None:
         self._trapped.discard(place)  # it is being assigned
         is_state = place in self._accessed and not getattr(value, "requires_grad", False)
-        if is_state and is_grad_enabled() and _has_changed(self._accessed[place], value):
+        if is_state and _affects_gradients() and _has_changed(self._accessed[place], value):
             self._refuse(place)
 
+    def allowing(self, modules: list[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        """Trap none of these modules' attributes, since a call has their old values installed."""
+        return self._trapping({place for place in self._trapped if place[0] not in modules})
+
     @contextlib.contextmanager
-    def trapping(self, places: set[Place]) -> Iterator[None]:
+    def _trapping(self, places: set[Place]) -> Iterator[None]:
         before, self._trapped = self._trapped, places
         try:
             with contextlib.ExitStack() as stack:
@@ -73,7 +76,7 @@ class StaleReads:
 
     def _trap(self, cls: Any) -> Callable[[nn.Module, str], Any]:
         def __getattribute__(module: nn.Module, name: str, get: Any = cls.__getattribute__) -> Any:
-            if (module, name) in self._trapped and is_grad_enabled():
+            if (module, name) in self._trapped and _affects_gradients():
                 self._refuse((module, name))
             return get(module, name)
 
@@ -87,7 +90,7 @@ class StaleReads:
                 if _has_changed(old, tensor):
                     self._refuse_use_of(f"a tensor of shape {list(tensor.shape)} in its closure")
             before = self._changed()
-            with self.trapping(set(before)):
+            with self._trapping(set(before)):
                 result = function(*args, **kwargs)
             # Its first run may have used a list or a generator before the start could be seen.
             for module, name in self._changed() - before if is_grad_enabled() else ():
@@ -112,8 +115,15 @@ class StaleReads:
         )
 
 
-def watch_closures(region: Any, caller: nn.Module, is_state: Callable[[Tensor], bool]) -> None:
-    """Wrap the functions that a Function, which `caller` has applied, keeps on its `ctx`."""
+def _affects_gradients() -> bool:
+    """Return whether a recomputation builds a graph here. In a nested Function, grad is off."""
+    return is_grad_enabled() or bool(find_regions().recording)
+
+
+def watch_closures(
+    region: Any, modules: Callable[[], Iterable[nn.Module]], is_state: Callable[[Tensor], bool]
+) -> None:
+    """Wrap the functions that a Function keeps on its `ctx`. They may use any of `modules()`."""
     if recomputed_function(region):
         return
     functions, captured = {}, []
@@ -128,7 +138,7 @@ def watch_closures(region: Any, caller: nn.Module, is_state: Callable[[Tensor], 
         return
     reads = StaleReads.of(region)
     reads._captured = [(tensor, _values_in(tensor)) for tensor in captured]
-    for module in all_modules(caller):
+    for module in modules():
         for name, value in plain_attributes(module).items() if GUARD in vars(module) else ():
             reads._at_start[module, name] = _values_in(value)
     vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
