@@ -30,8 +30,8 @@ from .state import (
     tables_of,
 )
 
-# The addresses of copies that are some tensor's `.data`, for as long as a recomputation lasts.
-_lent: set[int] = set()
+# The addresses of the copies that running recomputations have put in some tensor's `.data`.
+_installed_as_data: set[int] = set()
 
 
 class Table(NamedTuple):
@@ -158,8 +158,8 @@ class Snapshot:
 
     def _add_tensor(self, tensor: Tensor, is_usually_constant: bool) -> None:
         alias, memory, address = tensor.detach(), None, plain_address(tensor)
-        # A nested reentrant checkpoint is recomputed once the tensor has its own memory back.
-        is_usually_constant = is_usually_constant and address not in _lent
+        # A nested reentrant checkpoint is recomputed after `.data` is put back, so it needs a copy.
+        is_usually_constant = is_usually_constant and address not in _installed_as_data
         if address and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj()):
             if address not in self._memories:
                 self._memories[address] = watch(tensor) if is_usually_constant else Memory(tensor)
@@ -209,8 +209,8 @@ class Snapshot:
                         stack.callback(setattr, tensor, "data", tensor.data)
                         tensor.data = value
                         if address := plain_address(value):
-                            _lent.add(address)
-                            stack.callback(_lent.discard, address)
+                            _installed_as_data.add(address)
+                            stack.callback(_installed_as_data.discard, address)
                 tables = self._tables.values()
                 stack.callback(write_back, [Table.read(t.container, t.ignored) for t in tables])
                 for table in tables:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
@@ -41,8 +42,13 @@ class Call:
         self._has_hooks = self.regions is not OUTSIDE and has_saved_tensor_hooks()
         # The running regions that it has started, and whether each saves tensors without hooks.
         self.started: dict[Any, bool] = {}
-        self._context_size = 0  # how many attributes those had, when it last followed them
+        self._last_ctx_size = 0
         self.callers: tuple[nn.Module, ...] = ()  # whose calls are around this one, outermost first
+
+    @cached_property
+    def modules(self) -> dict[nn.Module, None]:
+        """Its module and all those inside, as an ordered set."""
+        return dict.fromkeys(all_modules(self.module))
 
     def modules_in_reach(self) -> dict[nn.Module, None]:
         """Return the modules inside this call or its callers, which may pass it their closures."""
@@ -59,13 +65,14 @@ class Call:
         """Return True only if no region has started since the call began. This test is cheap."""
         return checkpoint_marker() == self._first_marker
 
-    def has_region_news(self) -> bool:
+    def must_follow_regions(self) -> bool:
         """Return whether a region may have started or ended, or put a closure on its `ctx`."""
         if checkpoint_marker() != self._marker:
             return True
-        return bool(self.started) and self._count_attributes() != self._context_size
+        return bool(self.started) and self._ctx_size() != self._last_ctx_size
 
-    def _count_attributes(self) -> int:
+    def _ctx_size(self) -> int:
+        """Return how many attributes the regions that it has started have now."""
         return sum(len(vars(region)) for region in self.started)
 
     def follow_regions(self, is_state: Callable[[Tensor], bool]) -> None:
@@ -84,7 +91,7 @@ class Call:
             has_hooks = isinstance(region, BackwardCFunction) and has_saved_tensor_hooks()
             is_outermost = region is running[-1]
             self.started.setdefault(region, is_outermost and not (self._has_hooks or has_hooks))
-        self.awaits_snapshot, self._context_size = bool(running), self._count_attributes()
+        self.awaits_snapshot, self._last_ctx_size = bool(running), self._ctx_size()
 
     def end(self, is_state: Callable[[Tensor], bool], is_outermost: bool) -> None:
         if self.started:

@@ -77,7 +77,7 @@ class StateMode(TorchFunctionMode):
         if self.on_next_event is not None:
             callback, self.on_next_event = self.on_next_event, None
             callback()
-        if self.calls[-1].has_region_news():
+        if self.calls[-1].must_follow_regions():
             with without_function_modes():
                 self.calls[-1].follow_regions(self.is_state)
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..._compat.checkpoint import Regions, call_if_freed, find_regions, recomputed_function
-from ..._compat.module import all_modules, own_buffers
+from ..._compat.module import own_buffers
 from ...distributed.sync_layers import GUARD
 from ...ops.checkpoint import TapeEntry, has_next_entry, record, record_or_replay, replace_entries
 from ..snapshot import FreedSnapshot, Snapshot
@@ -26,7 +26,7 @@ def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
     key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
-        call.cleanup.enter_context(StaleReads.of(replaying).allowing(all_modules(call.module)))
+        call.cleanup.enter_context(StaleReads.of(replaying).allowing(call.modules))
         # A backward may also call a module without repeating anything, as an adjoint method's does.
         if buffers or has_next_entry(call.regions, key):
             present = TapeEntry(call.module.training, buffers, Snapshot())
@@ -35,7 +35,7 @@ def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
             freed = present._replace(options=FreedSnapshot())
             call_if_freed(replaying, partial(replace_entries, replaying, key, freed))
     elif opaque:
-        snapshot = Snapshot(all_modules(call.module))
+        snapshot = Snapshot(call.modules)
         record(opaque, key, TapeEntry(call.module.training, buffers, snapshot))
 
 
@@ -54,5 +54,5 @@ def _new_opaque_regions(regions: Regions, module: nn.Module, mode: StateMode | N
     return [
         region
         for region in opaque
-        if not any(call.began_in(region) and module in all_modules(call.module) for call in calls)
+        if not any(call.began_in(region) and module in call.modules for call in calls)
     ]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 from unittest import mock
@@ -59,7 +59,7 @@ class StaleReads:
         if is_state and _affects_gradients() and _has_changed(self._accessed[place], value):
             self._refuse(place)
 
-    def allowing(self, modules: list[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    def allowing(self, modules: Container[nn.Module]) -> contextlib.AbstractContextManager[None]:
         """Trap none of these modules' attributes, since a call has their old values installed."""
         return self._trapping({place for place in self._trapped if place[0] not in modules})
 
