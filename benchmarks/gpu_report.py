@@ -36,7 +36,7 @@ BENCHMARK_SUITES = (
 # Where the tests that are marked `cuda` are, except for those of SHARED_GPU_TESTS.
 TEST_SUITES = (
     *("tests/cuda/test_kernels.py", "tests/backends", "tests/modules", "tests/ops", "tests/tools"),
-    "tests/cuda/test_gpu.py",
+    *("tests/check", "tests/cuda/test_gpu.py"),
 )
 SHARED_GPU_TESTS = "tests/distributed/test_shared_device.py"
 

@@ -21,6 +21,9 @@ KERNELS = [*CPU_KERNELS, SIMULATOR, _GPU]
 ALL = ["reference", *KERNELS]
 # For tests of the layers' logic, which doesn't depend on the instruction set.
 ONE_OF_EACH = ["reference", CPU_KERNELS[-1], SIMULATOR, _GPU]
+# For tests that choose their own backend.
+ON_CPU_AND_GPU = pytest.mark.parametrize("device", ["cpu", _GPU])
+ON_GPU = pytest.mark.parametrize("device", [_GPU])
 
 
 @contextlib.contextmanager

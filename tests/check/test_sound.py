@@ -19,6 +19,7 @@ from torch.utils import checkpoint as checkpoints
 import ddpnorm
 from ddpnorm.check.watcher import Watcher
 
+from ..backends import ON_CPU_AND_GPU
 from ..support import assert_identical, assert_same
 from . import local_cases as cases
 from .harness import assert_clean, seeded, watched
@@ -232,11 +233,11 @@ LAYERS = [
 ]
 
 
-def random_program(seed, has_checkpoints):
+def random_program(seed, has_checkpoints, device):
     """Return the gradients and the state after two steps."""
     choose = random.Random(seed)
     layers = [nn.Linear(4, 4), *(choose.choice(LAYERS)() for _ in range(4))]
-    model, cut = nn.Sequential(*layers), choose.randrange(1, 5)
+    model, cut = nn.Sequential(*layers).to(device), choose.randrange(1, 5)
     if choose.random() < 0.4:
         ddpnorm.protect(model)
     outer, *inner = (choose.choice([plain, kept, reentrant]) for _ in range(3))
@@ -246,9 +247,9 @@ def random_program(seed, has_checkpoints):
         outer, inner = plain, [plain, plain]
     parts, slopes = (model[:cut], model[cut:]), []
     for _ in range(2):
-        outer(
-            lambda x: inner[1](parts[1], inner[0](parts[0], x)), x := data()
-        ).sin().sum().backward()
+        x = data()
+        output = outer(lambda x: inner[1](parts[1], inner[0](parts[0], x)), x.to(device))
+        output.sin().sum().backward()
         slopes.append(x.grad)
     return (slopes, [p.grad for p in model.parameters() if p.requires_grad]), model.state_dict()
 
@@ -260,15 +261,16 @@ def agree(a, b, tolerance):
     return False
 
 
+@ON_CPU_AND_GPU
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 250), marks=pytest.mark.slow)])
-def test_random_programs_are_cleared_exactly_if_they_are_right(seeds):
+def test_random_programs_are_cleared_exactly_if_they_are_right(seeds, device):
     verdicts = set()
     for seed in seeds:
         with mock.patch("ddpnorm.check.names.Names._survey"):  # names take most of the time
-            result, report = watched(random_program, seed, True)
-        assert_identical(result, seeded(random_program, seed, True))
-        gradients, state = seeded(random_program, seed, False)
+            result, report = watched(random_program, seed, True, device)
+        assert_identical(result, seeded(random_program, seed, True, device))
+        gradients, state = seeded(random_program, seed, False, device)
         if not agree(result[0], gradients, 1e-4):  # a batch norm may cancel nearly all of a fault
             assert "recomputation differs" in report or "pending" in report, (seed, report)
         is_right = agree(result, (gradients, state), 1e-7)

@@ -30,11 +30,12 @@ class Branches(nn.Module):
         return (self.left(x) * self.right(x.sin())).sin()
 
 
-def step_as_one_process(rank, wrap, loss=lambda y, x: y.sum()):
+def step_as_one_process(rank, wrap, loss=lambda y, x: y.sum(), device="cpu"):
     """Return the number of collectives in a step of `wrap(model)`, which must be exact."""
-    model, twin = build(Branches)
+    model, twin = (each.to(device) for each in build(Branches))
     call = wrap(ddpnorm.convert(model, sync=True))
-    x, joined = shard(rank).requires_grad_(), torch.cat([shard(0), shard(1)]).requires_grad_()
+    batches = shard(rank), torch.cat([shard(0), shard(1)])
+    x, joined = (batch.to(device).requires_grad_() for batch in batches)
     loss(twin(joined), joined).backward()
     before = collectives_so_far()
     loss(call(x), x).backward()
@@ -43,7 +44,7 @@ def step_as_one_process(rank, wrap, loss=lambda y, x: y.sum()):
     return collectives_so_far() - before
 
 
-def in_checkpoints(rank, compiler):
+def in_checkpoints(rank, compiler, device="cpu"):
     compile = functools.partial(torch.compile, backend=compiler, fullgraph=True)
 
     def outside(model):
@@ -59,7 +60,8 @@ def in_checkpoints(rank, compiler):
     wraps = [compile, outside, inside]
     for first, again in list(itertools.product([False, True], repeat=2))[1:]:
         wraps.append(functools.partial(reentrant, first_is_compiled=first, again_is_compiled=again))
-    return [step_as_one_process(rank, wrap if rank else lambda model: model) for wrap in wraps]
+    wraps = wraps if rank else [lambda model: model] * len(wraps)
+    return [step_as_one_process(rank, wrap, device=device) for wrap in wraps]
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])

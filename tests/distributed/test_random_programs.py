@@ -52,17 +52,20 @@ class Step:
     local: bool  # Under no_sync.
     restricted: bool
     descends: bool
+    device: str
 
     @classmethod
-    def draw(cls, choose, number, active, is_last):
+    def draw(cls, choose, number, active, is_last, device):
         branches = [(choose.randrange(BRANCHES), choose.randrange(BRANCHES)) for _ in ranks()]
         reentrant = choose.choice([None, None, False, True])
         local = not is_last and choose.random() < 0.25
         restricted = not reentrant and choose.random() < 0.2
         descends = is_last or (not local and choose.random() < 0.6)
-        return cls(
-            number, active, branches, reentrant, choose.randint(1, 2), local, restricted, descends
-        )
+        how = reentrant, choose.randint(1, 2), local, restricted, descends
+        return cls(number, active, branches, *how, device)
+
+    def shard(self, rank):
+        return shard(rank, self.number).to(self.device).requires_grad_()
 
     def backward(self, total, model):
         # Nothing before the synchronized layer, whose backward all ranks must run or none.
@@ -74,11 +77,11 @@ class Step:
         wrap = functools.partial(checkpoint, use_reentrant=self.reentrant)
         wrap = (lambda function, x: function(x)) if self.reentrant is None else wrap
         with net.no_sync() if self.local else contextlib.nullcontext():
-            y = net(shard(rank, self.number).requires_grad_(), self.branches[rank], wrap)
+            y = net(self.shard(rank), self.branches[rank], wrap)
             self.backward(loss(y), net.module)
 
     def in_one_process(self, twin):
-        shards = [shard(rank, self.number).requires_grad_() for rank in self.active]
+        shards = [self.shard(rank) for rank in self.active]
         outputs = twin.joined(shards, [self.branches[rank] for rank in self.active])
         self.backward(sum(map(loss, outputs)) / len(ranks()), twin)
 
@@ -98,12 +101,12 @@ def between_epochs(choose, net, twin, options):
     return copy.deepcopy(net) if change == "copy" else net
 
 
-def follow_one_process(rank, seed):
+def follow_one_process(rank, seed, device):
     choose = random.Random(seed)
     options = {**choose.choice(OPTIONS[2]), "find_unused_parameters": True}
     model, twin = build(Model, seed)
     for each in (model, twin):
-        each.before[0].requires_grad_(False)
+        each.to(device).before[0].requires_grad_(False)
     net = ddpnorm.DistributedDataParallel(ddpnorm.convert(model, sync=True), **options)
     for epoch in range(5):
         is_uneven = choose.random() < 0.6
@@ -114,6 +117,7 @@ def follow_one_process(rank, seed):
                 10 * epoch + i,
                 [r for r in ranks() if i < lengths[r]],
                 i + 1 == max(lengths),
+                device,
             )
             for i in range(max(lengths))
         ]
@@ -133,10 +137,10 @@ def follow_one_process(rank, seed):
         net = between_epochs(choose, net, twin, options)
 
 
-def several(rank, seeds, threaded):
+def several(rank, seeds, threaded, device="cpu"):
     with device_thread(threaded):
         for seed in seeds:
-            follow_one_process(rank, seed)
+            follow_one_process(rank, seed, device)
 
 
 @THREADS

@@ -12,8 +12,10 @@ from ..ranks import run_ranks
 from ..support import assert_same, gradients
 from .oracle import WIDTH, build, descend, mlp, ranks, shard
 from .test_backward_order import run_ahead
+from .test_compiled_sync import in_checkpoints
 from .test_gradients import loss
 from .test_multitask import surgery
+from .test_random_programs import several
 
 
 def normalized():
@@ -111,3 +113,28 @@ def on_backend(rank, scenario, backend):
 @pytest.mark.parametrize("scenario", [buffer_sync, uneven_inputs, multitask, penalty, out_of_step])
 def test_two_ranks(scenario, backend):
     run_ranks(2, on_backend, scenario, backend)
+
+
+@backends.ON_GPU
+def test_random_programs(device):
+    run_ranks(2, several, range(6), False, device)
+
+
+@backends.ON_GPU
+def test_one_rank_may_compile_and_checkpoint_alone(device):
+    assert run_ranks(2, in_checkpoints, "inductor", device, group_timeout=300) == [[4] * 6] * 2
+
+
+def compiled_out_of_step(rank, device):
+    layers = ddpnorm.convert(normalized().double().to(device), sync=True)
+    first, second = (torch.compile(layers[index], fullgraph=True) for index in (1, 4))
+    x = shard(rank).to(device)
+    with pytest.raises(RuntimeError, match=r"out of step|device-side assert"):
+        (first, second)[rank](x)
+        for _ in range(2 * comm._BATCH):
+            first(x).tolist()
+
+
+@backends.ON_GPU
+def test_compiled_ranks_that_are_out_of_step_raise(device):
+    run_ranks(2, compiled_out_of_step, device, group_timeout=300)

@@ -146,12 +146,12 @@ def in_a_buffers_grad(self, x):
 
 
 def generator(self, x):
-    return x * (1 + torch.rand(WIDTH, generator=self.generator, dtype=x.dtype))
+    return x * (1 + torch.rand(WIDTH, generator=self.generator, dtype=x.dtype, device=x.device))
 
 
 def numpy_arrays(self, x):
-    y = x * torch.tensor(self.array) + float(self.end_of_array[0])
-    self.end_of_array += summary(x).numpy()[:2] / 4
+    y = x * x.new_tensor(self.array) + float(self.end_of_array[0])
+    self.end_of_array += summary(x).cpu().numpy()[:2] / 4
     self.array_of_scale *= 0.95
     return y * self.read(self.scale)
 
@@ -283,11 +283,11 @@ class Node(nn.Module):
         self.is_ready, self.calls, self.offset = False, 0, vector()
         self.history, self.counts = collections.deque(maxlen=2), collections.Counter()
         self.record = SimpleNamespace(pair=(vector(), vector()))
-        self.generator = torch.Generator().manual_seed(0)
+        self.generator = torch.Generator(self.scale.device).manual_seed(0)
         self.pythons, self.numpys = type(random)(0), np.random.default_rng(0)
         self.legacy, self.schedule = np.random.RandomState(0), Schedule()
         self.meter = Meter()
-        self.array, self.array_of_scale = np.ones(WIDTH), self.scale.numpy()
+        self.array, self.array_of_scale = np.ones(WIDTH), self.scale.cpu().numpy()
         self.end_of_array = self.array[:1:-1]
         self.codes, self.gain = nn.Parameter(vector(), False), nn.Parameter(vector())
         linear = partial(nn.Linear, WIDTH, WIDTH, dtype=torch.float64)
@@ -323,9 +323,10 @@ class Node(nn.Module):
         return x
 
 
-def make(seed, program, styles=STYLES):
+def make(seed, program, styles=STYLES, device="cpu"):
     torch.manual_seed(seed)
-    return Node(program, random.Random(seed), styles, depth=2)
+    with torch.device(device):
+        return Node(program, random.Random(seed), styles, depth=2)
 
 
 def state_of(model):
@@ -346,8 +347,8 @@ def train(model, seed, before_backward=lambda: None):
     """Run steps of several calls each, and return everything that they gave."""
     choose, generator, results = random.Random(seed), torch.Generator().manual_seed(seed), []
     for _ in range(2):
-        inputs = torch.randn(3, 5, WIDTH, dtype=torch.float64, generator=generator).requires_grad_()
-        outputs = []
+        inputs = torch.randn(3, 5, WIDTH, dtype=torch.float64, generator=generator)
+        inputs, outputs = inputs.to(model.scale).requires_grad_(), []
         for input in inputs[: choose.randint(1, 3)]:
             call = choose.choice([model, model, model.forward, partial(model.step, child)])
             twice, choice = choose.random() < 0.3, choose.choice([None, 0, 1, 2])

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import ddpnorm
 from ddpnorm.ops.stand_in import StandIn
 
+from ..backends import ON_CPU_AND_GPU
 from ..support import assert_same, randomize
 
 CHANNELS = 3
@@ -45,7 +46,7 @@ class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, input):
         ctx.save_for_backward(input)
-        return torch.from_numpy(input.numpy() ** 2) / 4
+        return torch.from_numpy(input.numpy(force=True) ** 2).to(input) / 4
 
     @staticmethod
     def backward(ctx, grad):
@@ -111,7 +112,7 @@ def through_data(tensor):
 USES = [
     *(Square.apply, Halve.apply, lambda x: Reverse.apply(x).clone(), in_no_grad, through_data),
     lambda x: StraightThrough.apply(x, F.silu(x)),
-    lambda x: x + float(x.detach().numpy().mean()),
+    lambda x: x + float(x.detach().cpu().numpy().mean()),
     lambda x: F.relu(x) * x,
     lambda x: F.silu(x) + F.gelu(x),
     lambda x: x.mul_(0.5),
@@ -222,7 +223,7 @@ def add_hooks(model, rng, log):
     ]
 
 
-def run_step(model, seed, step, shape, may_offload):
+def run_step(model, seed, step, shape, device, may_offload):
     """Return all that a step computes, with the error's text in place of gradients that raise."""
     rng, log = random.Random(f"{seed} {step}"), model.log
     torch.manual_seed(seed + step)
@@ -232,7 +233,7 @@ def run_step(model, seed, step, shape, may_offload):
     model.train(rng.random() < 0.7)
     handles = add_hooks(model, rng, log) if rng.random() < 0.3 else []
     kind = rng.choice(["plain"] * 3 + ["no grad", "penalty", "retained", "offloaded"])
-    input = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    input = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
     if len(shape) == 4 and rng.random() < 0.5:
         input = input.contiguous(memory_format=torch.channels_last)
     contexts = {"no grad": torch.no_grad}
@@ -269,18 +270,19 @@ def gradients(kind, output, wanted):
         return str(error)
 
 
-def compare(seed, recompute):
+def compare(seed, recompute, device):
     """Return how many gradients were compared, and how many layers were fused."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dims = rng.randint(1, 3)
-    plain = Block(rng, dims, 1, []).double()
+    plain = Block(rng, dims, 1, []).to(device, torch.float64)
     fused = ddpnorm.fuse(copy.deepcopy(plain), recompute=recompute)
     compared = fusions = 0
     for step in range(3):
         plain.load_state_dict(fused.state_dict())  # torch's backward has counted batches again
         shape = (4, CHANNELS, *[3] * dims)
-        expected, actual = (run_step(m, seed, step, shape, m is fused) for m in (plain, fused))
+        run = functools.partial(run_step, seed=seed, step=step, shape=shape, device=device)
+        expected, actual = run(plain, may_offload=False), run(fused, may_offload=True)
         wanted, got = expected.pop("gradients", None), actual.pop("gradients", None)
         assert_same(actual, expected, 1e-9)
         fusions += repr(fused).count(" fused=")
@@ -291,11 +293,12 @@ def compare(seed, recompute):
     return compared, fusions
 
 
+@ON_CPU_AND_GPU
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     "seeds", [range(40), pytest.param(range(40, 400), marks=pytest.mark.slow)], ids=str
 )
-def test_random_forwards(seeds, recompute):
+def test_random_forwards(seeds, recompute, device):
     compared = fusions = 0
     for seed in seeds:
         try:
@@ -303,7 +306,7 @@ def test_random_forwards(seeds, recompute):
                 ddpnorm.use_backend("reference" if seed % 4 == 3 else "native"),
                 as_a_later_call(seed % 3 > 0),
             ):
-                counts = compare(seed, recompute)
+                counts = compare(seed, recompute, device)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
         compared, fusions = compared + counts[0], fusions + counts[1]

@@ -5,6 +5,7 @@ import torch
 
 import ddpnorm
 
+from ..backends import ON_CPU_AND_GPU
 from ..support import assert_identical, assert_same
 from .stateful_programs import CHECKPOINTS, STYLES, Program, make, recurrent, state_of, train
 
@@ -29,17 +30,19 @@ def overwriter(model):
 
 
 @SEEDS
-def test_outside_a_checkpoint_nothing_changes(seed):
-    plain, protected = (make(seed, Program(), WITH_RECURRENCE) for _ in range(2))
+@ON_CPU_AND_GPU
+def test_outside_a_checkpoint_nothing_changes(seed, device):
+    plain, protected = (make(seed, Program(), WITH_RECURRENCE, device) for _ in range(2))
     assert_same(train(ddpnorm.protect(protected), seed), train(plain, seed))
 
 
 @SEEDS
+@ON_CPU_AND_GPU
 @pytest.mark.parametrize("kinds", [(), ("not reentrant",), tuple(CHECKPOINTS)], ids=str)
-def test_neither_checkpoints_nor_later_writes_change_anything(seed, kinds):
+def test_neither_checkpoints_nor_later_writes_change_anything(seed, kinds, device):
     styles = STYLES if "reentrant" in kinds else WITH_RECURRENCE
-    protected = ddpnorm.protect(make(seed, Program(kinds, needs_clones=False), styles))
-    expected = train(make(seed, Program(), styles), seed)
+    protected = ddpnorm.protect(make(seed, Program(kinds, needs_clones=False), styles, device))
+    expected = train(make(seed, Program(), styles, device), seed)
     assert_same(train(protected, seed, overwriter(protected)), expected)
 
 
