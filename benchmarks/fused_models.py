@@ -18,13 +18,15 @@ from typing import Any, NamedTuple
 import convnets
 import report
 import torch
-from timing import TORCH, Case, Step, check, peak_memory, time_calls, without_tf32
+from timing import TORCH, Case, Step, check, peak_memory, relative_error, time_calls, without_tf32
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 
 RUNS, ROUNDS = 5, 3
+GPU_BATCH_FACTOR = 8
+LOSS_SCALE = 1024  # or float16 gradients would round to zero
 
 
 class Model(NamedTuple):
@@ -60,19 +62,24 @@ def with_checkpoints(model: nn.Module, block: str) -> nn.Module:
     return model
 
 
-def training_step(model: Any, input: Tensor) -> Step:
+def training_step(model: Any, input: Tensor, is_mixed: bool) -> Step:
     parameters = list(model.parameters())
 
     def step() -> tuple[Tensor, Tensor]:
-        torch.manual_seed(0)  # for dropout
-        output = model(input)
-        return output, torch.autograd.grad(output.square().mean(), parameters)[-1]
+        torch.manual_seed(0)  # for stochastic depth
+        with torch.autocast(input.device.type, torch.float16, is_mixed):
+            output = model(input)
+            loss = LOSS_SCALE * output.float().square().mean()
+        return output, torch.autograd.grad(loss, parameters)[-1]
 
     return step
 
 
 def contenders(model: Model, batch: int, device: torch.device, compile: bool) -> dict[str, Step]:
+    """Steps that have been checked against torch's in float32. A GPU's are in mixed precision."""
     original = model.build().to(device, memory_format=torch.channels_last)
+    for module in original.modules():
+        module.training = not isinstance(module, nn.Dropout)  # whose mask may depend on the type
     input = torch.randn(batch, *model.sample).to(device, memory_format=torch.channels_last)
     changes: dict[str, Callable[[nn.Module], Any]] = {
         TORCH: lambda same: same,
@@ -83,10 +90,15 @@ def contenders(model: Model, batch: int, device: torch.device, compile: bool) ->
     if compile:
         torch.compiler.reset()
         changes["torch.compile"] = partial(torch.compile, options={"fallback_random": True})
-    return {
-        name: training_step(change(copy.deepcopy(original)), input)
+    steps = {
+        name: training_step(change(copy.deepcopy(original)), input, input.is_cuda)
         for name, change in changes.items()
     }
+    exact = training_step(original, input, False)
+    with without_tf32():
+        rounding = max(map(relative_error, steps[TORCH](), exact()))
+        check(Case("fuse", model.block, {**steps, TORCH: exact}, tolerance=0.02 + 2 * rounding))
+    return steps
 
 
 def speeds(steps: dict[str, Step], device: torch.device, runs: int) -> dict[str, list[float]]:
@@ -109,6 +121,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--quick", action="store_true", help="batch 2, one run, no compiling")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--batch", type=int, help="the default is 16, or 128 on a GPU")
     parser.add_argument("--runs", type=int, default=RUNS, help="0 measures only memory")
     parser.add_argument("--only", nargs="+", choices=MODELS, metavar="MODEL", default=MODELS)
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -124,10 +137,9 @@ def main() -> None:
         if getattr(model.build, "func", None) is from_torchvision and not has_torchvision:
             continue
         torch.manual_seed(0)
-        batch, compile = 2 if quick else model.batch, not (quick or arguments.no_compile)
-        steps = contenders(model, batch, device, compile)
-        with without_tf32():
-            check(Case("fuse", name, steps, tolerance=0.02))
+        usual = 2 if quick else model.batch * (GPU_BATCH_FACTOR if device.type == "cuda" else 1)
+        compile = not (quick or arguments.no_compile)
+        steps = contenders(model, arguments.batch or usual, device, compile)
         peaks = {way: peak_memory(step, device) for way, step in steps.items()}
         for way, runs in speeds(steps, device, 1 if quick else arguments.runs).items():
             rows.append({"model": name, "with": way, "peak_bytes": peaks[way], "speeds": runs})

@@ -129,9 +129,13 @@ def check(case: Case) -> None:
     expected = results.pop(TORCH, None)
     for name, actual in results.items() if expected is not None else ():
         for got, wanted in zip(actual, expected or (), strict=True):
-            error = (got.detach().float() - wanted.detach()).norm() / wanted.detach().float().norm()
-            if not error <= case.tolerance:
+            if not (error := relative_error(got, wanted)) <= case.tolerance:
                 raise AssertionError(f"{case.group}, {case.name}: {name} is off by {error:.2g}")
+
+
+def relative_error(got: Tensor, wanted: Tensor) -> float:
+    got, wanted = got.detach().float(), wanted.detach().float()
+    return float((got - wanted).norm() / wanted.norm())
 
 
 def time_calls(step: Step, calls: int, device: torch.device) -> float:
