@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -214,6 +215,79 @@ def test_an_opaque_checkpoint_raises_if_another_modules_state_has_changed(
     assert_as_unprotected(make, Opaque.apply, run)
     with pytest.raises(RuntimeError, match=r"uses Layer\.state, which has changed"):
         run(ddpnorm.protect(make(changes=True)), Opaque.apply)
+
+
+@pytest.mark.parametrize("state", ["number", "list", "tensor", "new"])
+@pytest.mark.parametrize("holder", ["parent", "torch's layer", "our layer"])
+@pytest.mark.parametrize("is_a_module", [False, True])
+def test_an_opaque_checkpoint_raises_if_an_attribute_in_reach_has_changed(
+    state, holder, is_a_module
+):
+    initial, read, change = STATES.get(state, (None, float, lambda o: setattr(o, "state", 3)))
+
+    def reads(self, x):
+        return (x + read(getattr(self.holder(), "state", 1))).sin()
+
+    def forward(self, x):
+        child = self.child
+        output = self.through(child if is_a_module else lambda x: reads(child, x), x)
+        if self.changes:
+            change(child.holder())
+        return output
+
+    def make(changes=False):
+        layer = ddpnorm.BatchNorm1d(4) if holder == "our layer" else nn.Tanh()
+        model = module(forward, changes=changes, child=module(reads), layer=layer)
+        model.child.holder = weakref.ref(model if holder == "parent" else layer)
+        if initial:
+            model.child.holder().state = initial()
+        return model
+
+    assert_as_unprotected(make, Opaque.apply, run)
+    model = ddpnorm.protect(make(changes=True))
+    classes = list(map(type, model.modules()))
+    with pytest.raises(RuntimeError, match=r"uses \w+\.state, which has changed"):
+        run(model, Opaque.apply)
+    assert list(map(type, model.modules())) == classes
+
+
+def test_an_opaque_checkpoint_raises_if_it_counts_on_torchs_layer():
+    def forward(self, x):
+        layer = self.layer
+
+        def code(x):
+            layer.uses += 1
+            return (x * layer.uses).sin()
+
+        return Opaque.apply(code, x)
+
+    model = ddpnorm.protect(module(forward, layer=linear()))
+    model.layer.uses = 0
+    with pytest.raises(RuntimeError, match=r"uses Linear\.uses, which has changed"):
+        model(batch()).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_an_opaque_checkpoint_may_assign_attributes_and_change_our_layers_options():
+    def forward(self, x):
+        def code(x):
+            self.latest = self.norm(self.layer(x)).detach()
+            return (x * self.latest + self.layer(x)).sin()
+
+        output = self.through(code, x)
+        self.norm.eps *= 2
+        return output
+
+    def results(through):
+        torch.manual_seed(0)
+        layers = {"layer": nn.utils.weight_norm(linear()), "norm": ddpnorm.BatchNorm1d(4).double()}
+        model, input = ddpnorm.protect(module(forward, through=through, **layers)), batch()
+        with torch.no_grad():
+            model.layer.weight_g.mul_(2)  # so that the hook assigns another weight
+        (model(input) + model(input * 2)).sum().backward()
+        return input.grad, model.layer.weight_v.grad, model.latest
+
+    assert_same(results(Opaque.apply), results(plainly))
 
 
 @pytest.mark.parametrize("through", [kept, reentrant, Opaque.apply])

@@ -38,6 +38,11 @@ class Attributes:
         return self if self.are_current() else Attributes(self.module)
 
 
+def has_attributes(module: nn.Module) -> bool:
+    """Return whether a module's plain attributes are state."""
+    return not (is_wrapper(module) or awaits_initialization(module))
+
+
 def attributes_of(
     modules: Iterable[nn.Module], earlier: dict[nn.Module, Attributes]
 ) -> dict[nn.Module, Attributes]:
@@ -45,7 +50,7 @@ def attributes_of(
     return {
         module: earlier[module].refreshed() if module in earlier else Attributes(module)
         for module in modules
-        if module in earlier or not (is_wrapper(module) or awaits_initialization(module))
+        if module in earlier or has_attributes(module)
     }
 
 

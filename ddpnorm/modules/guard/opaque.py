@@ -26,15 +26,20 @@ def record_or_replay_call(call: Call, mode: StateMode | None) -> None:
     key = vars(call.module)[GUARD]._buffers_key
     buffers = [buffer for buffer in own_buffers(call.module).values() if buffer is not None]
     if replaying in opaque:
-        call.cleanup.enter_context(StaleReads.of(replaying).allowing(call.modules))
+        reads = StaleReads.of(replaying)
+        call.cleanup.enter_context(reads.allowing(call.modules))
         # A backward may also call a module without repeating anything, as an adjoint method's does.
         if buffers or has_next_entry(call.regions, key):
+            call.cleanup.enter_context(reads.recomputing(call.modules))
             present = TapeEntry(call.module.training, buffers, Snapshot())
             first = record_or_replay(key, present, len(buffers)) or present
             install(first.options, call.cleanup)
             freed = present._replace(options=FreedSnapshot())
             call_if_freed(replaying, partial(replace_entries, replaying, key, freed))
     elif opaque:
+        in_reach = mode.calls[-1].modules_in_reach() if mode else {}
+        for region in opaque:  # the call may read these through a reference to its parent
+            StaleReads.of(region).watch(in_reach)
         snapshot = Snapshot(call.modules)
         record(opaque, key, TapeEntry(call.module.training, buffers, snapshot))
 

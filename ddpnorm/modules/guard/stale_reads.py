@@ -1,8 +1,8 @@
 """Raises if a checkpoint recomputes from state that has changed, and that no snapshot covers.
 
 In a hand-written one, that is all code other than a call. `__getattr__` reports each use of a
-buffer. Nothing reports a plain attribute's, so while a function that the checkpoint has kept on its
-`ctx` runs again, those that have changed are trapped.
+buffer. Nothing reports a plain attribute's, so while the checkpoint repeats a call, or a function
+that it has kept on its `ctx`, those that have changed are trapped.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ from ..._compat.checkpoint import find_regions, recomputed_function
 from ..._compat.tensor import are_equal
 from ...distributed.sync_layers import GUARD
 from ...ops.memory import plain_address, shared_copy, unseen
+from ..snapshot import write_back
 from ..state import (
     ATOMS,
     Place,
@@ -30,7 +32,7 @@ from ..state import (
     leaves_in,
     plain_attributes,
 )
-from .attributes import Attributes
+from .attributes import Attributes, has_attributes
 
 Values = dict[Place, Any]
 
@@ -41,9 +43,9 @@ class StaleReads:
     def __init__(self, name: str) -> None:
         self._name = name
         self._accessed: dict[Place, Values] = {}
-        self._at_start: dict[Place, Values] = {}
+        self._at_start: dict[nn.Module, dict[str, Values]] = {}
         self._trapped: set[Place] = set()
-        self._captured: list[tuple[Tensor, Values]] = []
+        self._captured: list[tuple[Tensor, Values]] | None = None  # until it has a closure
 
     @staticmethod
     def of(region: Any) -> StaleReads:
@@ -59,25 +61,63 @@ class StaleReads:
         if is_state and _affects_gradients() and _has_changed(self._accessed[place], value):
             self._refuse(place)
 
+    def watch(self, modules: Iterable[nn.Module]) -> None:
+        """Keep the plain attributes of those modules that it hasn't seen yet."""
+        for module in modules:
+            if module not in self._at_start and has_attributes(module):
+                attributes = plain_attributes(module).items()
+                self._at_start[module] = {name: _values_in(value) for name, value in attributes}
+
     def allowing(self, modules: Container[nn.Module]) -> contextlib.AbstractContextManager[None]:
         """Trap none of these modules' attributes, since a call has their old values installed."""
         return self._trapping({place for place in self._trapped if place[0] not in modules})
+
+    @contextlib.contextmanager
+    def recomputing(self, replayed: Container[nn.Module] = ()) -> Iterator[None]:
+        """Trap the attributes that have changed, other than those of the `replayed` modules."""
+        modules = [module for module in self._at_start if module not in replayed]
+        before, present = self._changed(modules), list(map(Attributes, modules))
+        with self._trapping(set(before)):
+            yield
+        if not is_grad_enabled():
+            return
+        # Its first run may have made the same change before the start could be seen.
+        for module, name in self._changed(modules) - before:
+            if can_change_unseen(vars(module).get(name)) or GUARD not in vars(module):
+                self._refuse((module, name))
+        write_back(each.table for each in present if not each.are_current())
 
     @contextlib.contextmanager
     def _trapping(self, places: set[Place]) -> Iterator[None]:
         before, self._trapped = self._trapped, places
         try:
             with contextlib.ExitStack() as stack:
-                for cls in {type(module) for module, _ in places}:  # which `protect` has derived
+                modules = {module for module, _ in places}
+                for module in modules:
+                    if GUARD not in vars(module):  # its class is torch's, or one of our layers
+                        set_class = functools.partial(object.__setattr__, module, "__class__")
+                        stack.callback(set_class, type(module))
+                        set_class(self._reporting_assignments(type(module)))
+                for cls in set(map(type, modules)):
                     stack.enter_context(mock.patch.object(cls, "__getattribute__", self._trap(cls)))
                 yield
         finally:
             self._trapped = before
 
+    def _reporting_assignments(self, cls: Any) -> type:
+        def __setattr__(module: nn.Module, name: str, value: Any) -> None:
+            self._trapped.discard((module, name))
+            cls.__setattr__(module, name, value)
+
+        return type(cls.__name__, (cls,), {"__setattr__": __setattr__})
+
     def _trap(self, cls: Any) -> Callable[[nn.Module, str], Any]:
         def __getattribute__(module: nn.Module, name: str, get: Any = cls.__getattribute__) -> Any:
             if (module, name) in self._trapped and _affects_gradients():
-                self._refuse((module, name))
+                reader = sys._getframe(1).f_globals.get("__name__", "")
+                # Our layers take their options from the tape. A nested trap reads for anyone.
+                if reader == __name__ or not reader.startswith("ddpnorm."):
+                    self._refuse((module, name))
             return get(module, name)
 
         return __getattribute__
@@ -86,23 +126,23 @@ class StaleReads:
         def run(*args: Any, **kwargs: Any) -> Any:
             if getattr(find_regions().replaying, "_ddpnorm_reads", None) is not self:
                 return function(*args, **kwargs)
-            for tensor, old in self._captured if is_grad_enabled() else ():
+            for tensor, old in self._captured or () if is_grad_enabled() else ():
                 if _has_changed(old, tensor):
                     self._refuse_use_of(f"a tensor of shape {list(tensor.shape)} in its closure")
-            before = self._changed()
-            with self._trapping(set(before)):
-                result = function(*args, **kwargs)
-            # Its first run may have used a list or a generator before the start could be seen.
-            for module, name in self._changed() - before if is_grad_enabled() else ():
-                if can_change_unseen(vars(module).get(name)):
-                    self._refuse((module, name))
-            return result
+            with self.recomputing():
+                return function(*args, **kwargs)
 
         return functools.update_wrapper(run, function)
 
-    def _changed(self) -> set[Place]:
-        at_start = self._at_start.items()
-        return {(m, name) for (m, name), old in at_start if _has_changed(old, vars(m).get(name))}
+    def _changed(self, modules: Iterable[nn.Module]) -> set[Place]:
+        changed = set()
+        for module in modules:
+            old, new = self._at_start[module], plain_attributes(module)
+            changed |= {(module, name) for name in old.keys() ^ new.keys()}
+            changed |= {
+                (module, n) for n in old.keys() & new.keys() if _has_changed(old[n], new[n])
+            }
+        return changed
 
     def _refuse(self, place: Place) -> NoReturn:
         module, name = place
@@ -134,13 +174,11 @@ def watch_closures(
         if tensors or any(isinstance(each, nn.Module) for each in held):
             functions[name] = value
             captured += tensors
-    if not functions or StaleReads.of(region)._at_start:
+    if not functions or StaleReads.of(region)._captured is not None:
         return
     reads = StaleReads.of(region)
     reads._captured = [(tensor, _values_in(tensor)) for tensor in captured]
-    for module in modules():
-        for name, value in plain_attributes(module).items() if GUARD in vars(module) else ():
-            reads._at_start[module, name] = _values_in(value)
+    reads.watch(modules())
     vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
 
 
