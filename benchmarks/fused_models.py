@@ -78,7 +78,7 @@ def training_step(model: Any, input: Tensor, is_mixed: bool) -> Step:
 def contenders(model: Model, batch: int, device: torch.device, compile: bool) -> dict[str, Step]:
     """Steps that have been checked against torch's in float32. A GPU's are in mixed precision."""
     original = model.build().to(device, memory_format=torch.channels_last)
-    for module in original.modules():
+    for module in original.modules() if device.type == "cuda" else ():
         module.training = not isinstance(module, nn.Dropout)  # whose mask may depend on the type
     input = torch.randn(batch, *model.sample).to(device, memory_format=torch.channels_last)
     changes: dict[str, Callable[[nn.Module], Any]] = {
