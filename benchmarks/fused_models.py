@@ -66,7 +66,7 @@ def training_step(model: Any, input: Tensor, is_mixed: bool) -> Step:
     parameters = list(model.parameters())
 
     def step() -> tuple[Tensor, Tensor]:
-        torch.manual_seed(0)  # for stochastic depth
+        torch.manual_seed(0)  # for dropout and stochastic depth
         with torch.autocast(input.device.type, torch.float16, is_mixed):
             output = model(input)
             loss = LOSS_SCALE * output.float().square().mean()

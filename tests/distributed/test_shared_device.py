@@ -115,9 +115,13 @@ def test_two_ranks(scenario, backend):
     run_ranks(2, on_backend, scenario, backend)
 
 
+def random_programs(rank, device):
+    several(rank, range(6), False, device)
+
+
 @backends.ON_GPU
 def test_random_programs(device):
-    run_ranks(2, several, range(6), False, device)
+    run_ranks(2, on_backend, random_programs, device)
 
 
 @backends.ON_GPU

@@ -25,7 +25,6 @@ from ddpnorm._compat import checkpoint as checkpoints
 from ddpnorm.ops.checkpoint import TapeEntry
 
 from .. import backends
-from ..backends import ON_CPU_AND_GPU
 from ..device_thread import THREADS, device_thread
 from ..ranks import run_ranks
 from ..support import assert_same, gradients, images, randomize, small_network, torchs_network
@@ -130,7 +129,7 @@ def random_program(choose, layers, enabled, depth=0):
     return functools.partial(checkpoint, run, use_reentrant=reentrant) if enabled else run
 
 
-@ON_CPU_AND_GPU
+@backends.ON_CPU_AND_GPU
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_any_nesting_of_regions_that_share_layers(seed, device):

@@ -45,7 +45,8 @@ class StaleReads:
         self._accessed: dict[Place, Values] = {}
         self._at_start: dict[nn.Module, dict[str, Values]] = {}
         self._trapped: set[Place] = set()
-        self._captured: list[tuple[Tensor, Values]] | None = None  # until it has a closure
+        self._captured: list[tuple[Tensor, Values]] = []
+        self._has_wrapped_closures = False
 
     @staticmethod
     def of(region: Any) -> StaleReads:
@@ -126,7 +127,7 @@ class StaleReads:
         def run(*args: Any, **kwargs: Any) -> Any:
             if getattr(find_regions().replaying, "_ddpnorm_reads", None) is not self:
                 return function(*args, **kwargs)
-            for tensor, old in self._captured or () if is_grad_enabled() else ():
+            for tensor, old in self._captured if is_grad_enabled() else ():
                 if _has_changed(old, tensor):
                     self._refuse_use_of(f"a tensor of shape {list(tensor.shape)} in its closure")
             with self.recomputing():
@@ -174,11 +175,12 @@ def watch_closures(
         if tensors or any(isinstance(each, nn.Module) for each in held):
             functions[name] = value
             captured += tensors
-    if not functions or StaleReads.of(region)._captured is not None:
+    if not functions or StaleReads.of(region)._has_wrapped_closures:
         return
     reads = StaleReads.of(region)
     reads._captured = [(tensor, _values_in(tensor)) for tensor in captured]
     reads.watch(modules())
+    reads._has_wrapped_closures = True
     vars(region).update((name, reads._wrapped(function)) for name, function in functions.items())
 
 
