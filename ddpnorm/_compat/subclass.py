@@ -36,16 +36,33 @@ NAMES = (
     _forward_grad_enabled,
     _record_operators,
 ) = map(find, NAMES)
-_forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # from 2.14
+_forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # CUDA builds
 _thread = threading.local()
 
 # What `Function.apply` itself does to an argument that the forward has marked dirty.
 DONE_BY_APPLY = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
 
+_LAYOUT_QUERIES = {
+    "stride",
+    "is_contiguous",
+    "is_strides_like_format",
+    "is_non_overlapping_and_dense",
+}
+
 
 def without_memory(cls: type, like: Tensor, message: str) -> Any:
-    """Return a tensor of a subclass. Native code that asks for its address gets an error."""
-    tensor = _make_wrapper(cls, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    """Return a tensor of a subclass. Native code that asks for its address gets an error.
+
+    A question about its layout goes to `__torch_dispatch__`, even from native code.
+    """
+    tensor = _make_wrapper(
+        cls,
+        like.shape,
+        like.stride(),
+        dtype=like.dtype,
+        device=like.device,
+        dispatch_sizes_strides_policy="strides",
+    )
     if _forbid_pointers_with:
         _forbid_pointers_with(_storage_of(tensor), message)
     else:
@@ -53,10 +70,15 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
     return tensor
 
 
+def is_layout_query(func: Any) -> bool:
+    """Return whether this is such a question. An answer of None lets torch give its own."""
+    return func.overloadpacket.__name__.removeprefix("sym_") in _LAYOUT_QUERIES
+
+
 def explain_missing_memory(message: str) -> None:
     """If torch is raising an error of its own for such a tensor, put `message` before its text."""
     error = sys.exc_info()[1]
-    symptoms = "data pointer|data is not allocated|raw Tensor object"
+    symptoms = "data pointer|data is not allocated|raw Tensor object|has weakref"
     if isinstance(error, RuntimeError) and re.search(symptoms, str(error)):
         error.args = (f"{message}\n{error}",)
 

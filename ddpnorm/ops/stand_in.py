@@ -29,6 +29,7 @@ from .._compat.subclass import (
     in_graph_as,
     is_held,
     is_in_function,
+    is_layout_query,
     without_memory,
     without_subclass_dispatch,
     without_subclass_functions,
@@ -86,13 +87,13 @@ class StandIn(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Serve the callers that pass Python by, such as TorchScript."""
+        """Serve the callers that pass Python by, such as TorchScript and C++ extensions."""
         with as_plain_tensors():
             for tensor in tensors_in((args, kwargs)):
                 if type(tensor) is StandIn and tensor.pending is not None:
                     _give_memory(tensor, _write_plain(tensor, "its output went to native code")[0])
             with without_subclass_dispatch():
-                return func(*args, **(kwargs or {}))
+                return None if is_layout_query(func) else func(*args, **(kwargs or {}))
 
 
 def new_stand_in(like: Tensor) -> StandIn:
@@ -205,7 +206,7 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
         return None
     if type(other) is StandIn:
         other = settle(other, "its output was added to another batch norm's")
-    if not _is_like(other, input) or (is_watched() and active_tracer()):
+    if not _is_like(other, pending.input.values) or (is_watched() and active_tracer()):
         return None
     forward = pending.forward
     total = Pending(pending.call, pending.input, pending.context, forward, pending.outcome)
@@ -213,7 +214,7 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
         forward.recipes.release_behind(other)
         total.sources = pending.sources[0], forward.recipes.source_of(other)
     total.residual = LazyCopy(other, forward)
-    result = input if inplace else new_stand_in(input)
+    result = input if inplace else new_stand_in(other)
     if is_grad_enabled():
         result = record_sum(input, other, [result])
         total.node = result.grad_fn

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import itertools
 import pickle
 import re
 import threading
@@ -312,7 +313,24 @@ def test_native_code_gets_the_values(recompute, rest):
         assert_same(step(model, input), step(torchs, input))
 
 
-def test_native_code_that_follows_a_fused_call_is_told_the_way_out():
+@RECOMPUTE
+@pytest.mark.parametrize("ask", [torch.Tensor.is_contiguous, torch.Tensor.stride])
+def test_native_code_that_checks_the_layout_gets_the_values_after_a_fused_call(recompute, ask):
+    def rest(m, y, x):
+        hidden = m.bn(y).add_(x) if has_sum else m.bn(y)
+        output = m.last(hidden.relu())
+        if is_read:
+            with torch._C.DisableTorchFunction():
+                assert ask(hidden) == ask(y)
+            output = output * memory_of(hidden).clone()
+        return output
+
+    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
+    for has_sum, is_read in itertools.product([False, True], [False, True, True]):  # noqa: B007
+        assert_same(step(model, input), step(torchs, input))
+
+
+def test_other_native_code_that_follows_a_fused_call_is_told_the_way_out():
     def after_a_fused_call(rest):
         model.rest = FORWARDS["relu"]
         model(input)
@@ -320,7 +338,11 @@ def test_native_code_that_follows_a_fused_call_is_told_the_way_out():
         return model(input)
 
     input, (model, torchs) = images(), pair(Written(read_natively).double().eval())
-    for rest in (read_natively, lambda m, y, x: Tagged(m.bn(y))):
+    for rest in (
+        read_natively,
+        lambda m, y, x: Tagged(m.bn(y)),
+        lambda m, y, x: torch.utils.swap_tensors(m.bn(y), y.clone()),
+    ):
         with pytest.raises(RuntimeError, match=r"ddpnorm\.fuse.*output\.contiguous\(\)"):
             after_a_fused_call(rest)
     output = after_a_fused_call(lambda m, y, x: m.last(x * memory_of(m.bn(y).contiguous())))
