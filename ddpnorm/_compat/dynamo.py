@@ -39,7 +39,7 @@ _is_intercepting_frames = _frame_callback or (lambda: "torch._dynamo" in sys.mod
 
 # Dynamo guards on an attribute of a Python module by reading it before each call of the graph. So
 # as attributes of this module, these functions can tell a graph what it has no way to compute.
-guards: dict[str, Callable[[], bool]] = {
+guards: dict[str, Callable[[], bool | None]] = {
     "guard_in_checkpoint": is_in_checkpoint,
     "guard_in_opaque_checkpoint": is_in_opaque_checkpoint,
 }
@@ -48,7 +48,7 @@ guards: dict[str, Callable[[], bool]] = {
 def __getattr__(name: str) -> bool:
     if not name.startswith("guard_"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return guards.get(name, bool)()
+    return bool(guards.get(name, bool)())
 
 
 def not_compiled(function: _Function) -> _Function:

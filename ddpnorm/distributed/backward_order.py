@@ -20,11 +20,13 @@ import math
 import threading
 import weakref
 from collections import deque
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import dynamo
 from .._compat.autograd import (
     NO_TASK,
     current_task,
@@ -33,7 +35,7 @@ from .._compat.autograd import (
     skip_node_numbers,
 )
 from .._compat.modes import unobserved, without_function_modes
-from .._compat.tensor import has_values, is_capturing
+from .._compat.tensor import has_values
 
 # Sequence numbers below this are kept free. It is also how many of the latest nodes are renumbered.
 _RESERVED = 4096
@@ -41,8 +43,7 @@ _LEAD = 4096  # how far a device's count is moved ahead, so that this is seldom 
 
 _nodes: deque[weakref.ref[Any]] = deque(maxlen=_RESERVED)
 _renumbering_task = NO_TASK
-# By device, and whether autograd is multithreaded: a number that its thread has reached.
-_reached: dict[tuple[torch.device, bool], float] = {}
+_reached: dict[torch.device, float] = {}  # a number that each device's thread has reached
 
 
 def register(node: Any, tensor: Tensor) -> None:
@@ -51,15 +52,32 @@ def register(node: Any, tensor: Tensor) -> None:
         return
     _nodes.append(weakref.ref(node))
     skip_node_numbers(_RESERVED)
-    keep_device_ahead(tensor)
+    _keep_ahead(tensor.device)
 
 
-def keep_device_ahead(tensor: Tensor) -> None:
-    """In a forward, see that the count of this tensor's device is ahead of every node so far."""
-    if current_task() == NO_TASK and has_values(tensor):
-        key, own = (tensor.device, torch.autograd.is_multithreading_enabled()), next_node_number()
-        if own > _reached.get(key, 0) and not is_capturing(tensor):
-            _reached[key] = _advance_backward_thread(tensor.device, own + _LEAD)
+def register_graph(device: torch.device) -> None:
+    """Note that the graph being traced makes a collective in its backward.
+
+    No Python runs inside a graph, so one of its guards follows the first rule before each call.
+    """
+    bool(getattr(dynamo, _guard_that_keeps_ahead(device)))  # Dynamo guards only what is used
+
+
+@dynamo.run_while_tracing
+def _guard_that_keeps_ahead(device: torch.device) -> str:
+    name = f"guard_order_on_{device.type}_{device.index}"
+    dynamo.guards[name] = partial(_keep_ahead, device)
+    return name
+
+
+def _keep_ahead(device: torch.device) -> None:
+    """In a forward, see that a device's count is ahead of the nodes so far, and the next few."""
+    own = next_node_number()
+    if own + _LEAD // 2 < _reached.get(device, 0) or current_task() != NO_TASK:
+        return
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if torch.autograd.is_multithreading_enabled() and not is_capturing:
+        _reached[device] = _advance_backward_thread(device, own + _LEAD)
 
 
 def restore_after_this_backward() -> None:

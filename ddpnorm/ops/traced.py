@@ -98,6 +98,8 @@ def _statistics_of_all_ranks(
 
     statistics = formulas.batch_statistics(formulas.merge(values), eps, running)
     if is_compiling_to_run():
+        if input.requires_grad:
+            backward_order.register_graph(input.device)
         parts = group.process_group.group_name, group.layer, group.checks_by_operator
         mean, invstd = _statistics_in_graph(input, mask, *statistics, verdict, *parts)
     else:  # torch can't differentiate the collective

@@ -133,7 +133,7 @@ def test_those_programs_fall_out_of_step_without_the_renumbering():
     run_ranks(2, without_renumbering)
 
 
-def penalty_on_a_later_module(rank, wrap):
+def penalty_on_a_later_module(rank, is_wrapped=False, is_compiled=False):
     def step(generator, critic, first, second):
         kept, fake = generator(first), generator(second)
         (slope,) = torch.autograd.grad(critic(fake).sum(), fake, create_graph=True)
@@ -141,7 +141,11 @@ def penalty_on_a_later_module(rank, wrap):
 
     models, twins = build(lambda: nn.ModuleList([nn.Sequential(mlp(), nn.BatchNorm1d(4)), mlp()]))
     generator, critic = ddpnorm.convert(models, sync=True)
-    calls = [generator, critic] if wrap is None else [wrap(generator), wrap(critic)]
+    calls = [generator, critic]
+    if is_compiled:  # not the critic: AOTAutograd refuses a penalty on what it has compiled
+        calls[0] = torch.compile(generator, backend="aot_eager", fullgraph=True)
+    if is_wrapped:
+        calls = list(map(ddpnorm.DistributedDataParallel, calls))
     step(*calls, *seeded(0, 2, 6, WIDTH)).backward()  # a compiler traces on its own thread
     with device_thread():
         for batches in seeded(0, 3, 2, 12, WIDTH):  # one rank's main thread keeps running ahead
@@ -150,35 +154,26 @@ def penalty_on_a_later_module(rank, wrap):
             (step(*twins, *batches) / 2).backward()
             run_ahead(main=20_000 * rank, device=20_000 * (1 - rank))
             step(*calls, *batches.chunk(2, 1)[rank]).backward()
-            for parameter in models.parameters() if wrap is None else ():
+            for parameter in () if is_wrapped else models.parameters():
                 if parameter.grad is not None:
                     torch.distributed.all_reduce(parameter.grad.div_(2))
             assert_same_gradients(models, twins)
 
 
-def compiled_and_wrapped(module):
-    if list(module.buffers()):  # AOTAutograd refuses a penalty on what it has compiled
-        module = torch.compile(module, backend="aot_eager", fullgraph=True)
-    return ddpnorm.DistributedDataParallel(module)
-
-
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["bare", "wrapped"])
 @pytest.mark.parametrize(
-    "wrap",
-    [
-        None,
-        ddpnorm.DistributedDataParallel,
-        pytest.param(compiled_and_wrapped, marks=pytest.mark.compiler),
-    ],
-    ids=["bare", "wrapped", "compiled"],
+    "is_compiled",
+    [False, pytest.param(True, marks=pytest.mark.compiler)],
+    ids=["eager", "compiled"],
 )
-def test_a_penalty_on_a_module_that_synchronized_layers_feed(wrap):
-    run_ranks(2, penalty_on_a_later_module, wrap)
+def test_a_penalty_on_a_module_that_synchronized_layers_feed(is_wrapped, is_compiled):
+    run_ranks(2, penalty_on_a_later_module, is_wrapped, is_compiled)
 
 
 def without_the_lead(rank):
     unordered = mock.patch.object(backward_order, "_LEAD", -20_000)
     with unordered, pytest.raises(RuntimeError, match="in the same order"):
-        penalty_on_a_later_module(rank, None)
+        penalty_on_a_later_module(rank)
 
 
 def test_that_penalty_falls_out_of_step_unless_the_device_counts_ahead():

@@ -34,7 +34,7 @@ from ..._compat.dynamo import not_compiled
 from ..._compat.modes import is_watched
 from ..._compat.module import all_modules
 from ..._compat.tensor import has_accumulation_hooks, version
-from .. import backward_order, comm, sync_layers
+from .. import comm, sync_layers
 from ..join import Event, JoinState, drop_unused
 from ..step_flags import Flags, StepFlags, checksum
 from ..sync_layers import is_synchronized
@@ -190,8 +190,6 @@ class Reducer:
         """Hook the outputs, so that a rank that uses no parameter at all still takes part."""
         if not (torch.is_grad_enabled() and self.is_training()):
             return outputs
-        if self.forwards.has_sync_layer:  # a compiled one can't do this itself
-            backward_order.keep_device_ahead(self.hooks.watched[0])
         hook = partial(_reach_output, weakref.ref(self), self.forwards.is_syncing)
         if not self.forwards.is_syncing:
             self.no_sync_graphs.add(hook)
