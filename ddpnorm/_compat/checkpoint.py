@@ -9,7 +9,7 @@ import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -74,6 +74,17 @@ def has_saved_tensor_hooks() -> bool:
     if not _can_rule_out:
         return True
     return _top_hooks(True) is not None if _top_hooks else _hooks_are_installed()
+
+
+@contextlib.contextmanager
+def allowing_saved_tensor_hooks() -> Iterator[None]:
+    """Lift any ban on them, such as that of `torch.func.grad`."""
+    if not (_hooks_allowed and _allow_hooks) or _hooks_allowed():
+        yield
+        return
+    with torch.autograd.graph.disable_saved_tensors_hooks(""):  # whose exit restores the old ban
+        _allow_hooks()
+        yield
 
 
 def regions_around() -> Regions:

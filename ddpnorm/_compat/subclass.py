@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from . import find
+from .checkpoint import allowing_saved_tensor_hooks
 from .modes import is_profiling, without_function_modes
 
 NAMES = (
@@ -136,7 +137,8 @@ def in_graph_as(tensor: Tensor, values: Tensor) -> Tensor:
     """
     if not tensor.requires_grad:
         return values
-    with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda _: values):
+    hooks = saved_tensors_hooks(lambda _: None, lambda _: values)
+    with torch.enable_grad(), allowing_saved_tensor_hooks(), hooks:
         holder = _Save.apply(tensor)
     return holder.grad_fn.saved_tensors[0]
 

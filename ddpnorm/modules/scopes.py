@@ -29,7 +29,7 @@ from .._compat.hooks import (
 from .._compat.module import all_modules, is_compile_wrapper
 from .._compat.storage import storage_address
 from .._compat.subclass import explain_missing_memory
-from .._compat.tensor import tensors_in
+from .._compat.tensor import from_weak_reference, tensors_in
 from ..ops.pending import Forward, checkpoints_around
 from ..ops.stand_in import NO_MEMORY, StandIn, settle_all
 
@@ -70,7 +70,8 @@ class Scope:
         return self.checkpoints != checkpoints_around()
 
     def stand_ins(self) -> list[StandIn]:
-        return [tensor for each in self.forward.stand_ins if type(tensor := each()) is StandIn]
+        tensors = (from_weak_reference(each()) for each in self.forward.stand_ins)
+        return [tensor for tensor in tensors if type(tensor) is StandIn]
 
     def end(self, output: Any) -> None:
         _thread.scope = self.outer

@@ -6,6 +6,7 @@ forward runs, and all else that it saves is torch's business, with torch's check
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -152,7 +153,8 @@ class Recipes:
                 if recipe := self._by_node.get(number_of(each)):
                     for saved, slot in saved_slots(node):
                         if recipe.makes(saved):
-                            recipe.replace(slot)
+                            with contextlib.suppress(RuntimeError):  # older torch hides its hooks
+                                recipe.replace(slot)
 
     def close(self) -> None:
         """Forget the recipes so far. The outputs that are still alive become ordinary tensors."""

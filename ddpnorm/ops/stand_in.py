@@ -2,6 +2,9 @@
 
 An activation gets the fused kernel's result. A sum gets another stand-in. Anything else *settles*
 the stand-in: the output is written, and the same Python object becomes a plain tensor.
+
+In C++ that plain tensor is a *twin*: another tensor with the same memory and the same node. A write
+to one wouldn't enter the other's history, so a stand-in that C++ holds stays for as long as it can.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from torch import Tensor, is_grad_enabled
 
 from .._compat.autograd import own_slot
 from .._compat.checkpoint import may_be_in_checkpoint
-from .._compat.modes import active_tracer, is_watched
+from .._compat.modes import active_tracer, is_watched, unobserved, written_tensors
 from .._compat.storage import is_copy_on_write, mark, unmark
 from .._compat.subclass import (
     DONE_BY_APPLY,
@@ -34,7 +37,7 @@ from .._compat.subclass import (
     without_subclass_dispatch,
     without_subclass_functions,
 )
-from .._compat.tensor import are_plain, map_tensors, tensors_in
+from .._compat.tensor import are_plain, map_tensors, tensors_in, version
 from ..backends.interface import PLAIN, Maybe, Variant
 from .deferred import record_activation, record_relu, record_sum
 from .pending import LazyCopy, Pending, context_of
@@ -49,6 +52,8 @@ class StandIn(Tensor):
     """Has the output's shape, type and place in the graph. Its values are `pending`."""
 
     pending: Pending | None = None
+    has_views = False
+    version_when_replaced: int | None = None  # if a twin has taken its Python object
 
     def stand_for(self, pending: Pending, expects_fusion: bool) -> StandIn:
         """Unless a fusion is expected, write the values too: native code may read them unseen."""
@@ -62,7 +67,7 @@ class StandIn(Tensor):
         return self
 
     def as_subclass(self, cls: Any) -> Any:  # which torch doesn't send to __torch_function__
-        return Tensor.as_subclass(settle(self, "its output went to as_subclass"), cls)
+        return self.view_as(self).as_subclass(cls)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,11 +82,12 @@ class StandIn(Tensor):
             plain = {key: settle(t, _went_to(func)) for key, t in found.items()}
         if found and all(plain[key] is tensor for key, tensor in found.items()):
             return func(*args, **kwargs)
-        if is_in_function():  # where no graph is recorded, so a twin will do
+        if found and _needs_twins(func, types, args, kwargs):
             args, kwargs = map_tensors(StandIn, lambda t: plain.get(id(t), t), (args, kwargs))
-        with without_subclass_functions():
             result = func(*args, **kwargs)
-        return next((found[key] for key, twin in plain.items() if twin is result), result)
+            return next((found[key] for key, twin in plain.items() if twin is result), result)
+        with without_subclass_functions():
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -89,9 +95,13 @@ class StandIn(Tensor):
     ) -> Any:
         """Serve the callers that pass Python by, such as TorchScript and C++ extensions."""
         with as_plain_tensors():
-            for tensor in tensors_in((args, kwargs)):
-                if type(tensor) is StandIn and tensor.pending is not None:
+            for tensor in (t for t in tensors_in((args, kwargs)) if type(t) is StandIn):
+                if tensor.pending is not None:
                     _give_memory(tensor, _write_plain(tensor, "its output went to native code")[0])
+                # Torch itself raises if a write reaches a view that a Function has made.
+                if func.is_view and func is not _DETACH and not is_in_function():
+                    tensor.has_views = True
+                _refuse_split_history(tensor, written_tensors(func, args, kwargs or {}))
             with without_subclass_dispatch():
                 return None if is_layout_query(func) else func(*args, **(kwargs or {}))
 
@@ -100,15 +110,13 @@ def new_stand_in(like: Tensor) -> StandIn:
     return without_memory(StandIn, like, NO_MEMORY)
 
 
-def settle(stand_in: StandIn, obstacle: str) -> Tensor:
-    """Make a stand-in a plain tensor, and return it.
+def settle(stand_in: StandIn, obstacle: str, is_leaving: bool = False) -> Tensor:
+    """Make a stand-in a plain tensor, and return it. If it must stay, return a twin.
 
-    An autograd Function knows its running arguments by their identity in C++, and so does a
-    profiler that has seen them. Such a stand-in only gets memory, and a plain twin is returned.
+    `is_leaving` says that it is on its way to a caller, a hook or a compiler.
     """
-    with as_plain_tensors(), _inference_mode_of(stand_in):
-        values, pending = None, None
-        must_stay = (is_held(stand_in) and is_in_function()) or not can_exchange(stand_in)
+    with as_plain_tensors(), _as_when_made(stand_in):
+        values, pending, must_stay = None, None, _must_stay(stand_in, is_leaving)
         if stand_in.pending is not None:
             values, pending = _write_plain(stand_in, obstacle)
         if values is None or must_stay or is_held(stand_in):
@@ -120,6 +128,8 @@ def settle(stand_in: StandIn, obstacle: str) -> Tensor:
         if must_stay:
             return plain
         exchange(stand_in, plain)
+        vars(stand_in).pop("has_views", None)
+        plain.version_when_replaced = version(stand_in)  # type: ignore[attr-defined]
         if pending is not None:
             pending.add_recipe(PLAIN, stand_in)
     return stand_in
@@ -128,13 +138,40 @@ def settle(stand_in: StandIn, obstacle: str) -> Tensor:
 def settle_all(tree: Any, obstacle: str) -> None:
     for tensor in tensors_in(tree):
         if type(tensor) is StandIn:
-            settle(tensor, obstacle)
+            settle(tensor, obstacle, is_leaving=True)
+
+
+def _must_stay(stand_in: StandIn, is_leaving: bool) -> bool:
+    is_replaced = stand_in.version_when_replaced is not None
+    if is_replaced or stand_in.retains_grad or not can_exchange(stand_in):
+        return True
+    # A node that has only saved it does no harm, but looks the same as a script that is running.
+    return is_held(stand_in) and (not is_leaving or stand_in.has_views or is_in_function())
+
+
+def _needs_twins(func: Any, types: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether a call is to get twins of the stand-ins that stay, rather than those."""
+    if is_in_function() or func in _REFUSE_SUBCLASSES:  # no graph is recorded
+        return True
+    has_other_subclass = not {StandIn, Tensor}.issuperset(types)  # which must get its turn
+    return has_other_subclass and StandIn not in map(type, written_tensors(func, args, kwargs))
+
+
+def _refuse_split_history(stand_in: StandIn, written: list[Tensor]) -> None:
+    """Raise if a replaced stand-in is written, or used after its twin has been."""
+    old = stand_in.version_when_replaced
+    is_recorded = old is not None and stand_in.requires_grad and is_grad_enabled()
+    if is_recorded and (version(stand_in) != old or any(t is stand_in for t in written)):
+        raise RuntimeError(
+            "native code kept the output of a batch norm that ddpnorm.fuse had yet to finish, and "
+            "that output is written in place. Pass it output.contiguous(), which finishes it."
+        )
 
 
 def _write_plain(stand_in: StandIn, obstacle: str) -> tuple[Tensor, Pending]:
     pending: Pending = vars(stand_in).pop("pending")
     pending.activated, pending.outcome.obstacle = None, obstacle
-    with _inference_mode_of(stand_in):
+    with _as_when_made(stand_in):
         if (values := pending.written) is None:
             values = pending.write(PLAIN)
         elif is_copy_on_write(values):
@@ -151,10 +188,14 @@ def _give_memory(stand_in: StandIn, values: Tensor) -> None:
         stand_in.data = values
 
 
-def _inference_mode_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    if tensor.is_inference() == torch.is_inference_mode_enabled():
-        return contextlib.nullcontext()
-    return torch.inference_mode(tensor.is_inference())
+def _as_when_made(stand_in: StandIn) -> contextlib.ExitStack:
+    """Leave any transform or mode that has started since, and go back to its inference mode."""
+    stack = contextlib.ExitStack()
+    if is_watched():
+        stack.enter_context(unobserved())
+    if stand_in.is_inference() != torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(stand_in.is_inference()))
+    return stack
 
 
 def _went_to(func: Any) -> str:
@@ -173,7 +214,7 @@ def _if_fusible(tensor: Any) -> Pending | None:
 
 
 def _activate(variant: Variant, input: Any, inplace: bool = False) -> Maybe:
-    if (pending := _if_fusible(input)) is None or (inplace and not can_exchange(input)):
+    if (pending := _if_fusible(input)) is None or (inplace and _must_stay(input, False)):
         return None
     if pending.node is None:
         output = pending.write(variant)
@@ -257,6 +298,11 @@ _FUSIBLE: dict[Any, Callable[..., Maybe]] = {
     F.leaky_relu_: partial(_leaky_relu, inplace=True),
     **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__), _add),
     **dict.fromkeys((Tensor.add_, Tensor.__iadd__), partial(_add, inplace=True)),
+}
+_DETACH = torch.ops.aten.detach.default
+_REFUSE_SUBCLASSES = {
+    getattr(Tensor, name)
+    for name in ("numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__")
 }
 # These settle nothing. `device` does, since a checkpoint reads that before it saves its inputs.
 _METADATA = {

@@ -1,9 +1,7 @@
 """`fuse` fuses what people write, saves the memory, and leaves all else as it was."""
 
 import copy
-import ctypes
 import gc
-import itertools
 import pickle
 import re
 import threading
@@ -22,7 +20,7 @@ from ddpnorm._compat.storage import is_copy_on_write
 
 from .. import backends
 from ..support import FLOATS, assert_identical, assert_same, channels_last, error, images, randomize
-from .test_fuse_programs import Halve, as_a_later_call
+from .test_fuse_programs import Halve, Square, as_a_later_call
 
 RECOMPUTE = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 
@@ -234,6 +232,27 @@ def write_through_a_subclass(m, y, x):
     return m.last(hidden.relu())
 
 
+def detach_after_it_is_saved(m, y, x):
+    hidden = m.bn(y)
+    return Square.apply(hidden) + hidden.detach_()
+
+
+def offload_a_later_use(m, y, x):
+    hidden = m.bn(y).relu()
+    with torch.autograd.graph.save_on_cpu():
+        return m.last(hidden)
+
+
+def transform_after_an_activation(m, y, x):
+    hidden = m.bn(y)
+    return hidden.relu() * torch.vmap(torch.sin)(hidden)
+
+
+def capture_in_a_transform(m, y, x):
+    hidden = m.bn(y)
+    return torch.func.grad(lambda x: (x * hidden).sin().sum())(x)
+
+
 def penalty_inside(m, y, x):
     hidden = m.bn(y)
     output = m.last(F.silu(hidden))
@@ -247,7 +266,8 @@ def penalty_inside(m, y, x):
     [
         *(clamp_data, replace_data, change_weight_first, dlpack, penalty_inside),
         *(checkpoint_the_layer_and_its_activation, reentrant_after_the_layer),
-        write_through_a_subclass,
+        *(write_through_a_subclass, detach_after_it_is_saved, offload_a_later_use),
+        *(transform_after_an_activation, capture_in_a_transform),
         lambda m, y, x: torch.vmap(torch.relu)(m.bn(y)),
         lambda m, y, x: copy.deepcopy(m.bn(y).detach()) * torch.stack([m.other(y), x]).sum(0),
         lambda m, y, x: m.bn(y.transpose(2, 3)).relu() + m.other(y).float(),
@@ -273,80 +293,6 @@ def test_an_input_that_is_not_torchs_to_move_keeps_its_memory():
     input = images().detach()
     with torch.no_grad():
         assert_same(*(model(input.clone()) for model in pair(Written(rest).double())))
-
-
-def memory_of(tensor):
-    """Get at a tensor with no operator and no `__torch_function__`, as an extension does."""
-    with torch._C.DisableTorchFunction():
-        memory = (ctypes.c_double * tensor.numel()).from_address(tensor.data_ptr())
-    memory.owner = tensor
-    return torch.frombuffer(memory, dtype=torch.float64).view(tensor.shape)
-
-
-def read_natively(m, y, x):
-    return m.last(x * memory_of(m.bn(y)))
-
-
-def read_a_sum_natively(m, y, x):
-    return m.last(x * memory_of(m.bn(y).add_(x)))
-
-
-def write_natively(m, y, x):
-    hidden = m.bn(y)
-    memory_of(hidden).clamp_(max=0.5)
-    return m.last(hidden.relu()) * m.other(m.last(hidden)).relu()
-
-
-def assign_as_data(m, y, x):
-    holder = torch.empty(0, dtype=x.dtype)
-    holder.data = m.bn(y)
-    return m.last(x * holder)
-
-
-@RECOMPUTE
-@pytest.mark.parametrize(
-    "rest", [read_natively, read_a_sum_natively, write_natively, assign_as_data]
-)
-def test_native_code_gets_the_values(recompute, rest):
-    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
-    for _ in range(3):
-        assert_same(step(model, input), step(torchs, input))
-
-
-@RECOMPUTE
-@pytest.mark.parametrize("ask", [torch.Tensor.is_contiguous, torch.Tensor.stride])
-def test_native_code_that_checks_the_layout_gets_the_values_after_a_fused_call(recompute, ask):
-    def rest(m, y, x):
-        hidden = m.bn(y).add_(x) if has_sum else m.bn(y)
-        output = m.last(hidden.relu())
-        if is_read:
-            with torch._C.DisableTorchFunction():
-                assert ask(hidden) == ask(y)
-            output = output * memory_of(hidden).clone()
-        return output
-
-    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
-    for has_sum, is_read in itertools.product([False, True], [False, True, True]):  # noqa: B007
-        assert_same(step(model, input), step(torchs, input))
-
-
-def test_other_native_code_that_follows_a_fused_call_is_told_the_way_out():
-    def after_a_fused_call(rest):
-        model.rest = FORWARDS["relu"]
-        model(input)
-        model.rest = rest
-        return model(input)
-
-    input, (model, torchs) = images(), pair(Written(read_natively).double().eval())
-    for rest in (
-        read_natively,
-        lambda m, y, x: Tagged(m.bn(y)),
-        lambda m, y, x: torch.utils.swap_tensors(m.bn(y), y.clone()),
-    ):
-        with pytest.raises(RuntimeError, match=r"ddpnorm\.fuse.*output\.contiguous\(\)"):
-            after_a_fused_call(rest)
-    output = after_a_fused_call(lambda m, y, x: m.last(x * memory_of(m.bn(y).contiguous())))
-    assert_same(output, torchs(input))
 
 
 def test_record_stream_reaches_the_allocator():

@@ -109,7 +109,17 @@ def through_data(tensor):
     return tensor
 
 
+def like_an_extension(tensor):
+    """Read its strides and then its memory, with no operator and no `__torch_function__`."""
+    with torch._C.DisableTorchFunction():
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        memory = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        memory.set_(tensor.untyped_storage(), *place)
+    return F.relu(tensor) + memory.sin()
+
+
 USES = [
+    like_an_extension,
     *(Square.apply, Halve.apply, lambda x: Reverse.apply(x).clone(), in_no_grad, through_data),
     lambda x: StraightThrough.apply(x, F.silu(x)),
     lambda x: x + float(x.detach().cpu().numpy().mean()),

@@ -1,0 +1,210 @@
+"""A fused layer's output in the hands of TorchScript and C++ extensions, which pass Python by."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..support import assert_same, images
+from .test_fuse import FORWARDS, RECOMPUTE, Tagged, Written, pair, step
+from .test_fuse_programs import Halve, Reverse, Square, as_a_later_call
+
+WAY_OUT = r"ddpnorm\.fuse.*output\.contiguous\(\)"
+
+
+def memory_of(tensor):
+    """Get at a tensor with no operator and no `__torch_function__`, as an extension does."""
+    with torch._C.DisableTorchFunction():
+        memory = (ctypes.c_double * tensor.numel()).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return torch.frombuffer(memory, dtype=torch.float64).view(tensor.shape)
+
+
+def read_natively(m, y, x):
+    return m.last(x * memory_of(m.bn(y)))
+
+
+def read_a_sum_natively(m, y, x):
+    return m.last(x * memory_of(m.bn(y).add_(x)))
+
+
+def write_natively(m, y, x):
+    hidden = m.bn(y)
+    memory_of(hidden).clamp_(max=0.5)
+    return m.last(hidden.relu()) * m.other(m.last(hidden)).relu()
+
+
+def assign_as_data(m, y, x):
+    holder = torch.empty(0, dtype=x.dtype)
+    holder.data = m.bn(y)
+    return m.last(x * holder)
+
+
+@RECOMPUTE
+@pytest.mark.parametrize(
+    "rest", [read_natively, read_a_sum_natively, write_natively, assign_as_data]
+)
+def test_native_code_gets_the_values(recompute, rest):
+    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
+    for _ in range(3):
+        assert_same(step(model, input), step(torchs, input))
+
+
+@RECOMPUTE
+@pytest.mark.parametrize("ask", [torch.Tensor.is_contiguous, torch.Tensor.stride])
+def test_native_code_that_checks_the_layout_gets_the_values_after_a_fused_call(recompute, ask):
+    def rest(m, y, x):
+        hidden = m.bn(y).add_(x) if has_sum else m.bn(y)
+        output = m.last(hidden.relu())
+        if is_read:
+            with torch._C.DisableTorchFunction():
+                assert ask(hidden) == ask(y)
+            output = output * memory_of(hidden).clone()
+        return output
+
+    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
+    for has_sum, is_read in itertools.product([False, True], [False, True, True]):  # noqa: B007
+        assert_same(step(model, input), step(torchs, input))
+
+
+def test_other_native_code_that_follows_a_fused_call_is_told_the_way_out():
+    def after_a_fused_call(rest):
+        model.rest = FORWARDS["relu"]
+        model(input)
+        model.rest = rest
+        return model(input)
+
+    input, (model, torchs) = images(), pair(Written(read_natively).double().eval())
+    for rest in (
+        read_natively,
+        lambda m, y, x: Tagged(m.bn(y)),
+        lambda m, y, x: torch.utils.swap_tensors(m.bn(y), y.clone()),
+    ):
+        with pytest.raises(RuntimeError, match=WAY_OUT):
+            after_a_fused_call(rest)
+    output = after_a_fused_call(lambda m, y, x: m.last(x * memory_of(m.bn(y).contiguous())))
+    assert_same(output, torchs(input))
+
+
+@functools.cache
+def scripts():
+    """Return functions that alias or write their argument, some after a call back to Python."""
+
+    def read(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    def write(x: torch.Tensor) -> torch.Tensor:
+        return x.neg_()
+
+    def view(x):
+        return x.transpose(2, 3)
+
+    def save(x):
+        return x * x
+
+    def negate(x):
+        return x.neg_()
+
+    def read_and_return(x):
+        read(x)
+        return x
+
+    def read_and_negate(x):
+        read(x)
+        return x.neg_()
+
+    def have_written(x):
+        write(x)
+        return x + 1
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of its deprecation
+        read, write = map(torch.jit.ignore, (read, write))
+        functions = view, save, negate, read_and_return, read_and_negate, have_written
+        return list(map(torch.jit.script, functions))
+
+
+PYTHON = [
+    *(torch.neg_, torch.relu_, F.silu, Square.apply, Halve.apply, Reverse.apply),
+    *(lambda x: x.add_(torch.ones_like(x)), lambda x: x[:], lambda x: x.as_subclass(torch.Tensor)),
+    lambda x: x + x.numpy(force=True).mean(),
+    lambda x: x + x.tolist()[0][0][0][0],
+]
+
+
+def aliasing(m, y, x, seed):
+    """Use the output and what is made from it in any order, and keep every name until the end."""
+    rng, names = random.Random(seed), [m.bn(y).add_(x) if seed % 4 == 0 else m.bn(y)]
+    for _ in range(rng.randint(1, 4)):
+        use, tensor = rng.choice(rng.choice([scripts(), PYTHON])), rng.choice([names[0], *names])
+        with FlopCounterMode(display=False) if rng.random() < 0.2 else contextlib.nullcontext():
+            names.append(use(tensor))
+    m.kept = names[0]
+    if rng.random() < 0.5:
+        m.kept.retain_grad()
+    return sum(m.last(each * 1) * rng.random() for each in names)
+
+
+@RECOMPUTE
+def test_random_aliases_and_writes(recompute):
+    def outcome(model):
+        try:
+            results = step(model, input)[:3]
+        except RuntimeError as error:
+            assert "inplace" in str(error)
+            return None
+        return results, model.kept.grad if model.kept.retains_grad else None
+
+    input, compared = images(), 0
+    for seed in range(300):
+        model, torchs = pair(Written(functools.partial(aliasing, seed=seed)).double(), recompute)
+        if (expected := outcome(torchs)) is not None:
+            with as_a_later_call(seed % 3 > 0):
+                assert_same(outcome(model), expected)
+            compared += 1
+    assert compared > 200
+
+
+@pytest.mark.parametrize("use", [Square.apply, Reverse.apply, lambda x: scripts()[1](x)])
+def test_the_caller_gets_a_plain_tensor_that_native_code_has_saved(use):
+    def rest(m, y, x):
+        hidden = m.bn(y)
+        return hidden, m.last(use(hidden))
+
+    model, _ = pair(Written(rest).double())
+    assert type(model(images())[0]) is torch.Tensor
+
+
+def test_another_subclass_gets_its_turn_beside_an_output_that_native_code_holds():
+    def rest(m, y, x):
+        hidden = m.bn(y)
+        square = Square.apply(hidden)
+        product = hidden * x.as_subclass(Tagged)
+        assert type(product) is Tagged
+        return product.as_subclass(torch.Tensor) + square
+
+    input, (model, torchs) = images(), pair(Written(rest).double())
+    assert_same(step(model, input), step(torchs, input))
+
+
+def test_a_write_to_a_returned_output_that_native_code_has_kept_raises():
+    def rest(m, y, x):
+        kept.append(hidden := m.bn(y))
+        return hidden
+
+    kept = torch._C.ScriptList([torch.ones(1)])  # a container in C++, as a script's attributes are
+    model, _ = pair(Written(rest).double())
+    output = model(images())
+    assert_same(kept[1] * 1, output)
+    with pytest.raises(RuntimeError, match=WAY_OUT):
+        kept[1].neg_()
+    output.neg_()
+    with pytest.raises(RuntimeError, match=WAY_OUT):
+        kept[1].sum()
