@@ -64,7 +64,7 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
         device=like.device,
         dispatch_sizes_strides_policy="strides",
     )
-    if _forbid_pointers_with:
+    if _forbid_pointers_with and not is_profiling():  # a profiler reads the address
         _forbid_pointers_with(_storage_of(tensor), message)
     else:
         _forbid_pointers(tensor)
@@ -102,15 +102,19 @@ def can_exchange(tensor: Tensor) -> bool:
     return True
 
 
-def as_plain_tensors() -> contextlib.AbstractContextManager[Any]:
-    """Within this, no `__torch_function__` runs, and no profiler takes a reference to a tensor."""
+def as_plain_tensors(is_shown: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Within this, no `__torch_function__` runs, and no profiler takes a reference to a tensor.
+
+    If `is_shown`, a profiler gets one event for all of it.
+    """
     is_recorded = is_profiling() and not getattr(_thread, "is_hidden", False)
-    return _unrecorded() if is_recorded else without_function_modes()
+    return _unrecorded(is_shown) if is_recorded else without_function_modes()
 
 
 @contextlib.contextmanager
-def _unrecorded() -> Iterator[None]:
-    with without_function_modes(), torch.profiler.record_function("ddpnorm::batch_norm_output"):
+def _unrecorded(is_shown: bool) -> Iterator[None]:
+    event = torch.profiler.record_function("ddpnorm::batch_norm_output")
+    with without_function_modes(), event if is_shown else contextlib.nullcontext():
         _thread.is_hidden = True
         _record_operators(False)
         try:

@@ -94,7 +94,8 @@ class StandIn(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Serve the callers that pass Python by, such as TorchScript and C++ extensions."""
-        with as_plain_tensors():
+        is_query = is_layout_query(func)  # a profiler asks those while it is recording an event
+        with as_plain_tensors(is_shown=not is_query):
             for tensor in (t for t in tensors_in((args, kwargs)) if type(t) is StandIn):
                 if tensor.pending is not None:
                     _give_memory(tensor, _write_plain(tensor, "its output went to native code")[0])
@@ -103,7 +104,7 @@ class StandIn(Tensor):
                     tensor.has_views = True
                 _refuse_split_history(tensor, written_tensors(func, args, kwargs or {}))
             with without_subclass_dispatch():
-                return None if is_layout_query(func) else func(*args, **(kwargs or {}))
+                return None if is_query else func(*args, **(kwargs or {}))
 
 
 def new_stand_in(like: Tensor) -> StandIn:

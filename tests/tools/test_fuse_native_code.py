@@ -182,6 +182,18 @@ def test_the_caller_gets_a_plain_tensor_that_native_code_has_saved(use):
     assert type(model(images())[0]) is torch.Tensor
 
 
+@pytest.mark.parametrize("use", [Square.apply, lambda x: scripts()[0](x)])
+def test_a_profiler_records_the_shapes_that_native_code_is_given(use):
+    def shapes(model):
+        with as_a_later_call(True), torch.profiler.profile(record_shapes=True) as profile:
+            model(input)
+        names = "aten::conv2d", "Square", "aten::transpose"
+        return [event.input_shapes for event in profile.events() if event.name in names]
+
+    input, (model, torchs) = images(), pair(Written(lambda m, y, x: m.last(use(m.bn(y)))).double())
+    assert shapes(model) == shapes(torchs)
+
+
 def test_another_subclass_gets_its_turn_beside_an_output_that_native_code_holds():
     def rest(m, y, x):
         hidden = m.bn(y)
