@@ -15,7 +15,7 @@ from .._compat.storage import record_streams_of_lazy_clones
 from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
 from ..ops.deferred import start, write_at_once
-from ..ops.pending import LazyCopy, Outcome, Pending, context_of, is_on_side_stream
+from ..ops.pending import Outcome, Pending, context_of, is_on_side_stream
 from ..ops.recompute import Kept, Recipe
 from ..ops.stand_in import StandIn, new_stand_in, settle
 from ..ops.traced import BatchNormOptions
@@ -171,7 +171,7 @@ class _Call:
         stand_in = new_stand_in(input)
         call, activated = start(stand_in, plan, tensors, *rest)
         outcome.is_deferred, outcome.obstacle = True, "nothing used its output"
-        pending = Pending(call, LazyCopy(input, forward), context_of(input), forward, outcome)
+        pending = Pending(call, forward.lazy_copy(input), context_of(input), forward, outcome)
         if activated is not None:
             pending.activated, pending.node = activated, activated.grad_fn
             if self._recomputes():

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
 
 from .._compat.checkpoint import is_in_checkpoint
 from .._compat.modes import is_watched, without_dispatch_modes, without_function_modes
-from .._compat.storage import storage_address
+from .._compat.storage import is_copy_on_write, lazy_clone, storage_address, unmark
 from .._compat.tensor import are_plain, from_weak_reference, is_capturing
 
 # Up to this many bytes, a new copy is cheaper than a comparison, for which a GPU's host must wait.
@@ -103,3 +103,24 @@ def watch(tensor: Tensor) -> Memory:
     """Return the tensor's memory, which is kept only if a protected call is about to write it."""
     address, is_trainable = plain_address(tensor), tensor.requires_grad and tensor.is_leaf
     return watched.get(address) or watched.setdefault(address, Memory(tensor, is_trainable))
+
+
+class LazyCopy:
+    """A tensor's present values. They are copied only if something writes to it in the meantime."""
+
+    __slots__ = ("_marked", "values")
+
+    def __init__(self, tensor: Tensor, given: Container[int]) -> None:
+        """`given` has the addresses of the storages that came from the model's caller."""
+        self._marked: Tensor | None = None
+        detached, values = tensor.detach(), None
+        # A write would move the tensor, and others may be reading the caller's, on any thread.
+        if storage_address(tensor) not in given:
+            self._marked = None if is_copy_on_write(tensor) else detached
+            values = lazy_clone(detached)
+        self.values = detached.clone() if values is None else values
+
+    def __del__(self) -> None:
+        if self._marked is not None:
+            del self.values
+            unmark(self._marked)

@@ -10,10 +10,10 @@ from torch import Tensor, is_grad_enabled
 
 from .._compat.checkpoint import find_regions, may_be_in_checkpoint
 from .._compat.modes import is_transforming
-from .._compat.storage import is_copy_on_write, lazy_clone, storage_address, unmark
 from .._compat.tensor import current_stream
 from ..backends.interface import Maybe, Variant
 from .deferred import Deferred
+from .memory import LazyCopy
 from .recompute import Recipe, Recipes, Sources
 
 
@@ -40,25 +40,9 @@ class Forward:
         self.recipes = Recipes()
         self.given: set[int] = set()  # the addresses of its arguments' storages
 
-
-class LazyCopy:
-    """A tensor's present values. They are copied only if something writes to it in the meantime."""
-
-    __slots__ = ("_marked", "values")
-
-    def __init__(self, tensor: Tensor, forward: Forward) -> None:
-        self._marked: Maybe = None
-        detached, values = tensor.detach(), None
-        # A write would move the tensor, and others may be reading the caller's, on any thread.
-        if storage_address(tensor) not in forward.given:
-            self._marked = None if is_copy_on_write(tensor) else detached
-            values = lazy_clone(detached)
-        self.values = detached.clone() if values is None else values
-
-    def __del__(self) -> None:
-        if self._marked is not None:
-            del self.values
-            unmark(self._marked)
+    def lazy_copy(self, tensor: Tensor) -> LazyCopy:
+        self.recipes.forget_if_written(tensor)  # since the copy will mark it as unwritten
+        return LazyCopy(tensor, self.given)
 
 
 def checkpoints_around() -> tuple[Any, ...]:

@@ -16,10 +16,11 @@ from torch.autograd.function import BackwardCFunction
 
 from .._compat.autograd import ACCUMULATORS, next_node_number, number_of, saved_slots
 from .._compat.modes import unobserved, without_function_modes
-from .._compat.storage import is_copy_on_write, mark
+from .._compat.storage import is_copy_on_write, mark, storage_address
 from .._compat.tensor import are_plain, is_capturing, version
 from ..backends.interface import Variant
 from .deferred import Deferred
+from .memory import LazyCopy
 
 _LONGEST_CHAIN = 16  # of recipes that each need the one before, which is made by recursion
 
@@ -27,17 +28,22 @@ _LONGEST_CHAIN = 16  # of recipes that each need the one before, which is made b
 class Kept:
     """A tensor that a recipe needs."""
 
-    __slots__ = ("_tensor", "_version")
+    __slots__ = ("__weakref__", "_copy", "_tensor", "_version")
     depth = 0
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), version(tensor)
+    def __init__(self, tensor: Tensor, copy: LazyCopy | None = None) -> None:
+        """A `copy` has the values after a write that torch doesn't count, as through `.data`."""
+        self._tensor, self._version, self._copy = tensor.detach(), version(tensor), copy
+
+    def drop_unneeded_copy(self) -> None:
+        if storage_address(self.peek()) == storage_address(self._tensor):
+            self._copy = None
 
     def is_unchanged(self) -> bool:
         return version(self._tensor) == self._version
 
     def peek(self) -> Tensor:
-        return self._tensor
+        return self._tensor if self._copy is None else self._copy.values
 
     def take(self) -> Tensor:
         if not self.is_unchanged():
@@ -48,7 +54,7 @@ class Kept:
                 "input or the residual of a batch norm whose output is recomputed. Write to a "
                 "copy of it, or call ddpnorm.fuse without recompute=True."
             )
-        return self._tensor
+        return self.peek()
 
 
 class Recipe:
@@ -117,9 +123,10 @@ class Recipes:
         self._by_node: dict[int, Recipe] = {}
         self._first_node = next_node_number()
         self._seen: set[int] = set()
+        self._residuals: list[weakref.ref[Kept]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._by_node)
+        return bool(self._by_node or self._residuals)
 
     def add(self, recipe: Recipe, output: Tensor) -> Recipe | None:
         if not mark(output):
@@ -128,12 +135,21 @@ class Recipes:
         self._seen.add(number)  # what is behind it was released before it was made
         return recipe
 
-    def source_of(self, residual: Tensor) -> Kept | Recipe:
-        node = residual.grad_fn
-        recipe = None if node is None else self._by_node.get(number_of(node))
+    def _of(self, output: Tensor) -> Recipe | None:
+        node = output.grad_fn if self._by_node else None
+        return None if node is None else self._by_node.get(number_of(node))
+
+    def forget_if_written(self, output: Tensor) -> None:
+        if (recipe := self._of(output)) is not None and not recipe.makes(output):
+            del self._by_node[number_of(output.grad_fn)]
+
+    def source_of(self, residual: Tensor, copy: LazyCopy) -> Kept | Recipe:
+        recipe = self._of(residual)
         if recipe is not None and recipe.depth < _LONGEST_CHAIN and recipe.makes(residual):
             return recipe.for_one_more_user()
-        return Kept(residual)
+        # Torch wouldn't have saved it, so the rest of the forward is free to write to it unseen.
+        self._residuals.append(weakref.ref(kept := Kept(residual, copy)))
+        return kept
 
     def release_behind(self, tensor: Tensor) -> None:
         """Put recipes in place of the outputs that the new nodes behind `tensor` have saved."""
@@ -158,6 +174,9 @@ class Recipes:
 
     def close(self) -> None:
         """Forget the recipes so far. The outputs that are still alive become ordinary tensors."""
+        while self._residuals:  # the first copy of a tensor unmarks it, so that one goes last
+            if kept := self._residuals.pop()():
+                kept.drop_unneeded_copy()
         for recipe in self._by_node.values():
             if (storage := recipe.storage()) is not None:
                 storage.data_ptr()  # which clears the mark

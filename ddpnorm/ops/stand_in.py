@@ -40,7 +40,7 @@ from .._compat.subclass import (
 from .._compat.tensor import are_plain, map_tensors, tensors_in, version
 from ..backends.interface import PLAIN, Maybe, Variant
 from .deferred import record_activation, record_relu, record_sum
-from .pending import LazyCopy, Pending, context_of
+from .pending import Pending, context_of
 
 NO_MEMORY = (
     "native code was handed the output of a batch norm that ddpnorm.fuse had yet to finish. Pass "
@@ -252,10 +252,11 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
         return None
     forward = pending.forward
     total = Pending(pending.call, pending.input, pending.context, forward, pending.outcome)
+    total.residual = forward.lazy_copy(other)
     if pending.sources is not None:
         forward.recipes.release_behind(other)
-        total.sources = pending.sources[0], forward.recipes.source_of(other)
-    total.residual = LazyCopy(other, forward)
+        if is_copy_on_write(total.residual.values):  # a real copy is as dear to keep as the output
+            total.sources = pending.sources[0], forward.recipes.source_of(other, total.residual)
     result = input if inplace else new_stand_in(other)
     if is_grad_enabled():
         result = record_sum(input, other, [result])

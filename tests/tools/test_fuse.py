@@ -1,6 +1,7 @@
 """`fuse` fuses what people write, saves the memory, and leaves all else as it was."""
 
 import copy
+import functools
 import gc
 import pickle
 import re
@@ -147,7 +148,7 @@ def test_a_recomputed_output_has_the_same_bits_and_updates_nothing(device, dtype
         first = []
 
         def scaled(m, y, x, rest=rest, first=first):
-            output = rest(m, y, x)
+            output = rest(m, y, x.clone())
             first.extend([output.detach().clone(), weakref.ref(output.untyped_storage())])
             return output * x
 
@@ -172,6 +173,20 @@ def test_a_write_to_what_a_recomputation_needs_raises():
     assert_same(step(model, input), step(torchs, input))
     with pytest.raises(RuntimeError, match=r"modified by an inplace operation.*recompute"):
         step(ddpnorm.fuse(model, recompute=True), input)
+
+
+@EITHER_CALL
+def test_the_models_argument_may_be_written_after_it_was_a_residual():
+    def rest(m, y, x):
+        return m.last(m.bn(m.conv(x * 2)).add_(x).relu_())
+
+    def call(model, x):
+        output = model(argument := x.clone())
+        argument.data.zero_()
+        return output
+
+    input, models = images(), pair(Written(rest).double(), True)
+    assert_same(*(step(model, input, functools.partial(call, model)) for model in models))
 
 
 def written_after_use(m, y, x):
@@ -253,6 +268,19 @@ def capture_in_a_transform(m, y, x):
     return torch.func.grad(lambda x: (x * hidden).sin().sum())(x)
 
 
+def write_the_residual_unseen(m, y, x):
+    residual = x * 2
+    output = m.last(m.bn(y).add_(residual).relu_())
+    residual.data.neg_()
+    return m.other(output).relu() + residual
+
+
+def write_an_output_unseen_before_it_is_a_residual(m, y, x):
+    hidden = F.silu(m.bn(y))
+    hidden.data.neg_()
+    return m.other(y).add_(hidden).relu_() + m.last(hidden)
+
+
 def penalty_inside(m, y, x):
     hidden = m.bn(y)
     output = m.last(F.silu(hidden))
@@ -267,7 +295,8 @@ def penalty_inside(m, y, x):
         *(clamp_data, replace_data, change_weight_first, dlpack, penalty_inside),
         *(checkpoint_the_layer_and_its_activation, reentrant_after_the_layer),
         *(write_through_a_subclass, detach_after_it_is_saved, offload_a_later_use),
-        *(transform_after_an_activation, capture_in_a_transform),
+        *(transform_after_an_activation, capture_in_a_transform, write_the_residual_unseen),
+        write_an_output_unseen_before_it_is_a_residual,
         lambda m, y, x: torch.vmap(torch.relu)(m.bn(y)),
         lambda m, y, x: copy.deepcopy(m.bn(y).detach()) * torch.stack([m.other(y), x]).sum(0),
         lambda m, y, x: m.bn(y.transpose(2, 3)).relu() + m.other(y).float(),
