@@ -255,7 +255,8 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
     total.residual = forward.lazy_copy(other)
     if pending.sources is not None:
         forward.recipes.release_behind(other)
-        if is_copy_on_write(total.residual.values):  # a real copy is as dear to keep as the output
+        # A residual that outlives the forward, as an argument or a buffer does, may change unseen.
+        if other.grad_fn is not None and is_copy_on_write(total.residual.values):
             total.sources = pending.sources[0], forward.recipes.source_of(other, total.residual)
     result = input if inplace else new_stand_in(other)
     if is_grad_enabled():

@@ -176,13 +176,16 @@ def test_a_write_to_what_a_recomputation_needs_raises():
 
 
 @EITHER_CALL
-def test_the_models_argument_may_be_written_after_it_was_a_residual():
+def test_an_argument_or_a_state_may_be_written_after_it_was_a_residual():
     def rest(m, y, x):
-        return m.last(m.bn(m.conv(x * 2)).add_(x).relu_())
+        hidden = m.last(m.bn(m.conv(x * 2)).add_(x).relu_())
+        return m.last(m.other(hidden).add_(m.state).relu_())
 
     def call(model, x):
+        model.state = torch.ones_like(x)
         output = model(argument := x.clone())
         argument.data.zero_()
+        model.state.data.zero_()
         return output
 
     input, models = images(), pair(Written(rest).double(), True)
