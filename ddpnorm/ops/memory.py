@@ -12,7 +12,7 @@ from torch import Tensor
 from .._compat.checkpoint import is_in_checkpoint
 from .._compat.modes import is_watched, without_dispatch_modes, without_function_modes
 from .._compat.storage import is_copy_on_write, lazy_clone, storage_address, unmark
-from .._compat.tensor import are_plain, from_weak_reference, is_capturing
+from .._compat.tensor import are_plain, from_weak_reference, is_capturing, version
 
 # Up to this many bytes, a new copy is cheaper than a comparison, for which a GPU's host must wait.
 SMALL = 16 * 1024
@@ -75,6 +75,11 @@ class Memory:
         self.live = bytes_of(tensor)
         self.copy: Tensor | None = None
         self.is_trainable = is_trainable
+        self._alias, self._version = tensor.detach(), version(tensor)
+
+    def is_lost(self) -> bool:
+        """Return whether frozen values were written before anything had kept them."""
+        return not self.is_trainable and version(self._alias) != self._version
 
     def keep(self) -> None:
         if self.copy is None:
@@ -92,7 +97,7 @@ class Memory:
 
 
 def keep_before_write(tensor: Tensor) -> None:
-    memory = watched.get(plain_address(tensor)) if watched else None
+    memory = _watching(plain_address(tensor)) if watched else None
     # Outside a checkpoint, a write to a trained parameter is an optimizer's step.
     if memory is not None and (not memory.is_trainable or is_in_checkpoint()):
         with unseen():
@@ -102,7 +107,15 @@ def keep_before_write(tensor: Tensor) -> None:
 def watch(tensor: Tensor) -> Memory:
     """Return the tensor's memory, which is kept only if a protected call is about to write it."""
     address, is_trainable = plain_address(tensor), tensor.requires_grad and tensor.is_leaf
-    return watched.get(address) or watched.setdefault(address, Memory(tensor, is_trainable))
+    return _watching(address) or watched.setdefault(address, Memory(tensor, is_trainable))
+
+
+def _watching(address: int) -> Memory | None:
+    memory = watched.get(address)
+    if memory is not None and memory.is_lost():  # a copy made now would pass for the old values
+        watched.pop(address, None)
+        return None
+    return memory
 
 
 class LazyCopy:

@@ -566,6 +566,32 @@ def test_a_frozen_parameter_that_is_written_from_outside_raises():
         output.sum().backward()
 
 
+def doubles_its_scale(self, x):
+    output = (x * self.scale).sin()
+    self.write(self.scale)
+    return output
+
+
+def frozen_scale(write):
+    return module(doubles_its_scale, write=write, scale=nn.Parameter(ones(), requires_grad=False))
+
+
+def test_a_later_call_does_not_hide_a_write_from_outside():
+    model = ddpnorm.protect(frozen_scale(lambda scale: None))
+    output = kept(model, batch())
+    model.scale.mul_(3)
+    model.write = lambda scale: scale.mul_(2)
+    kept(model, batch()).sum().backward()
+    with pytest.raises(RuntimeError, match="frozen parameter of shape"):
+        output.sum().backward()
+
+
+def test_a_frozen_parameter_that_is_written_through_numpy():
+    model, x = ddpnorm.protect(frozen_scale(lambda scale: scale.numpy().__imul__(2))), batch()
+    kept(model, x).sum().backward()
+    assert_same((x.grad, model.scale), (x.cos(), 2 * ones()))
+
+
 # Compiled
 
 

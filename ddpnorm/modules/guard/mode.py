@@ -150,6 +150,8 @@ class StateMode(TorchFunctionMode):
         written = written_tensors(func, args, kwargs)
         for tensor in written:
             self._before_write(tensor)
+        if name in ("numpy", "__array__"):  # whose result can be written unseen
+            keep_before_write(args[0])
         if name == "__set__" and self.is_state(args[0]):
             func(*args)
             return self.add_state(args[:1])  # `.data` may have given it new memory
