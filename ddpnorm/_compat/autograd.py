@@ -226,6 +226,15 @@ def saved_slots(node: Node) -> Iterator[tuple[Tensor, Any]]:
                 yield tensor, slot
 
 
+def function_slots(ctx: Any) -> Iterator[tuple[Tensor, Any]]:
+    """Do the same for the node of an autograd Function."""
+    with contextlib.suppress(RuntimeError):  # they have been freed, or written since
+        slots = ctx._raw_saved_tensors
+        if not any(getattr(slot, "unpack_hook", None) for slot in slots):
+            pairs = zip(ctx.saved_tensors, slots, strict=True)
+            yield from (pair for pair in pairs if pair[0] is not None)
+
+
 def own_slot(ctx: Any) -> Any:
     """Return where to register hooks for the first tensor that a Function has saved."""
     return ctx._raw_saved_tensors[0]

@@ -25,6 +25,7 @@ from .autograd import (
     TASK_ID,
     call_when_task_ends,
     current_task,
+    function_slots,
     next_node_number,
     running_function,
 )
@@ -162,19 +163,18 @@ def recomputed_function(region: Any) -> str | None:
     return next((name for name in ("recompute_fn", "run_function") if name in vars(region)), None)
 
 
-def saved_by(region: Any) -> list[tuple[Any, Tensor]]:
-    """Return what a Function saved, or a checkpoint's inputs, each as a SavedTensor and unpacked.
+def saved_by(region: Any) -> list[tuple[Tensor, Any]]:
+    """Return what a Function saved, or a checkpoint's inputs, each unpacked and as a SavedTensor.
 
     No saved-tensor hooks may have been installed at the time, since this would run them.
     """
     with contextlib.suppress(RuntimeError):  # they have been freed, or written since
         if hasattr(region, "saved_args"):
             saved = [each for each in region.saved_args if type(each).__name__ == "SavedTensor"]
-            return [(each, each.unpack()) for each in saved]
+            return [(each.unpack(), each) for each in saved]
         node = region.input_saver.grad_fn if hasattr(region, "input_saver") else region
         if node is not None:  # or else grad was disabled
-            pairs = zip(node._raw_saved_tensors, node.saved_tensors, strict=True)
-            return [pair for pair in pairs if pair[1] is not None]
+            return list(function_slots(node))
     return []
 
 

@@ -249,7 +249,10 @@ def may_be_saved(tensor: Tensor) -> bool:
     """Return whether anything else, such as an autograd graph, holds the tensor or its memory."""
     if _count_storage_users is None or may_be_saved_itself(tensor):
         return True
-    storage = tensor.untyped_storage()
+    try:
+        storage = tensor.untyped_storage()
+    except RuntimeError:  # it is sparse, say
+        return True
     return bool(_count_storage_users(storage._cdata) > 2)  # `tensor` and `storage` are two.
 
 

@@ -15,6 +15,7 @@ from .._compat.storage import record_streams_of_lazy_clones
 from ..backends.interface import Unnamed, Variant
 from ..ops.batch_norm import planned
 from ..ops.deferred import start, write_at_once
+from ..ops.memory import LazyCopy
 from ..ops.pending import Outcome, Pending, context_of, is_on_side_stream
 from ..ops.recompute import Kept, Recipe
 from ..ops.stand_in import StandIn, new_stand_in, settle
@@ -168,10 +169,12 @@ class _Call:
         input, outcome, forward = tensors[0], self.outcome, self.scope.forward
         if not forward.stand_ins:
             self.scope.prepare_for_stand_ins()
+        forward.recipes.forget_if_written(input)
         stand_in = new_stand_in(input)
         call, activated = start(stand_in, plan, tensors, *rest)
         outcome.is_deferred, outcome.obstacle = True, "nothing used its output"
-        pending = Pending(call, forward.lazy_copy(input), context_of(input), forward, outcome)
+        values = LazyCopy(input, forward.given)
+        pending = Pending(call, values, context_of(input), forward, outcome)
         if activated is not None:
             pending.activated, pending.node = activated, activated.grad_fn
             if self._recomputes():

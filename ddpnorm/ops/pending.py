@@ -40,10 +40,6 @@ class Forward:
         self.recipes = Recipes()
         self.given: set[int] = set()  # the addresses of its arguments' storages
 
-    def lazy_copy(self, tensor: Tensor) -> LazyCopy:
-        self.recipes.forget_if_written(tensor)  # since the copy will mark it as unwritten
-        return LazyCopy(tensor, self.given)
-
 
 def checkpoints_around() -> tuple[Any, ...]:
     if not may_be_in_checkpoint() or torch.is_inference_mode_enabled():

@@ -140,7 +140,9 @@ class Recipes:
         return None if node is None else self._by_node.get(number_of(node))
 
     def forget_if_written(self, output: Tensor) -> None:
-        if (recipe := self._of(output)) is not None and not recipe.makes(output):
+        """Call this before a LazyCopy is made, which would mark the tensor as unwritten."""
+        recipe = self._of(output)
+        if not (recipe is None or is_copy_on_write(output) or recipe.makes(output)):
             del self._by_node[number_of(output.grad_fn)]
 
     def source_of(self, residual: Tensor, copy: LazyCopy) -> Kept | Recipe:

@@ -40,6 +40,7 @@ from .._compat.subclass import (
 from .._compat.tensor import are_plain, map_tensors, tensors_in, version
 from ..backends.interface import PLAIN, Maybe, Variant
 from .deferred import record_activation, record_relu, record_sum
+from .memory import LazyCopy
 from .pending import Pending, context_of
 
 NO_MEMORY = (
@@ -252,7 +253,8 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
         return None
     forward = pending.forward
     total = Pending(pending.call, pending.input, pending.context, forward, pending.outcome)
-    total.residual = forward.lazy_copy(other)
+    forward.recipes.forget_if_written(other)
+    total.residual = LazyCopy(other, forward.given)
     if pending.sources is not None:
         forward.recipes.release_behind(other)
         # A residual that outlives the forward, as an argument or a buffer does, may change unseen.

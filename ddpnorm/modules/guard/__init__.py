@@ -4,6 +4,7 @@ A method runs as it was written, on the module's real state. Around it:
 
 - `methods` intercepts each call.
 - `mode` gives autograd a copy of any state that an operator may save.
+  `saved_state` makes up for what it can't see.
 - `replay` takes a snapshot in a checkpoint's first run, and recomputes on copies of that.
   `opaque` does so for each call, in a hand-written checkpoint.
   `attributes` adds what a checkpoint could read unnoticed.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 from torch.autograd.function import BackwardCFunction
 
+from ..._compat.autograd import next_node_number
 from ..._compat.checkpoint import (
     OUTSIDE,
     checkpoint_marker,
@@ -18,10 +18,11 @@ from ..._compat.checkpoint import (
     saved_by,
 )
 from ..._compat.module import all_modules, own_buffers
-from ..._compat.tensor import may_be_saved, version
-from ...ops.memory import plain_address, shared_copy, unseen, watch
+from ..._compat.tensor import may_be_saved
+from ...ops.memory import plain_address, unseen
 from ..state import places_in, state_tensors
 from .lost_gradients import is_from_a_first_run
+from .saved_state import OwnerOf, keep_saved
 from .stale_reads import watch_closures
 
 
@@ -43,6 +44,7 @@ class Call:
         # The running regions that it has started, and whether each saves tensors without hooks.
         self.started: dict[Any, bool] = {}
         self._last_ctx_size = 0
+        self.first_node = next_node_number()
         self.callers: tuple[nn.Module, ...] = ()  # whose calls are around this one, outermost first
 
     @cached_property
@@ -75,27 +77,26 @@ class Call:
         """Return how many attributes the regions that it has started have now."""
         return sum(len(vars(region)) for region in self.started)
 
-    def follow_regions(self, is_state: Callable[[Tensor], bool]) -> None:
+    def follow_regions(self, owner_of: OwnerOf) -> None:
         """Finish with the regions that have ended, and note those that have started."""
         self._marker = checkpoint_marker()
         running = [region for region in regions_around().recording if not self.began_in(region)]
         for region in [region for region in self.started if region not in running]:
             _end_first_run(region)
-            watch_closures(region, self.modules_in_reach, is_state)
-            for saved, tensor in saved_by(region) if self.started.pop(region) else ():
-                if is_state(tensor):
-                    _keep_saved(saved, tensor)
+            watch_closures(region, self.modules_in_reach, owner_of)
+            if self.started.pop(region):
+                keep_saved(saved_by(region), owner_of)
         for region in running:
-            watch_closures(region, self.modules_in_reach, is_state)
+            watch_closures(region, self.modules_in_reach, owner_of)
             # A non-reentrant checkpoint saves its inputs before it installs its own hooks.
             has_hooks = isinstance(region, BackwardCFunction) and has_saved_tensor_hooks()
             is_outermost = region is running[-1]
             self.started.setdefault(region, is_outermost and not (self._has_hooks or has_hooks))
         self.awaits_snapshot, self._last_ctx_size = bool(running), self._ctx_size()
 
-    def end(self, is_state: Callable[[Tensor], bool], is_outermost: bool) -> None:
+    def end(self, owner_of: OwnerOf, is_outermost: bool) -> None:
         if self.started:
-            self.follow_regions(is_state)
+            self.follow_regions(owner_of)
         for region in self.regions.recording if is_outermost else ():
             _end_first_run(region)
         if is_grad_enabled() and (new := self._new_buffers()):
@@ -125,16 +126,3 @@ def _end_first_run(region: Any) -> None:
     replay = vars(region).get("_ddpnorm_replay")
     if replay is not None and isinstance(region, BackwardCFunction):
         replay.gradient_check.end_first_run()
-
-
-@unseen()
-def _keep_saved(saved: Any, tensor: Tensor) -> None:
-    """Make a SavedTensor unpack as it is now. While unchanged, it is the tensor itself."""
-    memory, copy = watch(tensor), shared_copy(tensor)
-    old = version(tensor), plain_address(tensor)
-
-    def unpack(kept: tuple[Tensor, Tensor]) -> Tensor:
-        return kept[memory.copy is not None or (version(tensor), plain_address(tensor)) != old]
-
-    with contextlib.suppress(RuntimeError):  # the Function has registered hooks itself
-        saved.register_hooks(lambda _: (tensor, copy), unpack)

@@ -12,8 +12,10 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._compat.autograd import SHOWS_PACKING
 from ..._compat.checkpoint import (
     find_regions,
+    has_saved_tensor_hooks,
     is_from_checkpointing,
     is_starting_checkpoint,
     recomputed_function,
@@ -26,15 +28,16 @@ from ..._compat.modes import (
     without_function_modes,
     written_tensors,
 )
-from ..._compat.module import all_modules
-from ..._compat.tensor import tensors_in
+from ..._compat.module import all_modules, own_buffers
+from ..._compat.tensor import may_be_saved, tensors_in
 from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, plain_address, shared_copy, unseen
-from ..state import state_tensors
+from ..state import places_in, state_tensors
 from . import lost_gradients
 from .attributes import Attributes
 from .batch_norm import redirected_batch_norm
 from .call import Call
+from .saved_state import keep_saved_in_graph
 
 _SIZES = frozenset({"dim", "size", "numel", "is_contiguous"})
 # Frozen parameters that a call has written. Most are never written, and are too large to copy.
@@ -79,7 +82,7 @@ class StateMode(TorchFunctionMode):
             callback()
         if self.calls[-1].must_follow_regions():
             with without_function_modes():
-                self.calls[-1].follow_regions(self.is_state)
+                self.calls[-1].follow_regions(self.owner_of)
 
     def before_own_code(self) -> None:
         """Prepare for the innermost call's own code to use its state."""
@@ -104,7 +107,24 @@ class StateMode(TorchFunctionMode):
         if not self.calls:
             self.__exit__(*error)
         with without_function_modes():
-            call.end(self.is_state, is_outermost=not self.calls)
+            call.end(self.owner_of, is_outermost=not self.calls)
+            if is_grad_enabled():
+                self._keep_if_saved(call)
+
+    def _keep_if_saved(self, call: Call) -> None:
+        """Search the graph of a call that has ended, if something else holds any of its state."""
+        # Hooks have taken what was saved. In older torch, looking would recompute a checkpoint.
+        if has_saved_tensor_hooks() or (self.has_checkpoints and not SHOWS_PACKING):
+            return
+        state = [*own_buffers(call.module).values()]
+        if not self.calls:  # a full scan would slow small layers, and any write has made one
+            state += self._state.values()
+            for module in self._unscanned[1:]:
+                state += own_buffers(module).values()
+        for tensor in state:
+            if tensor is not None and may_be_saved(tensor) and self.is_state(tensor):
+                results = places_in(call.output) | state_tensors(call.modules)
+                return keep_saved_in_graph(results.values(), call.first_node, self.owner_of)
 
     def is_running(self, module: nn.Module) -> bool:
         """Return whether the innermost call is this module's, in the same regions as now."""
@@ -122,11 +142,14 @@ class StateMode(TorchFunctionMode):
                 self.add_state(state_tensors(modules).values())
         return self._state
 
-    def is_state(self, tensor: Tensor) -> bool:
+    def owner_of(self, tensor: Tensor) -> Tensor | None:
+        """Return the state that shares this tensor's memory, unless that is large and constant."""
         owner = None if tensor.requires_grad else self.state().get(plain_address(tensor))
-        if isinstance(owner, nn.Parameter):
-            return owner.nbytes <= SMALL or owner in _changing_parameters
-        return owner is not None
+        is_large_parameter = isinstance(owner, nn.Parameter) and owner.nbytes > SMALL
+        return None if is_large_parameter and owner not in _changing_parameters else owner
+
+    def is_state(self, tensor: Tensor) -> bool:
+        return self.owner_of(tensor) is not None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

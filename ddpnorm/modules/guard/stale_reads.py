@@ -33,6 +33,7 @@ from ..state import (
     plain_attributes,
 )
 from .attributes import Attributes, has_attributes
+from .saved_state import OwnerOf
 
 Values = dict[Place, Any]
 
@@ -162,7 +163,7 @@ def _affects_gradients() -> bool:
 
 
 def watch_closures(
-    region: Any, modules: Callable[[], Iterable[nn.Module]], is_state: Callable[[Tensor], bool]
+    region: Any, modules: Callable[[], Iterable[nn.Module]], owner_of: OwnerOf
 ) -> None:
     """Wrap the functions that a Function keeps on its `ctx`. They may use any of `modules()`."""
     if recomputed_function(region):
@@ -170,7 +171,7 @@ def watch_closures(
     functions, captured = {}, []
     for name, value in vars(region).items():
         held = _held_by(value)
-        tensors = [each for each in held if isinstance(each, Tensor) and is_state(each)]
+        tensors = [t for t in held if isinstance(t, Tensor) and owner_of(t) is not None]
         # Any other function, such as an activation, stays: a backward may know it by identity.
         if tensors or any(isinstance(each, nn.Module) for each in held):
             functions[name] = value
