@@ -227,7 +227,7 @@ def saved_slots(node: Node) -> Iterator[tuple[Tensor, Any]]:
 
 
 def function_slots(ctx: Any) -> Iterator[tuple[Tensor, Any]]:
-    """Do the same for the node of an autograd Function."""
+    """Yield what an autograd Function has saved: each tensor, and where to register hooks."""
     with contextlib.suppress(RuntimeError):  # they have been freed, or written since
         slots = ctx._raw_saved_tensors
         if not any(getattr(slot, "unpack_hook", None) for slot in slots):

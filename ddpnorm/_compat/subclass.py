@@ -72,7 +72,7 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
 
 
 def is_layout_query(func: Any) -> bool:
-    """Return whether this is such a question. An answer of None lets torch give its own."""
+    """Return whether an operator asks about strides. To an answer of None, torch gives its own."""
     return func.overloadpacket.__name__.removeprefix("sym_") in _LAYOUT_QUERIES
 
 

@@ -22,7 +22,7 @@ OwnerOf = Callable[[Tensor], Tensor | None]
 
 
 def keep_saved_in_graph(outputs: Iterable[Tensor], first_node: int, owner_of: OwnerOf) -> None:
-    """Search the nodes behind `outputs`, back to the one with this number."""
+    """Protect the state that the nodes behind `outputs` have saved, back to this number."""
     for node in nodes_behind(outputs, first_node):
         slots = function_slots if isinstance(node, BackwardCFunction) else saved_slots
         keep_saved(slots(node), owner_of)
