@@ -93,42 +93,29 @@ def test_other_native_code_that_follows_a_fused_call_is_told_the_way_out():
     assert_same(output, torchs(input))
 
 
+# Through these operators, a script calls back to Python.
+_library = torch.library.Library("ddpnorm_callbacks", "DEF")
+_library.define("read(Tensor x) -> Tensor")
+_library.define("write(Tensor(a!) x) -> Tensor(a!)")
+_library.impl("read", lambda x: x.sin(), "CompositeImplicitAutograd")
+_library.impl("write", lambda x: x.neg_(), "CompositeImplicitAutograd")
+
+
 @functools.cache
 def scripts():
-    """Return functions that alias or write their argument, some after a call back to Python."""
-
-    def read(x: torch.Tensor) -> torch.Tensor:
-        return x.sin()
-
-    def write(x: torch.Tensor) -> torch.Tensor:
-        return x.neg_()
-
-    def view(x):
-        return x.transpose(2, 3)
-
-    def save(x):
-        return x * x
-
-    def negate(x):
-        return x.neg_()
-
-    def read_and_return(x):
-        read(x)
-        return x
-
-    def read_and_negate(x):
-        read(x)
-        return x.neg_()
-
-    def have_written(x):
-        write(x)
-        return x + 1
-
+    """Return scripts that alias or write their argument, some after a call back to Python."""
+    bodies = (
+        "return x.transpose(2, 3)",
+        "return x * x",
+        "return x.neg_()",
+        "return (torch.ops.ddpnorm_callbacks.read(x) * 0).add_(x)",
+        "y = torch.ops.ddpnorm_callbacks.read(x).detach()\n  return x.add_(y)",
+        "torch.ops.ddpnorm_callbacks.write(x)\n  return x + 1",
+        "torch.ops.ddpnorm_callbacks.write(x)\n  return x",
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of its deprecation
-        read, write = map(torch.jit.ignore, (read, write))
-        functions = view, save, negate, read_and_return, read_and_negate, have_written
-        return list(map(torch.jit.script, functions))
+        return [torch.jit.CompilationUnit(f"def f(x):\n  {body}\n").f for body in bodies]
 
 
 PYTHON = [
