@@ -60,7 +60,8 @@ def register_graph(device: torch.device) -> None:
 
     No Python runs inside a graph, so one of its guards follows the first rule before each call.
     """
-    bool(getattr(dynamo, _guard_that_keeps_ahead(device)))  # Dynamo guards only what is used
+    if getattr(dynamo, _guard_that_keeps_ahead(device)):
+        pass  # Dynamo guards a value only if a branch depends on it
 
 
 @dynamo.run_while_tracing
