@@ -184,9 +184,7 @@ def saved_tensors_of(node: Node) -> Iterator[Tensor]:
     is_custom = isinstance(node, BackwardCFunction)
     for name in ["saved_tensors"] if is_custom else _saved_names(type(node)):
         with contextlib.suppress(RuntimeError):  # it has been freed, or written since
-            saved = getattr(node, name)
-            tensors = saved if isinstance(saved, tuple) else [saved]
-            yield from (tensor for tensor in tensors if tensor is not None)
+            yield from (tensor for tensor in _as_tuple(getattr(node, name)) if tensor is not None)
 
 
 def may_ignore_statistics(node: Node) -> bool:
@@ -219,11 +217,19 @@ def saved_slots(node: Node) -> Iterator[tuple[Tensor, Any]]:
     """Yield what one of torch's own nodes has saved: each tensor, and where to register hooks."""
     for name in _saved_names(type(node)):
         with contextlib.suppress(RuntimeError):  # it has been freed, or written since
-            slot = getattr(node, f"_raw{name}")
-            if isinstance(slot, tuple) or getattr(slot, "unpack_hook", None):
-                continue
-            if (tensor := getattr(node, name)) is not None:
-                yield tensor, slot
+            slots = _as_tuple(getattr(node, f"_raw{name}"))
+            if not any(getattr(slot, "unpack_hook", None) for slot in slots):
+                pairs = zip(_as_tuple(getattr(node, name)), slots, strict=True)
+                yield from (pair for pair in pairs if pair[0] is not None)
+
+
+def _as_tuple(saved: Any) -> tuple[Any, ...]:
+    return saved if isinstance(saved, tuple) else (saved,)
+
+
+def hides_saved_tensors(node: Node) -> bool:
+    """Return whether a node is an extension's, optimized TorchScript's, or a write's to a view."""
+    return type(node).__name__ in ("CppFunction", "CopySlices")
 
 
 def function_slots(ctx: Any) -> Iterator[tuple[Tensor, Any]]:

@@ -77,6 +77,19 @@ def has_saved_tensor_hooks() -> bool:
     return _top_hooks(True) is not None if _top_hooks else _hooks_are_installed()
 
 
+def users_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """Return the innermost hooks, unless they are a checkpoint's or ours, or torch can't say."""
+    if not (hooks := _top_hooks and _top_hooks(True)):
+        return None
+    module = str(getattr(hooks[0], "__module__", ""))
+    return None if module.startswith(("torch.utils.checkpoint", "ddpnorm.")) else hooks
+
+
+def is_in_function() -> bool:
+    """Return whether this is the forward of an autograd Function, which turns forward grad off."""
+    return _forward_grad_enabled is not None and not _forward_grad_enabled()
+
+
 @contextlib.contextmanager
 def allowing_saved_tensor_hooks() -> Iterator[None]:
     """Lift any ban on them, such as that of `torch.func.grad`."""

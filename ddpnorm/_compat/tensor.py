@@ -1,8 +1,9 @@
 """What kind of tensor this is, who else holds it, and the cheap ways to make and use one."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -181,6 +182,21 @@ def version(tensor: Tensor) -> int | None:
         return None
 
 
+_preserving_version = find_or_warn(
+    "torch.autograd._unsafe_preserve_version_counter",
+    contextlib.nullcontext,
+    "a backward may raise after a protected module's write through .data",
+)
+
+
+@contextlib.contextmanager
+def as_if_written(tensor: Tensor) -> Iterator[None]:
+    """Within this, a node that has saved the tensor raises when it asks for it."""
+    with _preserving_version(tensor):
+        mark_written([tensor])
+        yield
+
+
 def stamp(tensor: Tensor) -> tuple[int | None, int]:
     """Return a tensor's version and address. A write changes one or the other."""
     try:
@@ -245,7 +261,7 @@ def may_be_saved_itself(tensor: Tensor) -> bool:
     return _count_users is None or _count_users(tensor) > 1
 
 
-def may_be_saved(tensor: Tensor) -> bool:
+def may_be_saved(tensor: Tensor, known_aliases: int = 0) -> bool:
     """Return whether anything else, such as an autograd graph, holds the tensor or its memory."""
     if _count_storage_users is None or may_be_saved_itself(tensor):
         return True
@@ -253,7 +269,7 @@ def may_be_saved(tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
     except RuntimeError:  # it is sparse, say
         return True
-    return bool(_count_storage_users(storage._cdata) > 2)  # `tensor` and `storage` are two.
+    return bool(_count_storage_users(storage._cdata) > 2 + known_aliases)  # two are here
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -22,5 +22,6 @@ def test_steps_keep_the_counts_of_the_singletons(tool):
         gc.collect()
         return torch.tensor([sys.getrefcount(each) for each in (None, True, False)])
 
-    before = counts_after(10)
-    assert (before - counts_after(CALLS)).max() < CALLS / 2
+    # A dropped reference shows in every stretch. What other tests have left is freed only once.
+    counts = torch.stack([counts_after(steps) for steps in (10, CALLS, CALLS, CALLS)])
+    assert (-counts.diff(dim=0)).amin(0).max() < CALLS / 2

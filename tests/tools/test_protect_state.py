@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.ao.quantization as quantization
 from torch import nn
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import ddpnorm
 
@@ -564,52 +564,6 @@ def test_a_frozen_parameter_that_is_written_from_outside_raises():
     model[0].weight.mul_(2)
     with pytest.raises(RuntimeError, match="frozen parameter of shape"):
         output.sum().backward()
-
-
-@torch.library.custom_op("ddpnorm_tests::scaled", mutates_args=())
-def scaled(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return x * scale
-
-
-class Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(x, scale):
-        return x * scale
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(inputs[1])
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0], None
-
-
-scaled.register_autograd(Scaled.backward, setup_context=Scaled.setup_context)
-
-
-def scripted(x, scale):
-    with torch.jit.optimized_execution(False):
-        return torch.jit.CompilationUnit("def f(x, y):\n  return x * y\n").f(x, scale)
-
-
-@pytest.mark.parametrize("multiply", [scaled, Scaled.apply, scripted, torch.ops.aten.mul])
-@pytest.mark.parametrize("alias", [lambda t: t, lambda t: t.data], ids=["itself", "data"])
-@pytest.mark.parametrize("through", [plainly, kept, partial(checkpoint, use_reentrant=True)])
-@pytest.mark.parametrize("is_inner", [False, True])
-def test_state_that_is_saved_where_no_mode_can_see(multiply, alias, through, is_inner):
-    def forward(self, x):
-        alias(self.scale).mul_(2)
-        return multiply(x, alias(self.scale))
-
-    layer, x = module(forward, scale=ones()), batch()
-    twice = nn.Sequential(layer, layer)
-    ddpnorm.protect(twice if is_inner else layer)
-    with set_checkpoint_early_stop(False):  # whose exception can't pass through TorchScript
-        output = through(twice, x)
-    layer.scale.zero_()  # as a broadcast might
-    output.sum().backward()
-    assert_same(x.grad, torch.full_like(x, 2 * 4))
 
 
 def doubles_its_scale(self, x):

@@ -22,7 +22,7 @@ from ..._compat.tensor import may_be_saved
 from ...ops.memory import plain_address, unseen
 from ..state import places_in, state_tensors
 from .lost_gradients import is_from_a_first_run
-from .saved_state import OwnerOf, keep_saved
+from .saved_state import OwnerOf, around_users_hooks, keep_saved
 from .stale_reads import watch_closures
 
 
@@ -60,6 +60,12 @@ class Call:
                 found.update(dict.fromkeys(all_modules(module)))
         return found
 
+    def wrap_callers_hooks(self, owner_of: OwnerOf) -> None:
+        """Wrap any saved-tensor hooks of the user's, until the call ends."""
+        if hooks := around_users_hooks(owner_of):
+            self.cleanup.enter_context(hooks)
+            self._marker = self._first_marker = checkpoint_marker()
+
     def began_in(self, region: Any) -> bool:
         return region is self.regions.replaying or region in self.regions.recording
 
@@ -79,6 +85,9 @@ class Call:
 
     def follow_regions(self, owner_of: OwnerOf) -> None:
         """Finish with the regions that have ended, and note those that have started."""
+        if hooks := around_users_hooks(owner_of):  # the call's own code has installed some
+            hooks.__exit__()  # which removes those, so that the end of their block removes these
+            hooks.__enter__()
         self._marker = checkpoint_marker()
         running = [region for region in regions_around().recording if not self.began_in(region)]
         for region in [region for region in self.started if region not in running]:

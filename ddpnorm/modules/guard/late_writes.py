@@ -1,12 +1,12 @@
-"""Installs a snapshot for a recomputation, and raises if the backward then writes its copies.
+"""Raises if a backward writes to a copy of the state, where that write would be lost.
 
-A hook or a Function may keep a copy in order to write to it, and that write would be lost.
+A recomputation runs on copies, and a Function gets one of a saved tensor that has changed since.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -21,8 +21,7 @@ from ..snapshot import Copies, Snapshot
 
 def install(snapshot: Snapshot, stack: contextlib.ExitStack) -> Copies:
     copies = stack.enter_context(snapshot.installed())
-    if current_task() != NO_TASK and found[ENGINE]:
-        stack.callback(_watch, copies)
+    stack.callback(refuse_writes, copies.by_id.values())
     return copies
 
 
@@ -35,20 +34,20 @@ class _Watched:
     def __call__(self) -> None:
         if any(was_written() for _, was_written in self.copies):
             raise RuntimeError(
-                "a backward wrote to a protected module's tensor that it had kept from a "
-                "checkpoint's recomputation, which runs on copies. Keep the module instead, and "
-                "look the tensor up in the backward."
+                "a backward wrote to a copy of a protected module's tensor. It gets one from a "
+                "checkpoint's recomputation, or if the tensor has changed since it was saved. "
+                "Keep the module instead, and look the tensor up in the backward."
             )
         self.copies = [each for each in self.copies if _may_be_held(each[0])]
 
 
-def _watch(copies: Copies) -> None:
-    if not copies.by_id:
+def refuse_writes(copies: Collection[Tensor]) -> None:
+    if not copies or current_task() == NO_TASK or not found[ENGINE]:
         return
     watched = callback_of_task(_Watched)
     with unseen():
         watched()  # which frees those of earlier recomputations
-        distinct = {plain_address(copy) or id(copy): copy for copy in copies.by_id.values()}
+        distinct = {plain_address(copy) or id(copy): copy for copy in copies}
         watched.copies += map(_with_test, distinct.values())
 
 

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..._compat.autograd import SHOWS_PACKING
+from ..._compat.autograd import SHOWS_PACKING, next_node_number
 from ..._compat.checkpoint import (
     find_regions,
     has_saved_tensor_hooks,
@@ -29,7 +29,7 @@ from ..._compat.modes import (
     written_tensors,
 )
 from ..._compat.module import all_modules, own_buffers
-from ..._compat.tensor import may_be_saved, tensors_in
+from ..._compat.tensor import tensors_in
 from ...ops.functional import BatchNormArguments, instance_norm
 from ...ops.memory import SMALL, keep_before_write, plain_address, shared_copy, unseen
 from ..state import places_in, state_tensors
@@ -37,9 +37,10 @@ from . import lost_gradients
 from .attributes import Attributes
 from .batch_norm import redirected_batch_norm
 from .call import Call
-from .saved_state import keep_saved_in_graph
+from .saved_state import SavedState
 
 _SIZES = frozenset({"dim", "size", "numel", "is_contiguous"})
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 # Frozen parameters that a call has written. Most are never written, and are too large to copy.
 _changing_parameters = WeakTensorKeyDictionary()
 
@@ -70,6 +71,7 @@ class StateMode(TorchFunctionMode):
         self.on_next_event: Callable[[], None] | None = None  # an operator, a call or an access
         self._state: dict[int, Tensor] = {}  # by address
         self._unscanned: list[nn.Module] = []  # read when first needed: many calls never ask
+        self._saved = SavedState()
         self._on_own_operator, self._before_checkpoint = on_own_operator, before_checkpoint
         self._on_use = on_use
         self.has_checkpoints = False  # a call has started one, or is about to
@@ -116,15 +118,13 @@ class StateMode(TorchFunctionMode):
         # Hooks have taken what was saved. In older torch, looking would recompute a checkpoint.
         if has_saved_tensor_hooks() or (self.has_checkpoints and not SHOWS_PACKING):
             return
-        state = [*own_buffers(call.module).values()]
-        if not self.calls:  # a full scan would slow small layers, and any write has made one
-            state += self._state.values()
-            for module in self._unscanned[1:]:
-                state += own_buffers(module).values()
-        for tensor in state:
-            if tensor is not None and may_be_saved(tensor) and self.is_state(tensor):
-                results = places_in(call.output) | state_tensors(call.modules)
-                return keep_saved_in_graph(results.values(), call.first_node, self.owner_of)
+        # A full scan would slow small layers, and any write has made one.
+        modules, scanned = ([call.module], {}) if self.calls else (self._unscanned, self._state)
+        state = [*scanned.values(), *(b for each in modules for b in own_buffers(each).values())]
+        if any(t is not None and self._saved.is_held(t) and self.is_state(t) for t in state):
+            tensors = [*state_tensors(call.modules).values()]
+            outputs = [*places_in(call.output).values(), *tensors]
+            self._saved.keep_in_graph(outputs, call.first_node, tensors, self.owner_of)
 
     def is_running(self, module: nn.Module) -> bool:
         """Return whether the innermost call is this module's, in the same regions as now."""
@@ -165,7 +165,10 @@ class StateMode(TorchFunctionMode):
         if name == "__get__":
             if self.has_checkpoints:  # such as `.data`, whose result is another tensor
                 self._report_uses(args)
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if func == _GET_DATA and self.is_state(result):
+                self._saved.note_alias(result)
+            return result
 
         self.before_own_code()
         if self.has_checkpoints:
@@ -236,6 +239,9 @@ class StateMode(TorchFunctionMode):
         self.written.add(address)
         if isinstance(owner, nn.Parameter):
             _changing_parameters[owner] = True
+        has_nodes = next_node_number() != self.calls[0].first_node
+        if has_nodes and self._saved.is_held(owner):
+            self._saved.note_write(owner)
         if region is not None:  # it may have saved this state
             with unseen():
                 replace_recomputed(

@@ -150,6 +150,7 @@ def enter(
     mode = mode or StateMode(_on_own_operator, _before_checkpoint, _on_use)
     mode.begin_call(call, modules)
     call.cleanup.push(mode.end_call)
+    call.wrap_callers_hooks(mode.owner_of)
     return mode
 
 
