@@ -62,7 +62,7 @@ class Call:
 
     def wrap_callers_hooks(self, owner_of: OwnerOf) -> None:
         """Wrap any saved-tensor hooks of the user's, until the call ends."""
-        if hooks := around_users_hooks(owner_of):
+        if self._has_hooks and (hooks := around_users_hooks(owner_of)):
             self.cleanup.enter_context(hooks)
             self._marker = self._first_marker = checkpoint_marker()
 

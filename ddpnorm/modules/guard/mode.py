@@ -104,10 +104,10 @@ class StateMode(TorchFunctionMode):
             self.__enter__()
         self.calls.append(call)
 
-    def end_call(self, *error: Any) -> None:
+    def end_call(self) -> None:
         call = self.calls.pop()
         if not self.calls:
-            self.__exit__(*error)
+            self.__exit__(None, None, None)
         with without_function_modes():
             call.end(self.owner_of, is_outermost=not self.calls)
             if is_grad_enabled():
@@ -119,12 +119,14 @@ class StateMode(TorchFunctionMode):
         if has_saved_tensor_hooks() or (self.has_checkpoints and not SHOWS_PACKING):
             return
         # A full scan would slow small layers, and any write has made one.
-        modules, scanned = ([call.module], {}) if self.calls else (self._unscanned, self._state)
-        state = [*scanned.values(), *(b for each in modules for b in own_buffers(each).values())]
-        if any(t is not None and self._saved.is_held(t) and self.is_state(t) for t in state):
-            tensors = [*state_tensors(call.modules).values()]
-            outputs = [*places_in(call.output).values(), *tensors]
-            self._saved.keep_in_graph(outputs, call.first_node, tensors, self.owner_of)
+        known: list[Tensor | None] = [] if self.calls else [*self._state.values()]
+        for module in [call.module] if self.calls else self._unscanned:
+            known += own_buffers(module).values()
+        for tensor in known:
+            if tensor is not None and self._saved.is_held(tensor) and self.is_state(tensor):
+                state = [*state_tensors(call.modules).values()]
+                outputs = [*places_in(call.output).values(), *state]
+                return self._saved.keep_in_graph(outputs, call.first_node, state, self.owner_of)
 
     def is_running(self, module: nn.Module) -> bool:
         """Return whether the innermost call is this module's, in the same regions as now."""

@@ -149,7 +149,7 @@ def enter(
     """Make `call` the innermost of `mode`, or of a new one, until it ends."""
     mode = mode or StateMode(_on_own_operator, _before_checkpoint, _on_use)
     mode.begin_call(call, modules)
-    call.cleanup.push(mode.end_call)
+    call.cleanup.callback(mode.end_call)
     call.wrap_callers_hooks(mode.owner_of)
     return mode
 

@@ -66,7 +66,9 @@ class SavedState:
 
     def is_held(self, tensor: Tensor) -> bool:
         """Return whether something else, and so perhaps a node, holds this state."""
-        aliases = self._aliases.get(plain_address(tensor), ()) if self._aliases else ()
+        if not self._aliases:
+            return may_be_saved(tensor)
+        aliases = self._aliases.get(plain_address(tensor), ())
         return may_be_saved(tensor, len(aliases)) or any(map(may_be_saved_itself, aliases))
 
     @unseen()
@@ -168,7 +170,7 @@ def _register_hooks(slot: Any, use: _Use) -> None:
         slot.register_hooks(lambda _: (use.tensor, old), lambda packed: use.unpack(*packed))
 
 
-def _count_writes(node: Node, uses: list[_Use]) -> None:
+def _count_writes(node: Any, uses: list[_Use]) -> None:
     """Make torch's own check raise, if the node saved state that changed with no new version."""
     stack = node.metadata.setdefault("ddpnorm", contextlib.ExitStack())  # each call may get here
 
