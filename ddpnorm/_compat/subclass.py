@@ -40,9 +40,6 @@ NAMES = (
 _forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # CUDA builds
 _thread = threading.local()
 
-# What `Function.apply` itself does to an argument that the forward has marked dirty.
-DONE_BY_APPLY = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
-
 _LAYOUT_QUERIES = {
     "stride",
     "is_contiguous",
@@ -69,6 +66,18 @@ def without_memory(cls: type, like: Tensor, message: str) -> Any:
     else:
         _forbid_pointers(tensor)
     return tensor
+
+
+def ordinary_to_native_code(cls: type, like: Tensor) -> Any:
+    """Return a tensor of a subclass whose `__torch_dispatch__` never runs. Set its `.data`."""
+    tensor = torch.empty_strided(like.shape, [0] * like.dim(), dtype=like.dtype, device=like.device)
+    tensor.__class__ = cls
+    return tensor
+
+
+def is_dispatched(tensor: Any) -> bool:
+    """Return whether operators on this tensor go to its `__torch_dispatch__`."""
+    return tensor._python_dispatch
 
 
 def is_layout_query(func: Any) -> bool:

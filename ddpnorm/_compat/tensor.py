@@ -18,6 +18,7 @@ _empty_strided_cpu = find("torch._C._dynamo.guards._empty_strided_cpu")
 _empty_strided_cuda = find("torch._C._dynamo.guards._empty_strided_cuda")
 
 _count_storage_users = find("torch._C._storage_Use_Count")  # 2.6: CUDA builds only
+COUNTS_ALIASES = _count_storage_users is not None
 _count_users = find("torch.Tensor._use_count")
 _copy_all = find("torch._foreach_copy_")
 

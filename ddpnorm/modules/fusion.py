@@ -142,6 +142,7 @@ class _Call:
             outcome.obstacle = self.latest.obstacle
             return self._at_once(tensors, options, mode, variant)
         else:
+            outcome.expected = self.latest.expected_next() if first is outcome else first.expected
             output = planned(tensors, options, mode, self._defer)
             return output if may_activate or type(output) is not StandIn else settle(output, "")
         return planned(tensors, options, mode)
@@ -170,9 +171,9 @@ class _Call:
         if not forward.stand_ins:
             self.scope.prepare_for_stand_ins()
         forward.recipes.forget_if_written(input)
-        stand_in = new_stand_in(input)
+        stand_in = new_stand_in(input, outcome.expected.fusion)
         call, activated = start(stand_in, plan, tensors, *rest)
-        outcome.is_deferred, outcome.obstacle = True, "nothing used its output"
+        outcome.is_deferred, outcome.obstacle = True, "no Python code used its output"
         values = LazyCopy(input, forward.given)
         pending = Pending(call, values, context_of(input), forward, outcome)
         if activated is not None:
@@ -180,5 +181,4 @@ class _Call:
             if self._recomputes():
                 forward.recipes.release_behind(input)
                 pending.sources = Kept(input), None
-        outcome.expects_activation = bool(self.latest.activation)
-        return stand_in.stand_for(pending, self.latest.is_fused)
+        return stand_in.stand_for(pending, outcome.expected.fusion)

@@ -149,12 +149,10 @@ class _Activation(torch.autograd.Function):
 
 
 class _Sum(torch.autograd.Function):
-    """A sum's place in the graph. `result` is a stand-in: the first term, if that is in place."""
+    """A sum's place in the graph. `result` is another stand-in."""
 
     @staticmethod
     def forward(ctx: Any, stand_in: Tensor, residual: Tensor, result: list[Tensor]) -> Tensor:
-        if result[0] is stand_in:
-            ctx.mark_dirty(stand_in)
         return result[0]
 
     @staticmethod

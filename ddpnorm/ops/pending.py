@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -17,19 +17,29 @@ from .memory import LazyCopy
 from .recompute import Recipe, Recipes, Sources
 
 
+class Expected(NamedTuple):
+    """What a layer's previous call had, and so what a stand-in can wait for without values."""
+
+    fusion: bool
+    activation: bool
+
+
 class Outcome:
     """What became of one call of a layer."""
 
     activation = ""
     has_sum = False
     is_deferred = False
-    expects_activation = False  # since the layer's previous call had one
+    expected = Expected(fusion=False, activation=False)
     obstacle = "it has not run, or only in a compiler"  # why nothing was fused
     misses = 0  # the unfused calls in a row before this one, from the first that was deferred
 
     @property
     def is_fused(self) -> bool:
         return bool(self.activation) or self.has_sum
+
+    def expected_next(self) -> Expected:
+        return Expected(self.is_fused, bool(self.activation))
 
 
 class Forward:

@@ -3,8 +3,9 @@
 An activation gets the fused kernel's result. A sum gets another stand-in. Anything else *settles*
 the stand-in: the output is written, and the same Python object becomes a plain tensor.
 
-In C++ that plain tensor is a *twin*: another tensor with the same memory and the same node. A write
-to one wouldn't enter the other's history, so a stand-in that C++ holds stays for as long as it can.
+One that holds its values from the start is an ordinary tensor to C++, and only changes its class.
+Any other is replaced by a *twin*: another tensor with the same memory and the same node. A write to
+one wouldn't enter the other's history, so a stand-in that C++ holds stays for as long as it can.
 """
 
 from __future__ import annotations
@@ -25,19 +26,27 @@ from .._compat.checkpoint import may_be_in_checkpoint
 from .._compat.modes import active_tracer, is_watched, unobserved, written_tensors
 from .._compat.storage import is_copy_on_write, mark, unmark
 from .._compat.subclass import (
-    DONE_BY_APPLY,
     as_plain_tensors,
     can_exchange,
     exchange,
     in_graph_as,
+    is_dispatched,
     is_held,
     is_in_function,
     is_layout_query,
+    ordinary_to_native_code,
     without_memory,
     without_subclass_dispatch,
     without_subclass_functions,
 )
-from .._compat.tensor import are_plain, map_tensors, tensors_in, version
+from .._compat.tensor import (
+    COUNTS_ALIASES,
+    are_plain,
+    map_tensors,
+    may_be_saved,
+    tensors_in,
+    version,
+)
 from ..backends.interface import PLAIN, Maybe, Variant
 from .deferred import record_activation, record_relu, record_sum
 from .memory import LazyCopy
@@ -108,8 +117,10 @@ class StandIn(Tensor):
                 return None if is_query else func(*args, **(kwargs or {}))
 
 
-def new_stand_in(like: Tensor) -> StandIn:
-    return without_memory(StandIn, like, NO_MEMORY)
+def new_stand_in(like: Tensor, expects_fusion: bool) -> StandIn:
+    if expects_fusion or not COUNTS_ALIASES:  # for only a dispatch can then show an alias
+        return without_memory(StandIn, like, NO_MEMORY)
+    return ordinary_to_native_code(StandIn, like)
 
 
 def settle(stand_in: StandIn, obstacle: str, is_leaving: bool = False) -> Tensor:
@@ -121,6 +132,11 @@ def settle(stand_in: StandIn, obstacle: str, is_leaving: bool = False) -> Tensor
         values, pending, must_stay = None, None, _must_stay(stand_in, is_leaving)
         if stand_in.pending is not None:
             values, pending = _write_plain(stand_in, obstacle)
+        if not is_dispatched(stand_in):
+            stand_in.__class__ = Tensor  # type: ignore[assignment]
+            if pending is not None and not is_held(stand_in):
+                pending.add_recipe(PLAIN, stand_in)
+            return stand_in
         if values is None or must_stay or is_held(stand_in):
             if values is not None:
                 _give_memory(stand_in, values)
@@ -180,7 +196,7 @@ def _write_plain(stand_in: StandIn, obstacle: str) -> tuple[Tensor, Pending]:
             unmark(values)
         else:  # native code may have changed them
             pending.sources = None
-        if pending.activation_node is not None:
+        if pending.activation_node is not None and stand_in.grad_fn is pending.node:
             pending.activation_node.input = in_graph_as(stand_in, pending.write(PLAIN))
     return values, pending
 
@@ -211,8 +227,14 @@ def _if_fusible(tensor: Any) -> Pending | None:
     pending = tensor.pending if type(tensor) is StandIn else None
     if pending is None or pending.activation_node is not None or tensor.grad_fn is not pending.node:
         return None
-    is_untouched = pending.written is None or is_copy_on_write(pending.written)
-    return pending if is_untouched and pending.context == context_of(tensor) else None
+    if (values := pending.written) is not None and not _is_untouched(values):
+        return None
+    return pending if pending.context == context_of(tensor) else None
+
+
+def _is_untouched(values: Tensor) -> bool:
+    """Return whether native code has neither written a stand-in's memory nor kept an alias."""
+    return is_copy_on_write(values) and not (COUNTS_ALIASES and may_be_saved(values, 1))
 
 
 def _activate(variant: Variant, input: Any, inplace: bool = False) -> Maybe:
@@ -251,6 +273,8 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
         other = settle(other, "its output was added to another batch norm's")
     if not _is_like(other, pending.input.values) or (is_watched() and active_tracer()):
         return None
+    if inplace and _must_stay(input, False):
+        return None
     forward = pending.forward
     total = Pending(pending.call, pending.input, pending.context, forward, pending.outcome)
     forward.recipes.forget_if_written(other)
@@ -260,11 +284,14 @@ def _add(input: Any, other: Any, *more: Any, inplace: bool = False, **options: A
         # A residual that outlives the forward, as an argument or a buffer does, may change unseen.
         if other.grad_fn is not None and is_copy_on_write(total.residual.values):
             total.sources = pending.sources[0], forward.recipes.source_of(other, total.residual)
-    result = input if inplace else new_stand_in(other)
+    result = new_stand_in(other, pending.outcome.expected.activation)
     if is_grad_enabled():
         result = record_sum(input, other, [result])
         total.node = result.grad_fn
-    return result.stand_for(total, pending.outcome.expects_activation)
+    if inplace:
+        exchange(input, result)
+        result = input
+    return result.stand_for(total, pending.outcome.expected.activation)
 
 
 def _is_like(other: Any, tensor: Tensor) -> bool:
@@ -311,7 +338,6 @@ _REFUSE_SUBCLASSES = {
 }
 # These settle nothing. `device` does, since a checkpoint reads that before it saves its inputs.
 _METADATA = {
-    DONE_BY_APPLY,
     Tensor.size,
     Tensor.dim,
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "requires_grad")),

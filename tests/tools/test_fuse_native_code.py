@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from ddpnorm._compat.tensor import COUNTS_ALIASES
+
 from ..support import assert_same, images
 from .test_fuse import FORWARDS, RECOMPUTE, Tagged, Written, pair, step
 from .test_fuse_programs import Halve, Reverse, Square, as_a_later_call
@@ -42,9 +44,30 @@ def write_natively(m, y, x):
 
 
 def assign_as_data(m, y, x):
-    holder = torch.empty(0, dtype=x.dtype)
-    holder.data = m.bn(y)
-    return m.last(x * holder)
+    return m.last(x * as_data(m.bn(y)))
+
+
+def as_data(tensor):
+    holder = torch.empty(0, dtype=tensor.dtype)
+    holder.data = tensor
+    return holder
+
+
+@pytest.mark.skipif(not COUNTS_ALIASES, reason="this torch can't count a storage's users")
+@RECOMPUTE
+@pytest.mark.parametrize("has_sum", [False, True])
+@pytest.mark.parametrize(
+    "alias", [Tagged, as_data, lambda t: torch.Tensor._make_subclass(Tagged, t)]
+)
+def test_an_alias_that_no_operator_makes(recompute, has_sum, alias):
+    def rest(m, y, x):
+        hidden = m.bn(y).add_(x) if has_sum else m.bn(y)
+        earlier = alias(hidden)
+        return m.last(hidden.add_(x).relu_() * earlier.as_subclass(torch.Tensor))
+
+    input, (model, torchs) = images(), pair(Written(rest).double(), recompute)
+    for _ in range(3):
+        assert_same(step(model, input), step(torchs, input))
 
 
 @RECOMPUTE
@@ -124,13 +147,20 @@ PYTHON = [
     lambda x: x + x.numpy(force=True).mean(),
     lambda x: x + x.tolist()[0][0][0][0],
 ]
+# These need a stand-in that has its values.
+UNDISPATCHED = [
+    lambda x: torch.Tensor._make_subclass(torch.Tensor, x),
+    as_data,
+    lambda x: memory_of(x) * 1,
+]
 
 
-def aliasing(m, y, x, seed):
+def aliasing(m, y, x, seed, has_values):
     """Use the output and what is made from it in any order, and keep every name until the end."""
     rng, names = random.Random(seed), [m.bn(y).add_(x) if seed % 4 == 0 else m.bn(y)]
+    kinds = [scripts(), PYTHON] + [UNDISPATCHED] * has_values
     for _ in range(rng.randint(1, 4)):
-        use, tensor = rng.choice(rng.choice([scripts(), PYTHON])), rng.choice([names[0], *names])
+        use, tensor = rng.choice(rng.choice(kinds)), rng.choice([names[0], *names])
         with FlopCounterMode(display=False) if rng.random() < 0.2 else contextlib.nullcontext():
             names.append(use(tensor))
     m.kept = names[0]
@@ -151,9 +181,11 @@ def test_random_aliases_and_writes(recompute):
 
     input, compared = images(), 0
     for seed in range(300):
-        model, torchs = pair(Written(functools.partial(aliasing, seed=seed)).double(), recompute)
+        is_later = seed % 3 > 0
+        rest = functools.partial(aliasing, seed=seed, has_values=COUNTS_ALIASES and not is_later)
+        model, torchs = pair(Written(rest).double(), recompute)
         if (expected := outcome(torchs)) is not None:
-            with as_a_later_call(seed % 3 > 0):
+            with as_a_later_call(is_later):
                 assert_same(outcome(model), expected)
             compared += 1
     assert compared > 200
@@ -200,7 +232,8 @@ def test_a_write_to_a_returned_output_that_native_code_has_kept_raises():
 
     kept = torch._C.ScriptList([torch.ones(1)])  # a container in C++, as a script's attributes are
     model, _ = pair(Written(rest).double())
-    output = model(images())
+    with as_a_later_call(True):
+        output = model(images())
     assert_same(kept[1] * 1, output)
     with pytest.raises(RuntimeError, match=WAY_OUT):
         kept[1].neg_()

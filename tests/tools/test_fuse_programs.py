@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
-from ddpnorm.ops.stand_in import StandIn
+from ddpnorm.ops.pending import Expected, Outcome
 
 from ..backends import ON_CPU_AND_GPU
 from ..support import assert_same, randomize
@@ -209,12 +209,9 @@ class Block(nn.Module):
 
 def as_a_later_call(is_later):
     """If `is_later`, leave every stand-in without memory, as in a call that follows a fused one."""
-    original = StandIn.stand_for
-
-    def stand_for(self, pending, expects_fusion):
-        return original(self, pending, expects_fusion or is_later)
-
-    return mock.patch.object(StandIn, "stand_for", stand_for)
+    if not is_later:
+        return contextlib.nullcontext()
+    return mock.patch.object(Outcome, "expected_next", lambda _: Expected(True, True))
 
 
 def add_hooks(model, rng, log):
