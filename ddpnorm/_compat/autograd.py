@@ -63,6 +63,11 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def running_node() -> Node:
+    """Return the node whose backward or hook this is."""
+    return _current_node()
+
+
 def enclosing_node() -> Node | None:
     """Return the node that started this task, if it is reentrant. Call this in a callback.
 

@@ -17,6 +17,7 @@ from .._compat.autograd import (
     next_node_number,
     nodes_behind,
     number_of,
+    running_node,
     saved_tensors_of,
 )
 from .._compat.module import all_modules, own_buffers
@@ -73,6 +74,7 @@ class _Saved(NamedTuple):
     version: int | None
     summary: Summary | None  # None if the backward doesn't read the buffer
     line: str | None
+    tensors: int  # how many the node had saved
 
 
 class PendingBackwards(Inspection):
@@ -98,18 +100,20 @@ class PendingBackwards(Inspection):
         new = nodes_behind(find_tensors(output), call.notes["first node"]) - seen
         seen |= new
         for node in new:
-            for saved in () if node in _hooked else saved_tensors_of(node):
-                if (owner := owners.get(plain_address(saved))) is not None:
-                    self._watch(node, *owner)
+            addresses = [] if node in _hooked else _saved_addresses(node)
+            for owner in filter(None, map(owners.get, addresses)):
+                self._watch(node, len(addresses), *owner)
 
-    def _watch(self, node: Node, module: nn.Module, name: str, buffer: Tensor) -> None:
+    def _watch(self, node: Node, count: int, module: nn.Module, name: str, buffer: Tensor) -> None:
         is_statistic = not {"mean", "var"}.isdisjoint(name.split("_"))
         is_unread = may_ignore_statistics(node) and (is_statistic or "Norm" in node.name())
-        then = _Saved(version(buffer), None if is_unread else summarize(buffer), users_line())
+        then = _Saved(
+            version(buffer), None if is_unread else summarize(buffer), users_line(), count
+        )
         node.register_prehook(lambda _: self.safely(self._compare, module, name, buffer, then))
 
     def _compare(self, module: nn.Module, name: str, buffer: Tensor, then: _Saved) -> None:
-        count, summary, line = then
+        count, summary, line, tensors = then
         off = summary and difference(summarize(buffer), summary)
         if version(buffer) != count:
             detail, off = f"{name}, so torch raises", 1.0
@@ -117,7 +121,16 @@ class PendingBackwards(Inspection):
             detail = f"{name} is {how_far(off)}"
         else:
             return
-        self.findings.add("overwritten", module, detail, off, fix_for(module, [name]), line=line)
+        addresses = _saved_addresses(running_node())
+        gets_a_copy = len(addresses) == tensors and plain_address(buffer) not in addresses
+        if not gets_a_copy:  # as it does from `protect`
+            fix = fix_for(module, [name])
+            self.findings.add("overwritten", module, detail, off, fix, line=line)
+
+
+def _saved_addresses(node: Node) -> list[int]:
+    """Return the addresses of a node's saved tensors, but for any that torch refuses to unpack."""
+    return list(map(plain_address, saved_tensors_of(node)))
 
 
 def _by_address(module: nn.Module) -> dict[int, tuple[nn.Module, str, Any]]:

@@ -21,6 +21,8 @@ from ddpnorm.check.watcher import Watcher
 
 from ..backends import ON_CPU_AND_GPU
 from ..support import assert_identical, assert_same
+from ..tools import test_protect_saved as saving
+from ..tools.test_protect_state import module
 from . import local_cases as cases
 from .harness import assert_clean, seeded, watched
 from .local_cases import data, kept, network, normed, plain, reentrant, train
@@ -402,3 +404,14 @@ def test_it_keeps_no_activation_and_leaves_nothing_to_the_collector(call):
             assert [reference() for reference in seen] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("write", [lambda t: t.mul_(2), lambda t: t.data.mul_(2)])
+@pytest.mark.parametrize("multiply", [saving.scaled, saving.Scaled.apply])
+def test_a_buffer_that_a_function_saves_is_reported_until_it_is_protected(write, multiply):
+    def program(change):
+        layer = change(module(lambda m, x: multiply(x, write(m.scale)), scale=torch.ones(4)))
+        layer(layer(torch.ones(4, requires_grad=True))).sum().backward()
+
+    assert "pending backward" in watched(program, lambda layer: layer)[1]
+    assert_clean(watched(program, ddpnorm.protect)[1])
