@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # checkpoint imports it, which torch 2.6 fails to do under a default device
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed._composable import checkpoint as composable
