@@ -9,11 +9,12 @@ from torch import nn
 
 import ddpnorm
 
+from ..ranks import run_ranks
+
 CALLS = 500
 
 
-@pytest.mark.parametrize("tool", [ddpnorm.convert, ddpnorm.protect, ddpnorm.fuse])
-def test_steps_keep_the_counts_of_the_singletons(tool):
+def _count_singletons(rank, tool):
     model = tool(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU()))
 
     def counts_after(steps):
@@ -22,6 +23,10 @@ def test_steps_keep_the_counts_of_the_singletons(tool):
         gc.collect()
         return torch.tensor([sys.getrefcount(each) for each in (None, True, False)])
 
-    # A dropped reference shows in every stretch. What other tests have left is freed only once.
-    counts = torch.stack([counts_after(steps) for steps in (10, CALLS, CALLS, CALLS)])
-    assert (-counts.diff(dim=0)).amin(0).max() < CALLS / 2
+    before = counts_after(10)
+    assert (before - counts_after(CALLS)).max() < CALLS / 2
+
+
+@pytest.mark.parametrize("tool", [ddpnorm.convert, ddpnorm.protect, ddpnorm.fuse])
+def test_steps_keep_the_counts_of_the_singletons(tool):
+    run_ranks(1, _count_singletons, tool)  # in a process where no other test's objects are freed
