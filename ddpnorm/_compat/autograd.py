@@ -33,6 +33,8 @@ _task_id, _engine, _current_node, _will_execute, _is_plain_backward = map(find, 
 
 NO_TASK = -1
 current_task: Callable[[], int] = _task_id or (lambda: NO_TASK)
+# The node whose backward or hook this is, or None.
+running_node: Callable[[], Any] = _current_node or (lambda: None)
 
 
 def call_when_task_ends(callback: Callable[[], Any]) -> None:
@@ -61,11 +63,6 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def running_node() -> Node:
-    """Return the node whose backward or hook this is."""
-    return _current_node()
 
 
 def enclosing_node() -> Node | None:
@@ -186,8 +183,7 @@ def nodes_behind(outputs: Iterable[Tensor], first_number: int = 0) -> set[Node]:
 
 def saved_tensors_of(node: Node) -> Iterator[Tensor]:
     """Yield what a node has saved. This runs the unpack hook of any tensor that has one."""
-    is_custom = isinstance(node, BackwardCFunction)
-    for name in ["saved_tensors"] if is_custom else _saved_names(type(node)):
+    for name in _saved_names(node):
         with contextlib.suppress(RuntimeError):  # it has been freed, or written since
             yield from (tensor for tensor in _as_tuple(getattr(node, name)) if tensor is not None)
 
@@ -199,8 +195,13 @@ def may_ignore_statistics(node: Node) -> bool:
     return "BatchNorm" in node.name() and getattr(node, "_saved_training", True)
 
 
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(node: Any) -> list[str]:
+    is_function = isinstance(node, BackwardCFunction)
+    return ["saved_tensors"] if is_function else _builtin_saved_names(node.__class__)
+
+
+@functools.cache  # not for Functions, whose classes it would keep alive
+def _builtin_saved_names(kind: type) -> list[str]:
     return [name[4:] for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
@@ -219,10 +220,10 @@ SHOWS_PACKING = hasattr(find("torch._C._autograd.SavedTensor"), "unpack_hook")
 
 
 def saved_slots(node: Node) -> Iterator[tuple[Tensor, Any]]:
-    """Yield what one of torch's own nodes has saved: each tensor, and where to register hooks."""
-    for name in _saved_names(type(node)):
+    """Yield what a node has saved: each tensor, and where to register hooks."""
+    for name in _saved_names(node):
         with contextlib.suppress(RuntimeError):  # it has been freed, or written since
-            slots = _as_tuple(getattr(node, f"_raw{name}"))
+            slots = _as_tuple(getattr(node, f"_raw_{name.lstrip('_')}"))
             if not any(getattr(slot, "unpack_hook", None) for slot in slots):
                 pairs = zip(_as_tuple(getattr(node, name)), slots, strict=True)
                 yield from (pair for pair in pairs if pair[0] is not None)
@@ -235,15 +236,6 @@ def _as_tuple(saved: Any) -> tuple[Any, ...]:
 def hides_saved_tensors(node: Node) -> bool:
     """Return whether a node is an extension's, optimized TorchScript's, or a write's to a view."""
     return type(node).__name__ in ("CppFunction", "CopySlices")
-
-
-def function_slots(ctx: Any) -> Iterator[tuple[Tensor, Any]]:
-    """Yield what an autograd Function has saved: each tensor, and where to register hooks."""
-    with contextlib.suppress(RuntimeError):  # they have been freed, or written since
-        slots = ctx._raw_saved_tensors
-        if not any(getattr(slot, "unpack_hook", None) for slot in slots):
-            pairs = zip(ctx.saved_tensors, slots, strict=True)
-            yield from (pair for pair in pairs if pair[0] is not None)
 
 
 def own_slot(ctx: Any) -> Any:

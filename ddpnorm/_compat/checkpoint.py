@@ -25,9 +25,9 @@ from .autograd import (
     TASK_ID,
     call_when_task_ends,
     current_task,
-    function_slots,
     next_node_number,
     running_function,
+    saved_slots,
 )
 
 _forward_grad_enabled = find("torch._C._is_fwd_grad_enabled")
@@ -86,8 +86,9 @@ def users_saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] 
 
 
 def is_in_function() -> bool:
-    """Return whether this is the forward of an autograd Function, which turns forward grad off."""
-    return _forward_grad_enabled is not None and not _forward_grad_enabled()
+    """Return whether this may be the forward of an autograd Function."""
+    is_off = _forward_grad_enabled is not None and not _forward_grad_enabled()
+    return is_off and not torch.is_inference_mode_enabled()  # which also turns forward grad off
 
 
 @contextlib.contextmanager
@@ -187,7 +188,7 @@ def saved_by(region: Any) -> list[tuple[Tensor, Any]]:
             return [(each.unpack(), each) for each in saved]
         node = region.input_saver.grad_fn if hasattr(region, "input_saver") else region
         if node is not None:  # or else grad was disabled
-            return list(function_slots(node))
+            return list(saved_slots(node))
     return []
 
 

@@ -34,7 +34,7 @@ NAMES = (
     _forbid_pointers,
     _storage_of,
     _count_users,
-    _forward_grad_enabled,
+    _,  # for is_in_function()
     _record_operators,
 ) = map(find, NAMES)
 _forbid_pointers_with = find("torch._C._set_storage_data_ptr_access_error_msg")  # CUDA builds
@@ -136,11 +136,6 @@ def _unrecorded(is_shown: bool) -> Iterator[None]:
 def is_held(tensor: Tensor) -> bool:
     """Return whether torch's C++ holds the tensor too, as a graph or a running call may."""
     return _count_users(tensor) > 1
-
-
-def is_in_function() -> bool:
-    """Return whether this may be the forward of an autograd Function."""
-    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def in_graph_as(tensor: Tensor, values: Tensor) -> Tensor:

@@ -263,14 +263,18 @@ def may_be_saved_itself(tensor: Tensor) -> bool:
 
 
 def may_be_saved(tensor: Tensor, known_aliases: int = 0) -> bool:
-    """Return whether anything else, such as an autograd graph, holds the tensor or its memory."""
+    """Return whether anything else, such as an autograd graph, holds the tensor or its memory.
+
+    `known_aliases` is how many other tensors the caller itself holds on that memory.
+    """
     if _count_storage_users is None or may_be_saved_itself(tensor):
         return True
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:  # it is sparse, say
         return True
-    return bool(_count_storage_users(storage._cdata) > 2 + known_aliases)  # two are here
+    known = 2 + known_aliases  # `tensor` and `storage` are two
+    return bool(_count_storage_users(storage._cdata) > known)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.nn.modules import module as module_hooks
 
 from . import describe_missing, find
-from .autograd import may_ignore_statistics
+from .autograd import may_ignore_statistics, running_node
 
 _FIRST_RUN_HOOKS = "torch.utils.checkpoint._checkpoint_hook"
 _FirstRunHooks = find(_FIRST_RUN_HOOKS)
-_current_node = find("torch._C._current_autograd_node") or (lambda: None)
 _is_jit_tracing = find("torch.jit.is_tracing") or bool  # torch.jit is going away
 _HOOKS_WITH_KWARGS = find("torch.nn.modules.module._global_forward_hooks_with_kwargs")
 
@@ -59,7 +58,7 @@ def after_each_module(hook: Callable[..., None]) -> Iterator[None]:
 
 def may_unpack_scratch() -> bool:
     """Return whether the running node may have saved constants that its gradient doesn't read."""
-    node = _current_node()
+    node = running_node()
     if node is None or may_ignore_statistics(node):
         return True
     return any(word in node.name() for word in _SAVE_SCRATCH)

@@ -74,7 +74,7 @@ class _Saved(NamedTuple):
     version: int | None
     summary: Summary | None  # None if the backward doesn't read the buffer
     line: str | None
-    tensors: int  # how many the node had saved
+    saved_count: int  # of all the node's saved tensors
 
 
 class PendingBackwards(Inspection):
@@ -107,25 +107,23 @@ class PendingBackwards(Inspection):
     def _watch(self, node: Node, count: int, module: nn.Module, name: str, buffer: Tensor) -> None:
         is_statistic = not {"mean", "var"}.isdisjoint(name.split("_"))
         is_unread = may_ignore_statistics(node) and (is_statistic or "Norm" in node.name())
-        then = _Saved(
-            version(buffer), None if is_unread else summarize(buffer), users_line(), count
-        )
+        summary = None if is_unread else summarize(buffer)
+        then = _Saved(version(buffer), summary, users_line(), count)
         node.register_prehook(lambda _: self.safely(self._compare, module, name, buffer, then))
 
     def _compare(self, module: nn.Module, name: str, buffer: Tensor, then: _Saved) -> None:
-        count, summary, line, tensors = then
+        old_version, summary, line, saved_count = then
         off = summary and difference(summarize(buffer), summary)
-        if version(buffer) != count:
+        if version(buffer) != old_version:
             detail, off = f"{name}, so torch raises", 1.0
         elif off:
             detail = f"{name} is {how_far(off)}"
         else:
             return
         addresses = _saved_addresses(running_node())
-        gets_a_copy = len(addresses) == tensors and plain_address(buffer) not in addresses
-        if not gets_a_copy:  # as it does from `protect`
-            fix = fix_for(module, [name])
-            self.findings.add("overwritten", module, detail, off, fix, line=line)
+        if len(addresses) == saved_count and plain_address(buffer) not in addresses:
+            return  # the node gets a copy of the old values, as it does under `protect`
+        self.findings.add("overwritten", module, detail, off, fix_for(module, [name]), line=line)
 
 
 def _saved_addresses(node: Node) -> list[int]:

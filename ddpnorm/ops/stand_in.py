@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
 from .._compat.autograd import own_slot
-from .._compat.checkpoint import may_be_in_checkpoint
+from .._compat.checkpoint import is_in_function, may_be_in_checkpoint
 from .._compat.modes import active_tracer, is_watched, unobserved, written_tensors
 from .._compat.storage import is_copy_on_write, mark, unmark
 from .._compat.subclass import (
@@ -32,7 +32,6 @@ from .._compat.subclass import (
     in_graph_as,
     is_dispatched,
     is_held,
-    is_in_function,
     is_layout_query,
     ordinary_to_native_code,
     without_memory,
@@ -118,7 +117,8 @@ class StandIn(Tensor):
 
 
 def new_stand_in(like: Tensor, expects_fusion: bool) -> StandIn:
-    if expects_fusion or not COUNTS_ALIASES:  # for only a dispatch can then show an alias
+    # Where torch can't count a storage's users, only `__torch_dispatch__` shows an alias.
+    if expects_fusion or not COUNTS_ALIASES:
         return without_memory(StandIn, like, NO_MEMORY)
     return ordinary_to_native_code(StandIn, like)
 
@@ -129,10 +129,12 @@ def settle(stand_in: StandIn, obstacle: str, is_leaving: bool = False) -> Tensor
     `is_leaving` says that it is on its way to a caller, a hook or a compiler.
     """
     with as_plain_tensors(), _as_when_made(stand_in):
-        values, pending, must_stay = None, None, _must_stay(stand_in, is_leaving)
+        is_ordinary = not is_dispatched(stand_in)
+        must_stay = not is_ordinary and _must_stay(stand_in, is_leaving)
+        values = pending = None
         if stand_in.pending is not None:
             values, pending = _write_plain(stand_in, obstacle)
-        if not is_dispatched(stand_in):
+        if is_ordinary:
             stand_in.__class__ = Tensor  # type: ignore[assignment]
             if pending is not None and not is_held(stand_in):
                 pending.add_recipe(PLAIN, stand_in)
@@ -234,7 +236,8 @@ def _if_fusible(tensor: Any) -> Pending | None:
 
 def _is_untouched(values: Tensor) -> bool:
     """Return whether native code has neither written a stand-in's memory nor kept an alias."""
-    return is_copy_on_write(values) and not (COUNTS_ALIASES and may_be_saved(values, 1))
+    has_alias = COUNTS_ALIASES and may_be_saved(values, known_aliases=1)  # the stand-in is one
+    return is_copy_on_write(values) and not has_alias
 
 
 def _activate(variant: Variant, input: Any, inplace: bool = False) -> Maybe:

@@ -92,7 +92,7 @@ EACH_ALIAS = pytest.mark.parametrize("alias", ALIASES.values(), ids=ALIASES)
 EACH_UNCOUNTED = pytest.mark.parametrize("write", UNCOUNTED.values(), ids=UNCOUNTED)
 
 
-def assert_as_with_a_clone(forward, through=plainly, is_inner=False):
+def assert_as_with_a_clone(forward, multiply, through, is_inner=False):
     """Call it twice before a backward. It passes its third argument what autograd will save."""
 
     def run(is_ours):
@@ -101,7 +101,7 @@ def assert_as_with_a_clone(forward, through=plainly, is_inner=False):
         twice = nn.Sequential(layer, layer)
         if is_ours:
             ddpnorm.protect(twice if is_inner else layer)
-        with set_checkpoint_early_stop(False):  # whose exception can't pass through TorchScript
+        with set_checkpoint_early_stop(multiply is not scripted):  # TorchScript can't pass that on
             output = (through if is_ours else plainly)(twice, x)
         scale = layer.scale.clone()
         layer.scale.zero_()  # as a broadcast might
@@ -120,7 +120,7 @@ def test_a_later_call_writes(multiply, alias, through, is_inner):
         alias(self.scale).mul_(2)
         return multiply(x, to_save(alias(self.scale)))
 
-    assert_as_with_a_clone(forward, through, is_inner)
+    assert_as_with_a_clone(forward, multiply, through, is_inner)
 
 
 @EACH_SAVER
@@ -134,7 +134,18 @@ def test_the_same_call_writes_through_data(multiply, alias, write, through):
             write(self.scale)
         return x
 
-    assert_as_with_a_clone(forward, through)
+    assert_as_with_a_clone(forward, multiply, through)
+
+
+def test_the_same_call_writes_in_inference_mode():
+    def forward(self, x, to_save):
+        output = scaled(x, to_save(self.scale))
+        alias = self.scale.data
+        with torch.inference_mode():
+            alias.mul_(2)
+        return output
+
+    assert_as_with_a_clone(forward, scaled, plainly)
 
 
 def test_saved_indices():
@@ -185,7 +196,7 @@ def test_the_users_hooks_keep_the_state_itself(multiply, alias, around, within):
         alias(self.scale).mul_(2)
         return output
 
-    assert_as_with_a_clone(forward, around)
+    assert_as_with_a_clone(forward, multiply, around)
 
 
 def test_the_users_hooks_end_with_their_block_and_hold_no_state():

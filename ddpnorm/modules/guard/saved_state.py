@@ -12,11 +12,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from ..._compat.autograd import (
-    function_slots,
     hides_saved_tensors,
     next_node_number,
     nodes_behind,
@@ -48,7 +46,7 @@ _MOST_BYTES = 32 * 2**20  # of one tensor's earlier copies, since a loop may wri
 class _Write(NamedTuple):
     next_node: int  # the nodes with lower numbers came before it
     owner: Tensor
-    before: Tensor  # where that was, which an assignment to `.data` changes
+    before: Tensor  # an alias of the owner, which stays if its `.data` is assigned
     old: Tensor | None  # the storage's bytes until then, if they were kept
 
 
@@ -93,8 +91,7 @@ class SavedState:
             if hides_saved_tensors(node):
                 _count_writes(node, self._uses(node, held, owner_of))
                 continue
-            slots = function_slots if isinstance(node, BackwardCFunction) else saved_slots
-            for tensor, slot in slots(node):
+            for tensor, slot in saved_slots(node):
                 for use in self._uses(node, [tensor], owner_of):
                     _register_hooks(slot, use)
 
@@ -172,7 +169,7 @@ def _register_hooks(slot: Any, use: _Use) -> None:
 
 def _count_writes(node: Any, uses: list[_Use]) -> None:
     """Make torch's own check raise, if the node saved state that changed with no new version."""
-    stack = node.metadata.setdefault("ddpnorm", contextlib.ExitStack())  # each call may get here
+    stack = node.metadata.setdefault("ddpnorm", contextlib.ExitStack())  # nested calls share it
 
     def before_node(_: Any) -> None:
         for use in uses:
