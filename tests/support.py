@@ -136,9 +136,9 @@ EVERY_LAYER = {
 }
 
 
-def import_vqvae():
+def import_monai():
     """MONAI uses a decorator of TorchScript's at import, which torch 2.16 no longer has."""
     with mock.patch.object(torch.jit, "interface", lambda cls: cls, create=True):
-        from monai.networks.nets import VQVAE
+        import monai
 
-    return VQVAE
+    return monai

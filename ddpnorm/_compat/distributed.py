@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from . import describe_missing, find, find_or_warn
 from .autograd import ENGINE_NAMES, frames
 from .dynamo import warn_while_tracing
-from .tensor import has_values
+from .tensor import is_readable
 
 # Without any one of these, the wrapper would leave gradients unaveraged.
 _NEEDED = [
@@ -81,7 +81,7 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 
 def all_gather_flat(record: Tensor, ranks: int, group: dist.ProcessGroup) -> Tensor:
-    if not has_values(record) and _start_gather is not None and _wait is not None:
+    if not is_readable(record) and _start_gather is not None and _wait is not None:
         # What Dynamo turns the call below into, but can't inside a backward on 2.6.
         return _wait(_start_gather(record, ranks, group.group_name))
     records = record.new_empty(ranks * record.numel())

@@ -33,6 +33,11 @@ suggest_memory_format: Callable[[Tensor], torch.memory_format] = find_or_warn(
     lambda tensor: torch.contiguous_format,
     "a slice of a channels-last batch gives a contiguous output",
 )
+_is_fake = find_or_warn(
+    "torch._subclasses.fake_tensor.is_fake",
+    lambda tensor: True,
+    "a synchronized layer treats an input of a tensor subclass as it does a compiled one",
+)
 
 # The public forms of these two are several times slower.
 mark_written: Callable[[Sequence[Tensor]], None] = (
@@ -89,9 +94,27 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def has_values(tensor: Tensor) -> bool:
+def is_fake(tensor: Tensor) -> bool:
+    """Return whether this is a compiler's stand-in or a meta tensor, and so has no values."""
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return True
+    return type(tensor) not in _PLAIN_TYPES and _is_fake(tensor)
+
+
+def is_readable(tensor: Tensor) -> bool:
     """Return False for a compiler's stand-in, a subclass or a meta tensor. This test is cheap."""
     return not torch.compiler.is_compiling() and type(tensor) in _PLAIN_TYPES and not tensor.is_meta
+
+
+def without_subclass(tensor: Tensor) -> Tensor:
+    """Return the same values and graph as a plain tensor, unless a subclass holds those values.
+
+    An input's subclass spreads to its statistics, and may index those as it does a batch.
+    """
+    if torch.compiler.is_compiling() or type(tensor) in _PLAIN_TYPES:
+        return tensor
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor if is_wrapper else tensor.as_subclass(Tensor)
 
 
 def matcher(

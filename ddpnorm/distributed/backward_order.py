@@ -35,7 +35,7 @@ from .._compat.autograd import (
     skip_node_numbers,
 )
 from .._compat.modes import unobserved, without_function_modes
-from .._compat.tensor import has_values
+from .._compat.tensor import is_fake
 
 # Sequence numbers below this are kept free. It is also how many of the latest nodes are renumbered.
 _RESERVED = 4096
@@ -48,7 +48,7 @@ _reached: dict[torch.device, float] = {}  # a number that each device's thread h
 
 def register(node: Any, tensor: Tensor) -> None:
     """Note a new node whose backward makes a collective, on the device of `tensor`."""
-    if not has_values(tensor):  # a compiler's node, which will never run on a device
+    if is_fake(tensor):  # a compiler's node, which will never run on a device
         return
     _nodes.append(weakref.ref(node))
     skip_node_numbers(_RESERVED)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat.tensor import without_subclass
+
 # The phases of a call. Each collective that `create_graph=True` adds gets a further one.
 FORWARD, BACKWARD = 1, 2
 # Two layers' numbers that are this far apart belong to different models, and aren't compared.
@@ -48,6 +50,7 @@ def awaiting_verdict(records: Tensor) -> Gathered:
 
 def tagged(values: Tensor, tag: Tag) -> Tensor:
     """Return `values`, which end with the count, as a record."""
+    values = without_subclass(values)
     fields = [
         field.to(values, non_blocking=True).view(1)
         if isinstance(field, Tensor)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._compat.distributed import assert_on_device
 from .._compat.dynamo import is_compiling_to_run
-from .._compat.tensor import has_values
+from .._compat.tensor import is_readable
 from . import backward_order, comm, join
 from .comm import gather, group_to_sync
 from .records import BACKWARD, FORWARD, TAG_SIZE, UNRELATED, Tag, compare_tags, tagged
@@ -30,10 +30,10 @@ _MISMATCHES = (
 _ADVICE = (
     "All ranks must run the same synchronized layers in the same order, forward and backward. To "
     "skip a layer on one rank, call it on an empty batch that stays in the graph: "
-    "x + layer(x[:0]).sum(). If several of autograd's threads make or run the graph, as with more "
-    "than one device, call torch.autograd.set_multithreading_enabled(False)"
+    "x + layer(x[:0]).sum(). If the graph spans devices, call backward() and autograd.grad() "
+    "inside `with torch.autograd.set_multithreading_enabled(False):`"
 )
-_COMPILED_MISMATCH = f"the ranks are out of step in a compiled synchronized layer. {_ADVICE}"
+_UNREAD_MISMATCH = f"the ranks are out of step in a synchronized layer. {_ADVICE}"
 
 _proposals = itertools.cycle(range(1, UNRELATED))
 
@@ -69,12 +69,12 @@ class SyncGroup(NamedTuple):
     def compare_and_check(self, records: Tensor, is_forward: bool) -> tuple[Tensor, Tensor]:
         """Do compare_tags() and check() in torch's operators, which a compiler can trace."""
         values, verdict = compare_tags(records, is_forward)
-        if has_values(verdict):
+        if is_readable(verdict):
             self.check(verdict)
         elif self.checks_by_operator:
             values = torch.ops.ddpnorm.checked(values, verdict)
         else:
-            assert_on_device(verdict[:TAG_SIZE].sum() == 0, _COMPILED_MISMATCH)
+            assert_on_device(verdict[:TAG_SIZE].sum() == 0, _UNREAD_MISMATCH)
         return values, verdict
 
 
@@ -137,9 +137,9 @@ class _GatherSums(torch.autograd.Function):
 
 def _checked(values: Tensor, verdict: Tensor) -> Tensor:
     if not verdict.is_cpu:
-        assert_on_device(verdict[:TAG_SIZE].sum() == 0, _COMPILED_MISMATCH)
+        assert_on_device(verdict[:TAG_SIZE].sum() == 0, _UNREAD_MISMATCH)
     elif verdict[:TAG_SIZE].any():
-        raise RuntimeError(_COMPILED_MISMATCH)
+        raise RuntimeError(_UNREAD_MISMATCH)
     return values.clone(memory_format=torch.contiguous_format)
 
 

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from .._compat.modes import active_tracer, is_exporting, without_dispatch_modes
 from .._compat.module import TorchParametrization, drop_state_dict_hooks, hooked_tensors
-from .._compat.tensor import has_values, is_capturing
+from .._compat.tensor import is_capturing, is_readable
 from ..backends.interface import SpectralOptions, SpectralTensors
 from ..backends.reference.sharded import whole
 from ..ops.spectral_norm import spectral_norm
@@ -68,7 +68,7 @@ class UntrainedVectors:
 
     def substitute(self, tensors: SpectralTensors, options: SpectralOptions) -> SpectralTensors:
         """Return `tensors` with converged vectors, unless good ones were copied in by hand."""
-        if is_compiling() or not has_values(tensors.u) or is_exporting(tensors.u):
+        if is_compiling() or not is_readable(tensors.u) or is_exporting(tensors.u):
             return self._chosen(tensors, options)[0]
         with without_dispatch_modes():  # selective checkpointing expects the same operators twice
             chosen, were_copied_in = self._chosen(tensors, options)

@@ -17,7 +17,7 @@ from .._compat.dynamo import (
     warn_while_tracing,
 )
 from .._compat.modes import is_exporting, is_jit_tracing, is_transforming
-from .._compat.tensor import has_values
+from .._compat.tensor import is_fake
 from ..backends.interface import BatchTensors, Variant, accumulation_dtype
 from ..backends.reference import formulas
 from ..backends.reference.batch_norm import compiled_training, torch_batch_norm
@@ -86,7 +86,7 @@ def _statistics_of_all_ranks(
     input: Tensor, mask: Tensor | None, group: SyncGroup, eps: float, running: Running | None
 ) -> Statistics:
     moments = torch.cat(formulas.batch_moments(input.detach(), mask))
-    if has_values(moments):
+    if not is_fake(moments):
         record = tagged(moments, group.forward_tag(input))
         records = gather_once(group, input.shape[1], lambda: record)
     else:

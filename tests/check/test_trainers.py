@@ -9,7 +9,7 @@ import torch
 import ddpnorm
 
 from ..ranks import run_ranks
-from ..support import import_vqvae
+from ..support import import_monai
 from . import local_cases, rank_cases
 from .harness import Advice, assert_caught_and_fixed
 from .local_cases import kept, plain
@@ -88,7 +88,8 @@ def test_monais_vqvae():
         return local_cases.train(model, step)
 
     def make():
-        return import_vqvae()(2, 1, 1, (4, 4, 4), 1, 4, num_embeddings=8, embedding_dim=4).float()
+        vqvae = import_monai().networks.nets.VQVAE
+        return vqvae(2, 1, 1, (4, 4, 4), 1, 4, num_embeddings=8, embedding_dim=4).float()
 
     def case(advice):
         return run(advice.prepare(make()), kept), lambda: run(make(), plain)

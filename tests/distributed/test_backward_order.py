@@ -82,8 +82,11 @@ def penalized(values, x, order, pad):
     return values
 
 
-def follow_one_process(rank, seed):
-    model, _ = build(lambda: Critic(ddpnorm.SyncBatchNorm), seed)
+def follow_one_process(
+    rank, seed, device="cpu", around=device_thread, detour=lambda x: x, kind=lambda x: x
+):
+    """The model is on `device`, `kind` makes its inputs, and values often take a `detour`."""
+    model = build(lambda: Critic(ddpnorm.SyncBatchNorm), seed)[0].to(device)
     twin, _ = build(lambda: Critic(Textbook), seed)
     own = random.Random(100 * seed + rank)
 
@@ -95,26 +98,28 @@ def follow_one_process(rank, seed):
         joined = functools.partial(batch, step)
         program(random.Random(10 * seed + step), twin, joined, lambda x: x).backward()
 
-        with device_thread():  # a new one, whose count starts at 0
+        with around():  # by default a new thread, whose count starts at 0
             now = torch.autograd._get_sequence_nr()
-            run_ahead(main=0, device=own.choice([0, 0, now, now + 100, now + 1000]))
+            run_ahead(main=0, device=own.choice([0, 0, now, now + 100, now + 1000]), on=device)
             model.zero_grad()
-            pad = functools.partial(times_one, count=own.randrange(4))
+            count = own.randrange(4)
+
+            def pad(x, count=count):
+                return times_one(detour(x), count)
 
             def shard(index, step=step):
-                return batch(step, index).chunk(len(ranks()))[rank]
+                return kind(batch(step, index).chunk(len(ranks()))[rank]).to(device)
 
             program(random.Random(10 * seed + step), model, shard, pad, own.shuffle).backward()
-        for parameter in model.parameters():
-            torch.distributed.all_reduce(parameter.grad)
-        torch.testing.assert_close(
-            *([p.grad for p in each.parameters()] for each in (model, twin)), rtol=1e-8, atol=1e-8
-        )
+        grads = [parameter.grad.cpu() for parameter in model.parameters()]
+        for grad in grads:
+            torch.distributed.all_reduce(grad)
+        torch.testing.assert_close(grads, [p.grad for p in twin.parameters()], rtol=1e-8, atol=1e-8)
 
 
-def several(rank, seeds):
+def several(rank, seeds, **options):
     for seed in seeds:
-        follow_one_process(rank, seed)
+        follow_one_process(rank, seed, **options)
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def out_of_step(rank, compiler):
         {name: torch.compile(model[name], backend=compiler, fullgraph=True) for name in model}
     )
     x, before = shard(rank).requires_grad_(), snapshot(model)
-    with pytest.raises(RuntimeError, match="out of step in a compiled"):
+    with pytest.raises(RuntimeError, match="out of step in a synchronized"):
         compiled[("left", "right")[rank]](x)
     assert_identical(model.state_dict(), before)
     for scenario in OUT_OF_STEP:
@@ -122,7 +122,7 @@ def after_only_an_import_change(rank):
     for block in in_blocks.blocks:
         block.compile(**options)
     for model in (torch.compile(whole, **options), in_blocks):
-        with pytest.raises(RuntimeError, match="out of step in a compiled"):
+        with pytest.raises(RuntimeError, match="out of step in a synchronized"):
             model(shard(rank), rank)
         model(shard(rank), 0)
         torch.compiler.reset()

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
 
-from ..support import import_vqvae
+from ..support import import_monai
 
 pytestmark = pytest.mark.outside_models
 
@@ -64,7 +64,8 @@ def vqvae():
 
     sizes = {"channels": (4,), "num_res_channels": 4, "num_res_layers": 1, "embedding_dim": 4}
     steps = {"downsample_parameters": ((2, 4, 1, 1),), "upsample_parameters": ((2, 4, 1, 1, 0),)}
-    return Around(import_vqvae()(2, 1, 1, num_embeddings=8, **sizes, **steps), call)
+    vqvae = import_monai().networks.nets.VQVAE
+    return Around(vqvae(2, 1, 1, num_embeddings=8, **sizes, **steps), call)
 
 
 MODELS = {

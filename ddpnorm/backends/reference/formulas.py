@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._compat.modes import overwrite
+from ..._compat.tensor import without_subclass
 from ..interface import (
     BatchTensors,
     Gradients,
@@ -156,7 +157,7 @@ def batch_moments(input: Tensor, mask: Maybe) -> Moments:
 
 def batch_count(input: Tensor, mask: Maybe) -> Tensor:
     if mask is not None:
-        return mask.sum().to(record_dtype(input))[None]
+        return without_subclass(mask).sum().to(record_dtype(input))[None]
     # Not torch.full(), for which Inductor in 2.6 fixes a dynamic size.
     return torch.ones(1, dtype=record_dtype(input), device=input.device) * input[:, :1].numel()
 

@@ -1,0 +1,99 @@
+"""Inputs of tensor subclasses, which must keep ranks in step as plain ones do."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+import ddpnorm
+
+from ..ranks import run_ranks
+from ..support import EVERY_LAYER, gradients, import_monai
+from .oracle import WIDTH, assert_close, collectives_so_far, seeded, shard
+from .test_backward_order import several
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def marked(x):
+    return x.as_subclass(Marked)
+
+
+def wrapped(x):
+    return TwoTensor(x, x.clone())
+
+
+def with_metadata(x):
+    """As MONAI's data loader makes it. Indexing such a batch takes its metadata apart."""
+    data = import_monai().data
+    return data.list_data_collate([data.MetaTensor(sample) for sample in x])
+
+
+WITH_METADATA = pytest.param(with_metadata, marks=pytest.mark.outside_models)
+KINDS = pytest.mark.parametrize("kind", [marked, wrapped, WITH_METADATA])
+
+
+def recomputed(rank, kind):
+    joined = torch.cat([shard(0), shard(1)]).requires_grad_()
+    nn.BatchNorm1d(WIDTH).double()(joined).sin().sum().backward()
+    layer, counts = ddpnorm.SyncBatchNorm(WIDTH, track_running_stats=False).double(), []
+    for call in (lambda function, x: function(x), partial(checkpoint, use_reentrant=False)):
+        x, before = kind(shard(rank)).requires_grad_(), collectives_so_far()
+        call(lambda x: layer(x).sin(), x).sum().backward()
+        counts.append(collectives_so_far() - before)
+        assert_close(getattr(x.grad, "a", x.grad), joined.grad.split([5, 6])[rank])
+    assert counts[0] == counts[1]
+
+
+@KINDS
+def test_a_recomputation_makes_no_collective(kind):
+    run_ranks(2, recomputed, kind)
+
+
+def different_calls(rank, kind):
+    layer = ddpnorm.SyncBatchNorm(WIDTH, track_running_stats=False).double()
+    x = kind(shard(rank)).requires_grad_()
+    losses = layer(x).sin().sum(), layer(x).cos().sum()
+    with pytest.raises(RuntimeError, match="in the same order"):
+        losses[rank].backward()
+
+
+@KINDS
+def test_backwards_of_different_calls_on_the_same_data_raise(kind):
+    run_ranks(2, different_calls, kind)
+
+
+def penalties(rank, kind):
+    several(rank, [1], kind=kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [marked, WITH_METADATA])
+def test_random_penalties_match_one_process(kind):
+    run_ranks(2, penalties, kind)
+
+
+def every_layer(rank):
+    for (make, call), sync in itertools.product(EVERY_LAYER.values(), [False, True]):
+        results = []
+        for kind in (torch.clone, with_metadata):
+            torch.manual_seed(0)
+            layer = ddpnorm.convert(make().double(), sync=sync)
+            x = kind(seeded(rank, 4, 3, 5, 5)).requires_grad_()
+            output = call(layer, x)
+            output.sin().sum().backward()
+            tensors = output, x.grad, *gradients(layer), *layer.buffers()
+            results.append([tensor.as_subclass(torch.Tensor) for tensor in tensors])
+        assert output.is_batch and torch.equal(output.affine, x.affine)
+        assert_close(*results)
+
+
+@pytest.mark.outside_models
+def test_every_layer_takes_a_batch_with_metadata():
+    run_ranks(2, every_layer)
