@@ -88,7 +88,7 @@ def every_layer(rank):
             x = kind(seeded(rank, 4, 3, 5, 5)).requires_grad_()
             output = call(layer, x)
             output.sin().sum().backward()
-            tensors = output, x.grad, *gradients(layer), *layer.buffers()
+            tensors = output, x.grad, *gradients(layer).values(), *layer.buffers()
             results.append([tensor.as_subclass(torch.Tensor) for tensor in tensors])
         assert output.is_batch and torch.equal(output.affine, x.affine)
         assert_close(*results)

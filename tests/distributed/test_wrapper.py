@@ -359,7 +359,7 @@ def nested_on_another_thread(rank):
 
 @pytest.mark.slow
 def test_a_reentrant_backward_may_end_on_another_thread_than_it_started():
-    """As one that spans two GPUs does. On the CPU, the engine changes threads at a depth of 60."""
+    """The engine hands a backward to a pool of threads at a depth of 60."""
     run_ranks(2, nested_on_another_thread)
 
 
