@@ -38,6 +38,11 @@ _is_fake = find_or_warn(
     lambda tensor: True,
     "a synchronized layer treats an input of a tensor subclass as it does a compiled one",
 )
+_without_overrides = find_or_warn(
+    "torch._C.DisableTorchFunctionSubclass",
+    contextlib.nullcontext,
+    "the statistics of a tensor subclass are of that subclass too",
+)
 
 # The public forms of these two are several times slower.
 mark_written: Callable[[Sequence[Tensor]], None] = (
@@ -111,10 +116,10 @@ def without_subclass(tensor: Tensor) -> Tensor:
 
     An input's subclass spreads to its statistics, and may index those as it does a batch.
     """
-    if torch.compiler.is_compiling() or type(tensor) in _PLAIN_TYPES:
+    if type(tensor) is Tensor:
         return tensor
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return tensor if is_wrapper else tensor.as_subclass(Tensor)
+    with _without_overrides():  # Dynamo can't follow as_subclass(Tensor)
+        return torch.ops.aten.alias(tensor)
 
 
 def matcher(

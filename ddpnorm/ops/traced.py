@@ -17,7 +17,7 @@ from .._compat.dynamo import (
     warn_while_tracing,
 )
 from .._compat.modes import is_exporting, is_jit_tracing, is_transforming
-from .._compat.tensor import is_fake
+from .._compat.tensor import is_fake, without_subclass
 from ..backends.interface import BatchTensors, Variant, accumulation_dtype
 from ..backends.reference import formulas
 from ..backends.reference.batch_norm import compiled_training, torch_batch_norm
@@ -85,6 +85,7 @@ def traced_batch_norm(tensors: BatchTensors, options: BatchNormOptions, mode: st
 def _statistics_of_all_ranks(
     input: Tensor, mask: Tensor | None, group: SyncGroup, eps: float, running: Running | None
 ) -> Statistics:
+    input = without_subclass(input)
     moments = torch.cat(formulas.batch_moments(input.detach(), mask))
     if not is_fake(moments):
         record = tagged(moments, group.forward_tag(input))

@@ -56,6 +56,20 @@ def test_a_recomputation_makes_no_collective(kind):
     run_ranks(2, recomputed, kind)
 
 
+def compiled(rank, kind, compiler):
+    joined = torch.cat([shard(0), shard(1)]).requires_grad_()
+    nn.BatchNorm1d(WIDTH).double()(joined).sin().sum().backward()
+    layer, x = ddpnorm.SyncBatchNorm(WIDTH).double(), kind(shard(rank)).requires_grad_()
+    torch.compile(layer, backend=compiler, fullgraph=kind is wrapped)(x).sin().sum().backward()
+    assert_close(getattr(x.grad, "a", x.grad), joined.grad.split([5, 6])[rank])
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("kind", "compiler"), [(marked, "eager"), (wrapped, "aot_eager")])
+def test_a_compiled_layer_matches_one_process(kind, compiler):
+    run_ranks(2, compiled, kind, compiler)
+
+
 def different_calls(rank, kind):
     layer = ddpnorm.SyncBatchNorm(WIDTH, track_running_stats=False).double()
     x = kind(shard(rank)).requires_grad_()
