@@ -87,8 +87,7 @@ def penalties(rank, kind):
     several(rank, [1], kind=kind)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [marked, WITH_METADATA])
+@pytest.mark.parametrize("kind", [pytest.param(marked, marks=pytest.mark.slow), WITH_METADATA])
 def test_random_penalties_match_one_process(kind):
     run_ranks(2, penalties, kind)
 
