@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import ddpnorm
-from ddpnorm._compat.autograd import running_node
+from ddpnorm._compat.autograd import enclosing_node, running_node
 from ddpnorm.distributed import backward_order
 from ddpnorm.distributed.reducer import tasks
 
@@ -88,25 +89,25 @@ def checkpoints_across_devices(rank):
     def scenario(first, last, net, x, rank, step):
         def run(blocks, x):
             def across(x):
+                if torch.is_grad_enabled():  # so that the other thread runs out of nodes first
+                    x.register_hook(lambda _: time.sleep(0.05))
                 return blocks[1](x.sin().cpu()).to(last)
 
             return blocks[2](checkpoint(across, blocks[0](x).to(first), use_reentrant=True).cpu())
 
         loss(net(x, run)).backward()
 
-    for devices in [(SECOND, "cpu"), ("cpu", SECOND), (SECOND, SECOND)]:
-        follow_the_oracle(rank, functools.partial(scenario, *devices), SMALL_BUCKETS)
+    def noting_the_thread():
+        node = enclosing_node()
+        found_on_another_thread.append(node is not running_node())
+        return node
 
-
-def asking_only_this_thread(rank):
-    unsearched = mock.patch.object(tasks, "enclosing_node", running_node)
-    with unsearched, pytest.raises(RuntimeError, match="two backwards are running"):
-        checkpoints_across_devices(rank)
+    found_on_another_thread = []
+    with mock.patch.object(tasks, "enclosing_node", noting_the_thread):
+        for devices in [(SECOND, "cpu"), ("cpu", SECOND), (SECOND, SECOND)]:
+            follow_the_oracle(rank, functools.partial(scenario, *devices), SMALL_BUCKETS)
+    return sum(found_on_another_thread)
 
 
 def test_a_reentrant_checkpoint_may_span_devices_under_the_wrapper():
-    run(checkpoints_across_devices)
-
-
-def test_that_fails_unless_other_threads_are_searched_for_the_checkpoint():
-    run(asking_only_this_thread)
+    assert sum(run(checkpoints_across_devices)) > 0
