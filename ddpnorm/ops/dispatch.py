@@ -54,7 +54,9 @@ def dispatch(op: Op, tensors: Any, options: Any, key: Maybe, training: bool, nee
 
     is_traced = watched and active_tracer() is not None
     if key is not None and may_be_in_checkpoint():
-        present = TapeEntry(training, buffers, options, TRACED if is_traced else mode)
+        # A subclass's backward() turns its overrides off, so a recomputation may get plain tensors.
+        first_mode = TRACED if is_traced or not are_plain(tensors) else mode
+        present = TapeEntry(training, buffers, options, first_mode)
         if UNPACKING_REMOVES_HOOKS:
             arguments = tuple(map(off_the_leaf, arguments))
             tensors = op.tensors(*arguments, *buffers)

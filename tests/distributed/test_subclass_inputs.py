@@ -56,6 +56,27 @@ def test_a_recomputation_makes_no_collective(kind):
     run_ranks(2, recomputed, kind)
 
 
+def recomputed_without_overrides(rank):
+    def step(call, layer, x):
+        return call(layer, x.cos()).sin()
+
+    checkpointed = partial(checkpoint, step, use_reentrant=False)
+    for (make, call), sync in itertools.product(EVERY_LAYER.values(), [False, True]):
+        results = []
+        for kind, run in [(torch.clone, step), (marked, checkpointed)]:
+            torch.manual_seed(0)
+            layer = ddpnorm.convert(make().double(), sync=sync)
+            x = kind(seeded(rank, 4, 3, 5, 5)).requires_grad_()
+            run(call, layer, x).sum().backward()
+            tensors = x.grad, *gradients(layer).values(), *layer.buffers()
+            results.append([tensor.as_subclass(torch.Tensor) for tensor in tensors])
+        assert_close(*results)
+
+
+def test_a_recomputation_may_get_a_plain_tensor_where_its_first_run_had_a_subclass():
+    run_ranks(2, recomputed_without_overrides)
+
+
 def compiled(rank, kind, compiler):
     joined = torch.cat([shard(0), shard(1)]).requires_grad_()
     nn.BatchNorm1d(WIDTH).double()(joined).sin().sum().backward()
