@@ -39,15 +39,34 @@ WITH_METADATA = pytest.param(with_metadata, marks=pytest.mark.outside_models)
 KINDS = pytest.mark.parametrize("kind", [marked, wrapped, WITH_METADATA])
 
 
-def recomputed(rank, kind):
+def assert_gradient_of_one_process(rank, x):
     joined = torch.cat([shard(0), shard(1)]).requires_grad_()
     nn.BatchNorm1d(WIDTH).double()(joined).sin().sum().backward()
+    assert_close(getattr(x.grad, "a", x.grad), joined.grad.split([5, 6])[rank])
+
+
+def every_layer_matches_a_plain_input(rank, kind, plain_step, step):
+    """A step takes `(call, layer, x)` and returns a tensor to differentiate."""
+    for (make, call), sync in itertools.product(EVERY_LAYER.values(), [False, True]):
+        results = []
+        for as_input, run in [(torch.clone, plain_step), (kind, step)]:
+            torch.manual_seed(0)
+            layer = ddpnorm.convert(make().double(), sync=sync)
+            x = as_input(seeded(rank, 4, 3, 5, 5)).requires_grad_()
+            output = run(call, layer, x)
+            output.sin().sum().backward()
+            tensors = output, x.grad, *gradients(layer).values(), *layer.buffers()
+            results.append([tensor.as_subclass(torch.Tensor) for tensor in tensors])
+        assert_close(*results)
+
+
+def recomputed(rank, kind):
     layer, counts = ddpnorm.SyncBatchNorm(WIDTH, track_running_stats=False).double(), []
     for call in (lambda function, x: function(x), partial(checkpoint, use_reentrant=False)):
         x, before = kind(shard(rank)).requires_grad_(), collectives_so_far()
         call(lambda x: layer(x).sin(), x).sum().backward()
         counts.append(collectives_so_far() - before)
-        assert_close(getattr(x.grad, "a", x.grad), joined.grad.split([5, 6])[rank])
+        assert_gradient_of_one_process(rank, x)
     assert counts[0] == counts[1]
 
 
@@ -61,16 +80,7 @@ def recomputed_without_overrides(rank):
         return call(layer, x.cos()).sin()
 
     checkpointed = partial(checkpoint, step, use_reentrant=False)
-    for (make, call), sync in itertools.product(EVERY_LAYER.values(), [False, True]):
-        results = []
-        for kind, run in [(torch.clone, step), (marked, checkpointed)]:
-            torch.manual_seed(0)
-            layer = ddpnorm.convert(make().double(), sync=sync)
-            x = kind(seeded(rank, 4, 3, 5, 5)).requires_grad_()
-            run(call, layer, x).sum().backward()
-            tensors = x.grad, *gradients(layer).values(), *layer.buffers()
-            results.append([tensor.as_subclass(torch.Tensor) for tensor in tensors])
-        assert_close(*results)
+    every_layer_matches_a_plain_input(rank, marked, step, checkpointed)
 
 
 def test_a_recomputation_may_get_a_plain_tensor_where_its_first_run_had_a_subclass():
@@ -78,11 +88,9 @@ def test_a_recomputation_may_get_a_plain_tensor_where_its_first_run_had_a_subcla
 
 
 def compiled(rank, kind, compiler):
-    joined = torch.cat([shard(0), shard(1)]).requires_grad_()
-    nn.BatchNorm1d(WIDTH).double()(joined).sin().sum().backward()
     layer, x = ddpnorm.SyncBatchNorm(WIDTH).double(), kind(shard(rank)).requires_grad_()
     torch.compile(layer, backend=compiler, fullgraph=kind is wrapped)(x).sin().sum().backward()
-    assert_close(getattr(x.grad, "a", x.grad), joined.grad.split([5, 6])[rank])
+    assert_gradient_of_one_process(rank, x)
 
 
 @pytest.mark.compiler
@@ -114,18 +122,14 @@ def test_random_penalties_match_one_process(kind):
 
 
 def every_layer(rank):
-    for (make, call), sync in itertools.product(EVERY_LAYER.values(), [False, True]):
-        results = []
-        for kind in (torch.clone, with_metadata):
-            torch.manual_seed(0)
-            layer = ddpnorm.convert(make().double(), sync=sync)
-            x = kind(seeded(rank, 4, 3, 5, 5)).requires_grad_()
-            output = call(layer, x)
-            output.sin().sum().backward()
-            tensors = output, x.grad, *gradients(layer).values(), *layer.buffers()
-            results.append([tensor.as_subclass(torch.Tensor) for tensor in tensors])
+    def keeping_metadata(call, layer, x):
+        output = call(layer, x)
         assert output.is_batch and torch.equal(output.affine, x.affine)
-        assert_close(*results)
+        return output
+
+    every_layer_matches_a_plain_input(
+        rank, with_metadata, lambda call, layer, x: call(layer, x), keeping_metadata
+    )
 
 
 @pytest.mark.outside_models
